@@ -1,0 +1,6 @@
+"""Compilers for the graphs of a training step: Inductor, regions of it, and debugging aids."""
+
+from tightfit_regional._compiler import Compiler
+from tightfit_regional._registry import compiler
+
+__all__ = ["Compiler", "compiler"]

@@ -1,0 +1,63 @@
+"""What the pipeline asks of a compiler, with the answers of one that runs ATen kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+from torch.fx import GraphModule
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
+"""A compiled graph. It empties the list it is given, so that an input can be freed early."""
+
+Role = Literal["forward", "backward", "inference"]
+
+Fusion = Literal["inline", "loop"]
+"""`inline`: needs no buffer if only its own kernel reads it. `loop`: fuses, but has a buffer."""
+
+Workspace = Callable[[Any, Sequence[Any], Mapping[str, Any]], int]
+"""The scratch bytes of one library call, given its op and its arguments as fake tensors."""
+
+
+class Compiler(ABC):
+    """Turns FX graphs into callables. An instance is itself an AOTAutograd `fw_compiler`."""
+
+    def tracing(self) -> AbstractContextManager[object]:
+        """The settings that AOTAutograd must run under for this compiler."""
+        return nullcontext()
+
+    def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
+        """The ops to break up while tracing."""
+        return {}
+
+    def prepare(self, joint: GraphModule) -> GraphModule:
+        """Runs the passes that must see forward and backward together."""
+        return joint
+
+    def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
+        """The nodes, by name, that share a kernel with their fusible neighbours."""
+        return {}
+
+    def timeline(
+        self,
+        forward: GraphModule,
+        backward: GraphModule,
+        *,
+        num_fwd_outputs: int,
+        sizes: Mapping[str, int],
+        workspace: Workspace,
+    ) -> Sequence[tuple[str, int]] | None:
+        """The bytes held during each kernel of the step, with the name of a node that it runs.
+
+        None means that the graphs run node by node as written, so a simulation is already exact.
+        """
+        return None
+
+    @abstractmethod
+    def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        """Compiles `graph`, which it may change. The result has `_boxed_call` set."""
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        names = (node.name for node in graph.graph.find_nodes(op="placeholder"))
+        is_backward = any(name.startswith("tangents") for name in names)
+        return self.compile(graph, inputs, "backward" if is_backward else "forward")

@@ -1,0 +1,34 @@
+"""Finds a compiler by name."""
+
+import difflib
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from tightfit_regional._compiler import Compiler
+
+GROUP = "tightfit.compilers"
+
+# The entry points of pyproject.toml, for when this package is importable but not installed.
+BUILT_IN = {
+    "eager": "tightfit_regional._eager:Eager",
+    "inductor": "tightfit_regional._inductor:Inductor",
+}
+
+
+def compiler(name: str, **options: Any) -> Compiler:
+    """The compiler registered as `name` in the entry-point group `tightfit.compilers`."""
+    known = _registered()
+    if name not in known:
+        near = difflib.get_close_matches(name, known)
+        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise ValueError(
+            f"There is no compiler named {name!r}.{hint} Use one of {', '.join(sorted(known))}, "
+            f"or install a package that adds yours to the entry-point group {GROUP!r}."
+        )
+    made: Compiler = known[name].load()(**options)
+    return made
+
+
+def _registered() -> dict[str, EntryPoint]:
+    installed = {point.name: point for point in entry_points(group=GROUP)}
+    return installed | {name: EntryPoint(name, value, GROUP) for name, value in BUILT_IN.items()}
