@@ -1,0 +1,20 @@
+"""Meters for a training step, workloads to run them on, and the peers to compare with."""
+
+from tightfit_measure._catalog import WORKLOADS, load_workload
+from tightfit_measure._gradients import check_gradients
+from tightfit_measure._meters import Reading, peak, read, time_pairs
+from tightfit_measure._peers import peer_step
+from tightfit_measure._workload import Workload, WorkloadError
+
+__all__ = [
+    "WORKLOADS",
+    "Reading",
+    "Workload",
+    "WorkloadError",
+    "check_gradients",
+    "load_workload",
+    "peak",
+    "peer_step",
+    "read",
+    "time_pairs",
+]

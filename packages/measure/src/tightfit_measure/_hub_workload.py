@@ -1,0 +1,99 @@
+"""Builds the workload ``hf:NAME_OR_FOLDER`` from a Hugging Face config.
+
+Only the config is read. Weights and batch are random, which changes neither memory nor FLOPs.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tightfit_measure._public_models import Built, images, tokens, transformers
+from tightfit_measure._workload import WorkloadError
+
+# Each head with its table in transformers, in order of preference for a config that names none.
+_HEADS = {
+    "Seq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "MaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
+    "CausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "ImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+    "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+}
+_OTHERWISE = "Write a function that returns (model, batch), and pass file.py:function."
+
+
+def from_hub(source: str, batch_size: int | None, length: int | None) -> Built:
+    config = _config(source)
+    head = _head(config, source)
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    factory = getattr(transformers(), f"AutoModelFor{head}")
+    model = factory.from_config(config, trust_remote_code=False)
+    if head == "CausalLM" and getattr(model, "loss_type", "") is None:
+        model.loss_type = "ForCausalLM"  # left unset, a logged warning breaks the graph
+    rows = batch_size or 8
+    if head != "ImageClassification":
+        return model, _text_batch(config, head, rows, length)
+    if length is not None:
+        raise WorkloadError(f"hf:{source} reads images, which have no length. Leave it out.")
+    side = getattr(config, "image_size", 224)
+    if not isinstance(side, int):
+        raise WorkloadError(f"hf:{source} has the image size {side}, not one number. {_OTHERWISE}")
+    batch = images(rows, side, config.num_labels, getattr(config, "num_channels", 3))
+    return model, batch | {"pixel_values": batch["pixel_values"].to(model.dtype)}
+
+
+def _config(source: str) -> Any:
+    library = transformers()
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise WorkloadError(f"{folder} holds no config.json. Name a model's own folder.")
+        source = str(folder)
+    elif not source or source.startswith((".", "/", "~")):
+        raise WorkloadError(f"{source!r} is not a folder. Write hf:NAME or hf:FOLDER.")
+    try:
+        return library.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise WorkloadError(
+            f"The config of hf:{source} cannot be read: {cause}\n"
+            f"Check the name or the folder. For a model that brings its own code: {_OTHERWISE}"
+        ) from error
+
+
+def _head(config: Any, source: str) -> str:
+    offered = {}
+    for head, table in _HEADS.items():
+        classes = getattr(transformers(), table).get(type(config), None) or ()
+        if classes:
+            classes = classes if isinstance(classes, tuple) else (classes,)
+            offered[head] = {each.__name__ for each in classes}
+    named = [head for head in offered if offered[head] & set(config.architectures or ())]
+    for head in [*named, *offered]:
+        return head
+    raise WorkloadError(
+        f"hf:{source} is a {config.model_type!r} model, and a batch can be made up only for "
+        f"language models and text or image classifiers. {_OTHERWISE}"
+    )
+
+
+def _text_batch(config: Any, head: str, rows: int, length: int | None) -> dict[str, torch.Tensor]:
+    text = config.get_text_config()
+    longest = getattr(text, "max_position_embeddings", None) or -1  # negative: no limit
+    if length is None:
+        length = min(256, longest) if longest > 0 else 256
+    if 0 < longest < length:
+        raise WorkloadError(f"A length of {length} is over the model's {longest}. Lower it.")
+    batch = tokens(text.vocab_size, rows, length)
+    if head == "TokenClassification":
+        batch["labels"] = torch.randint(config.num_labels, (rows, length))
+    elif head == "SequenceClassification":
+        regression = config.num_labels == 1
+        batch["labels"] = (
+            torch.randn(rows) if regression else torch.randint(config.num_labels, (rows,))
+        )
+        if config.is_encoder_decoder:  # these classify from the end-of-text token
+            batch["input_ids"][:, -1] = config.eos_token_id
+    return batch

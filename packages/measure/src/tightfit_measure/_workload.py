@@ -1,0 +1,83 @@
+"""A model with one batch, and the training step that they make."""
+
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Loss = Callable[..., torch.Tensor]
+
+
+class WorkloadError(ValueError):
+    """A workload cannot be found, built or used as asked."""
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """A model and its batch: a mapping of keyword arguments, or a tuple of positional ones.
+
+    The model returns a scalar loss: alone, first in a tuple, or as the key or attribute ``loss``.
+    """
+
+    name: str
+    model: torch.nn.Module
+    batch: Mapping[str, Any] | tuple[Any, ...]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def loss_function(self) -> Loss:
+        """A new function from the batch to the loss alone, to be compiled.
+
+        A compiled graph that also returned logits would pay for their gradient.
+        """
+        model = self.model
+
+        def loss(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return _loss_in(model(*args, **kwargs))
+
+        # Dynamo keeps compiled code on the code object, and the sizes it has seen under its name.
+        # A renamed copy keeps one compilation from using up the recompile limit of the next.
+        code = loss.__code__.replace(co_name=f"loss_of_{''.join(filter(str.isalnum, self.name))}")
+        return types.FunctionType(code, loss.__globals__, closure=loss.__closure__)
+
+    def backward(self, loss: Loss) -> torch.Tensor:
+        """Runs forward and backward, leaves the gradients on the model, and returns the loss."""
+        value = loss(**self.batch) if isinstance(self.batch, Mapping) else loss(*self.batch)
+        value.backward()
+        return value.detach()
+
+    def step(self, loss: Loss) -> Callable[[], None]:
+        """One forward and backward that leaves no gradient behind, as the meters expect."""
+
+        def step() -> None:
+            self.backward(loss)
+            self.model.zero_grad(set_to_none=True)
+
+        return step
+
+
+def _loss_in(output: Any) -> torch.Tensor:
+    loss: object
+    if isinstance(output, torch.Tensor):
+        loss = output
+    elif hasattr(output, "loss"):
+        loss = output.loss
+    elif isinstance(output, Mapping):
+        loss = output.get("loss")
+    else:
+        loss = output[0] if isinstance(output, tuple | list) and output else None
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = (
+            f"a tensor of shape {tuple(loss.shape)}"
+            if isinstance(loss, torch.Tensor)
+            else f"a {type(output).__name__} with no loss"
+        )
+        raise WorkloadError(
+            f"The model returned {found}, and a step needs a scalar loss. "
+            "Put the labels in the batch, or wrap the model in a module that computes the loss."
+        )
+    return loss
