@@ -2,7 +2,7 @@
 
 import typer
 
-from . import _solvers
+from . import _draw, _frontier, _planning, _solvers, _summary
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -12,4 +12,8 @@ def main() -> None:
     """Measure tightfit beside its peers."""
 
 
+app.command("frontier")(_frontier.frontier)
+app.command("show")(_summary.show)
+app.command("draw")(_draw.draw)
+app.command("planning")(_planning.planning)
 app.command("solvers")(_solvers.solvers)
