@@ -24,17 +24,26 @@ def paired(
     weights: Iterable[float], values: Iterable[float], where: str = "", *, signed: bool = False
 ) -> tuple[list[float], list[float]]:
     """Check one weight and one value per item; `signed` admits negative values."""
-    for name, given in (("weights", weights), ("values", values)):
-        if not isinstance(given, Iterable):
-            raise TypeError(f"{name}{where} is {given!r}, but must hold numbers. Pass a list.")
-    sizes = [number(w, f"weights{where}[{i}]") for i, w in enumerate(weights)]
-    gains = [number(v, f"values{where}[{i}]", signed=signed) for i, v in enumerate(values)]
+    sizes = _entries(weights, f"weights{where}", signed=False)
+    gains = _entries(values, f"values{where}", signed=signed)
     if len(sizes) != len(gains):
         raise ValueError(
             f"weights{where} has {len(sizes)} entries and values{where} has {len(gains)}, "
             "but the lengths must match. Give every item one of each."
         )
     return sizes, gains
+
+
+def _entries(given: Iterable[float], name: str, *, signed: bool) -> list[float]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{name} is {given!r}, but must hold numbers. Pass a list.")
+    # The full check costs more than most solves, so the plainly valid entries skip it.
+    return [
+        entry
+        if type(entry) in (int, float) and 0 <= entry < math.inf
+        else number(entry, f"{name}[{i}]", signed=signed)
+        for i, entry in enumerate(given)
+    ]
 
 
 def total(terms: Sequence[float]) -> float:
