@@ -10,8 +10,12 @@ GROUP = "tightfit.compilers"
 
 # The entry points of pyproject.toml, for when this package is importable but not installed.
 BUILT_IN = {
+    "checked": "tightfit_regional._checked:Checked",
     "eager": "tightfit_regional._eager:Eager",
     "inductor": "tightfit_regional._inductor:Inductor",
+    "print": "tightfit_regional._print:Print",
+    "regional": "tightfit_regional._regional:Regional",
+    "torchscript": "tightfit_regional._torchscript:TorchScript",
 }
 
 

@@ -1,0 +1,91 @@
+"""Which region a node belongs to, kept where `torch.fx.traceback.annotate` puts it."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from tightfit_regional import _torch
+
+ANNOTATION = "compile_with_inductor"
+
+
+@dataclass(frozen=True)
+class Mark:
+    """`module` tells apart the modules that one pattern matches: each is a region of its own."""
+
+    name: Any = None
+    module: str | None = None
+    configs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def region(self) -> tuple[Any, str | None]:
+        return self.name, self.module
+
+    def __str__(self) -> str:
+        named = "an unnamed region" if self.name is None else f"region {self.name!r}"
+        return f"{named} at {self.module}" if self.module else named
+
+
+def mark_of(node: Node) -> Mark | None:
+    custom = node.meta.get("custom") or {}
+    if node.op in ("placeholder", "output") or ANNOTATION not in custom:
+        return None
+    value = custom[ANNOTATION]
+    if not isinstance(value, Mapping):
+        return Mark()
+    configs = value.get("inductor_configs") or {}
+    return Mark(value.get("inductor_region"), value.get("module"), configs)
+
+
+def set_mark(node: Node, mark: Mark) -> None:
+    value = {"inductor_region": mark.name, "module": mark.module, "inductor_configs": mark.configs}
+    node.meta["custom"] = {**(node.meta.get("custom") or {}), ANNOTATION: value}
+
+
+def mark_gradient_sums(graph: GraphModule) -> None:
+    """Autograd's sums have no forward op. Each joins the region that made its last term."""
+    position = {node: index for index, node in enumerate(graph.graph.nodes)}
+    for node in graph.graph.nodes:
+        if node.meta.get("is_gradient_acc") and mark_of(node) is None:
+            mark = mark_of(max(node.all_input_nodes, key=position.__getitem__))
+            if mark is not None:
+                set_mark(node, mark)
+
+
+def merged(marks: Iterable[Mark]) -> dict[str, Any]:
+    """All the settings of `marks`, which share a region."""
+    configs: dict[str, Any] = {}
+    for mark in marks:
+        for key, value in mark.configs.items():
+            if configs.setdefault(key, value) != value:
+                raise ValueError(
+                    f"The inductor_configs of {mark} conflict: {key!r} is both {configs[key]!r} "
+                    f"and {value!r}. A region is compiled with one value of each setting; make "
+                    "them agree, or give the two parts different region names."
+                )
+    return configs
+
+
+def check_keys(configs: Mapping[str, Any], owner: object) -> None:
+    if not isinstance(configs, Mapping):
+        raise ValueError(
+            f"The inductor_configs of {owner} are {configs!r}, but must map settings to values, "
+            "as in {'max_autotune': True}."
+        )
+    unknown = [key for key in configs if key not in _torch.inductor_settings()]
+    if unknown:
+        known = _torch.inductor_settings()
+        near = [match for key in unknown for match in difflib.get_close_matches(str(key), known)]
+        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise ValueError(
+            f"Inductor has no setting {' or '.join(map(repr, unknown))}, given in the "
+            f"inductor_configs of {owner}.{hint} Use the names of torch._inductor.config."
+        )
+
+
+def nested(graph: GraphModule) -> Iterator[GraphModule]:
+    """`graph` and every graph inside it, once each."""
+    return (module for module in graph.modules() if isinstance(module, GraphModule))

@@ -1,0 +1,130 @@
+"""The `regional` compiler: Inductor for the marked ops, ATen kernels for the rest."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from tightfit_regional import _torch
+from tightfit_regional._compiler import Boxed, Compiler, Role
+from tightfit_regional._lowering import lower
+from tightfit_regional._marks import (
+    Mark,
+    check_keys,
+    mark_gradient_sums,
+    mark_of,
+    merged,
+    nested,
+    set_mark,
+)
+from tightfit_regional._outline import Symbols, outline, replace
+from tightfit_regional._rules import Matcher, Rule
+from tightfit_regional._runs import Run, runs, subgraphs
+
+_SETTLED = "tightfit_regions_marked"
+
+
+class Regional(Compiler):
+    """`inductor_configs` hold for every region that does not set the same key itself."""
+
+    def __init__(
+        self,
+        regions: Sequence[Mapping[str, Any]] = (),
+        inductor_configs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._configs = inductor_configs or {}
+        check_keys(self._configs, "the compiler")
+        rules = [Rule.parse(given, f"regions[{index}]") for index, given in enumerate(regions)]
+        self._matcher = Matcher(rules)
+
+    def prepare(self, joint: GraphModule) -> GraphModule:
+        self._mark(joint, "forward")
+        return joint
+
+    def check_patterns(self) -> None:
+        """Call it once every graph of a step is traced: a pattern may match in any of them."""
+        self._matcher.check()
+
+    def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        if not any(node.meta.get(_SETTLED) for node in graph.graph.nodes):
+            self._mark(graph, role)
+        self._compile_regions(graph, role, compiled={}, visited=set())
+        run = _torch.boxed(graph)
+        if role != "backward":
+            return run
+
+        def backward(inputs: list[Any]) -> Sequence[Any]:
+            self.check_patterns()  # whoever drives this compiler, forward is over by now
+            return run(inputs)
+
+        return _torch.as_boxed(backward)
+
+    def _mark(self, graph: GraphModule, role: Role) -> None:
+        """Marks every node of every region with all of that region's settings."""
+        self._matcher.mark(graph)
+        for module in nested(graph):
+            for node in module.graph.nodes:
+                _mark_bodies(node)
+            mark_gradient_sums(module)
+
+        named: dict[Hashable, list[Node]] = defaultdict(list)
+        unnamed: list[Sequence[Node]] = []
+        for module in nested(graph):
+            for node in module.graph.nodes:
+                node.meta[_SETTLED] = True
+                if (mark := mark_of(node)) is not None:
+                    check_keys(mark.configs, mark)
+                    if mark.region != Mark().region:
+                        named[mark.region].append(node)
+            if role != "backward":
+                unnamed += (run.ops for run in runs(module, _unnamed_in_forward))
+        for nodes in (*named.values(), *unnamed):
+            marks = [mark for node in nodes if (mark := mark_of(node))]
+            whole = Mark(*marks[0].region, merged(marks))
+            for node in nodes:
+                set_mark(node, whole)
+
+    def _compile_regions(
+        self, graph: GraphModule, role: Role, compiled: dict[str, Boxed], visited: set[GraphModule]
+    ) -> None:
+        visited.add(graph)
+        found = list(runs(graph, _region_and_settings))
+        symbols = Symbols(graph.graph)
+        for run in found:
+            piece = outline(run.ops, symbols)
+            configs = self._settings(run)
+            key = f"{sorted(configs.items())} {piece.fingerprint()}"
+            if key not in compiled:
+                compiled[key] = lower(piece.module(), configs, role)
+            replace(piece, compiled[key])
+        for node in graph.graph.nodes:
+            for body in subgraphs(node):
+                if body not in visited:
+                    self._compile_regions(body, role, compiled, visited)
+                    body.recompile()
+
+    def _settings(self, run: Run) -> dict[str, Any]:
+        return {**self._configs, **(mark_of(run.ops[0]) or Mark()).configs}
+
+
+def _mark_bodies(node: Node) -> None:
+    """What a marked higher-order op runs is in its region, unless it has a mark of its own."""
+    mark = mark_of(node)
+    if mark is not None:
+        for body in subgraphs(node):
+            for inner in body.graph.nodes:
+                if inner.op == "call_function" and mark_of(inner) is None:
+                    set_mark(inner, mark)
+
+
+def _unnamed_in_forward(node: Node) -> bool | None:
+    """Unnamed marks form a region where they touch in the model, not where a plan joins them."""
+    mark = mark_of(node)
+    as_written = node.meta.get("partitioner_tag") != "is_backward"
+    return True if mark is not None and mark.region == Mark().region and as_written else None
+
+
+def _region_and_settings(node: Node) -> Hashable | None:
+    mark = mark_of(node)
+    return None if mark is None else (mark.region, repr(sorted(mark.configs.items())))
