@@ -36,6 +36,7 @@ COMPILER_KEYS = {
     "regional": ("inductor_configs", "regions"),
     "eager": (),
     "checked": (),
+    "print": (),
     "torchscript": (),
 }
 
@@ -100,9 +101,9 @@ class RegionSpec(Section):
     """A part of the graph that Inductor compiles. It needs `modules`, `ops` or both."""
 
     modules: values.Names = ()
-    """Glob patterns over module paths, such as `*.layers.*.mlp`."""
+    """Glob patterns over module paths, such as `*layers.*.mlp`."""
     ops: values.Names = ()
-    """Op names, such as `aten.mm`."""
+    """Op names, such as `softmax` or `aten.mm`; with `modules`, only those inside them."""
     name: str | None = None
     """A label for the region."""
     inductor_configs: values.Options = Field(default={})
@@ -120,7 +121,7 @@ class CompileSpec(_Stage):
 
     compiler: values.Compiler = "inductor"
     """`inductor` compiles whole graphs and `regional` only chosen regions; `eager` runs ATen
-    kernels and needs no C++ compiler; `checked` and `torchscript` are for debugging."""
+    kernels and needs no C++ compiler; `checked`, `print` and `torchscript` are for debugging."""
     inductor_configs: values.Options = Field(default={})
     """Inductor settings, as in the `options` of `torch.compile`."""
     regions: Annotated[tuple[RegionSpec, ...], BeforeValidator(lambda given: given or ())] = ()

@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -58,7 +59,7 @@ class Origin:
 
 def fold(name: str) -> str:
     """The form in which keys and names are compared: ``Min-Cut`` is ``min_cut``."""
-    return name.strip().lower().replace("-", "_").replace(" ", "_")
+    return unicodedata.normalize("NFKC", name).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def choose(name: object, choices: Iterable[str], what: str, remedy: str = "") -> str:
@@ -69,7 +70,7 @@ def choose(name: object, choices: Iterable[str], what: str, remedy: str = "") ->
     near = difflib.get_close_matches(fold(name), by_fold, n=1) if isinstance(name, str) else []
     guess = f" Did you mean {by_fold[near[0]]!r}?" if near else ""
     listed = f" Choose from {', '.join(by_fold.values())}." if by_fold else ""
-    raise ValueError(f"{reprlib.repr(name)} is not {what}.{guess}{listed}{remedy}")
+    raise ValueError(f"{_shown(name)} is not {what}.{guess}{listed}{remedy}")
 
 
 def explain(error: ValidationError, origin: Origin) -> SpecError:
@@ -91,10 +92,14 @@ def _problems(details: ErrorDetails) -> list[tuple[KeyPath, str]]:
         return [((*path, key), cause) for key, cause in raised.causes.items()]
     if isinstance(raised, ValueError):
         return [(path, str(raised))]
-    value = "an empty value" if details["input"] is None else reprlib.repr(details["input"])
+    value = _shown(details["input"])
     if constraint := _CONSTRAINTS.get(details["type"]):
         return [(path, f"{value} {constraint.format(**context)}.")]
     return [(path, f"{value} is refused. {details['msg']}.")]
+
+
+def _shown(value: object) -> str:
+    return "an empty value" if value is None else reprlib.repr(value)
 
 
 def _dotted(path: KeyPath) -> str:

@@ -41,8 +41,7 @@ def read_spec_file(path: Path) -> tuple[object, Origin]:
     """The file's data (``None`` if it is empty) and where each key is. Raises ``SpecError``."""
     text = _decode(_read(path), path)
     text = re.sub(r"\r\n?", "\n", text).translate(_PASTED_SPACES)
-    if "\t" in text and _is_json(text):
-        text = text.replace("\t", " ")
+    text = _json_as_yaml(text)
     try:
         value = _Builder(path, yaml.parse(text, Loader=yaml.SafeLoader)).document()
     except yaml.MarkedYAMLError as error:
@@ -95,13 +94,14 @@ def _decode(raw: bytes, path: Path) -> str:
         ) from None
 
 
-def _is_json(text: str) -> bool:
-    """JSON may be indented with tabs, which YAML forbids."""
+def _json_as_yaml(text: str) -> str:
+    """JSON is YAML but for its tabs, and the ``//`` comment lines that editors allow in it."""
+    bare = re.sub(r"(?m)^[ \t]*//.*", "", text)
     try:
-        json.loads(text)
+        json.loads(bare)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return text
+    return bare.replace("\t", " ")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> SpecError:
@@ -109,6 +109,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> SpecErr
     line, found = (mark.line + 1, text[mark.index : mark.index + 1]) if mark else (1, "")
     if found == "\t":
         return SpecError(f"{path}:{line}: a tab is not allowed here in YAML. Use spaces.")
+    if found == "`":
+        return SpecError(f"{path}:{line}: a backtick is not YAML. Remove any Markdown fence.")
     context = ""
     if error.context and error.context_mark:
         context = f" ({error.context} from line {error.context_mark.line + 1})"
