@@ -14,7 +14,7 @@ Gradients = dict[str, torch.Tensor]
 # A gradient that is zero in exact arithmetic, like a key bias's, is all rounding error. So none is
 # measured against less than this share of the largest gradient's norm.
 _SMALLEST_SCALE = 1e-3
-_NOISE_MARGIN = 10
+_NOISE_MARGIN = 4
 
 
 @dataclass(frozen=True)
