@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 """A compiled graph. It empties the list it is given, so that an input can be freed early."""
@@ -15,8 +15,8 @@ Role = Literal["forward", "backward", "inference"]
 Fusion = Literal["inline", "loop"]
 """`inline`: needs no buffer if only its own kernel reads it. `loop`: fuses, but has a buffer."""
 
-Workspace = Callable[[Any, Sequence[Any], Mapping[str, Any]], int]
-"""The scratch bytes of one library call, given its op and its arguments as fake tensors."""
+Workspace = Callable[[Node, Sequence[Any], Mapping[str, Any]], int]
+"""The scratch bytes of one library call, given its node and its arguments as fake tensors."""
 
 
 class Compiler(ABC):

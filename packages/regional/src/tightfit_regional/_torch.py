@@ -1,6 +1,9 @@
 """Every private torch name that this package uses."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import bisect
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -141,3 +144,205 @@ def compile_region(
     output.meta["original_output_strides"] = list(strides)
     compiled: Boxed = compile_fx_inner(graph, inputs, is_backward=is_backward)
     return compiled
+
+
+@contextmanager
+def inductor_tracing(configs: Mapping[str, Any]) -> Iterator[None]:
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._functorch import config as aot_config
+    from torch._inductor import config
+
+    with (
+        config.patch(dict(configs)),
+        aot_config.patch(unlift_effect_tokens=True),
+        enable_python_dispatcher(),
+    ):
+        yield
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except RuntimeError:
+        return False
+
+
+def joint_passes(graph: GraphModule, values: Sequence[Any]) -> GraphModule:
+    from torch._guards import detect_fake_mode
+    from torch._inductor import compile_fx
+    from torch._inductor.virtualized import V
+
+    device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
+    with V.set_fake_mode(detect_fake_mode(values)), compile_fx.get_cuda_device_context(graph):
+        return compile_fx._recursive_joint_graph_passes(graph, True, device) or graph
+
+
+def has_generated_kernel(node: torch.fx.Node) -> bool:
+    """Whether Inductor has a lowering for the op, other than calling ATen."""
+    from torch._inductor import lowering
+
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    if node.target in lowering.fallbacks or node.target not in lowering.lowerings:
+        return False
+    return not lowering.fallback_node_due_to_unsupported_type(node)
+
+
+@functools.cache
+def store_op() -> Any:
+    """An op that does nothing but make Inductor give its argument a buffer, there and then."""
+    from torch._inductor import lowering
+
+    name = "tightfit::store"
+    torch.library.define(name, "(Tensor value) -> ()")
+    torch.library.register_fake(name, lambda value: None)
+    op = torch.ops.tightfit.store.default
+    torch.fx.node.has_side_effect(op)
+
+    def realize(value: Any) -> None:
+        value.realize()
+
+    lowering.register_lowering(op, type_promotion_kind=None)(realize)
+    return op
+
+
+def graph_pass(run: Callable[[torch.fx.Graph], None], key: str) -> Any:
+    """`run` as a post-grad pass that Inductor's cache knows by `key`."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            run(graph)
+
+        def uuid(self) -> str:
+            return key
+
+    return Pass()
+
+
+@contextmanager
+def fusion_between_library_calls() -> Iterator[None]:
+    """Stops Inductor from fusing two loops that have a library call between them."""
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.virtualized import V
+
+    calls: dict[Any, list[int]] = {}
+
+    class Choices(InductorChoices):
+        @staticmethod
+        def can_fuse(scheduler: Any, node1: Any, node2: Any, *rest: Any, **more: Any) -> bool:
+            if scheduler not in calls:
+                calls[scheduler] = sorted(n.min_order for n in scheduler.nodes if n.is_extern())
+            first = bisect.bisect(calls[scheduler], min(node1.min_order, node2.min_order))
+            last = bisect.bisect_left(calls[scheduler], max(node1.max_order, node2.max_order))
+            return last <= first and InductorChoices.can_fuse(
+                scheduler, node1, node2, *rest, **more
+            )
+
+    with V.set_choices_handler(Choices()):
+        yield
+
+
+def compile_whole(
+    graph: GraphModule, inputs: Sequence[Any], role: str, configs: Mapping[str, Any]
+) -> Boxed:
+    """Inductor's code for a graph from AOTAutograd."""
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._inductor import compile_fx, config
+
+    output = graph.graph.output_node()
+    described = output.meta.get("desc", ())
+    saved = {i for i, what in enumerate(described) if type(what).__name__.startswith("SavedFor")}
+    results = enumerate(torch.utils._pytree.tree_leaves(output.args))
+    visible = [i for i, node in results if isinstance(node, torch.fx.Node) and i not in saved]
+    output.meta["user_visible_output_idxs"] = visible
+    compile_fx._recursive_record_user_visible_output_idxs(graph)
+    compile_fx._recursive_record_original_output_strides(graph)
+    placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
+    with compile_lock, config.patch(dict(configs)):
+        compiled: Boxed = compile_fx.compile_fx_inner(
+            graph,
+            inputs,
+            static_input_idxs=[i for i, node in placeholders if node.meta.get("is_static_input")],
+            is_backward=role == "backward",
+            is_inference=role == "inference",
+        )
+    return compiled
+
+
+class _Generated(BaseException):
+    """Not an `Exception`, which Inductor would report as a crash."""
+
+
+def generate(compile_graph: Callable[[], object]) -> tuple[str, Any]:
+    """Stops Inductor before it builds any kernel. Gives its Python source and `GraphLowering`."""
+    from unittest import mock
+
+    from torch._inductor import config
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+
+    def stop(source: str) -> None:
+        raise _Generated(source, V.graph)
+
+    uncached = config.patch(
+        fx_graph_cache=False, fx_graph_remote_cache=False, cpp_wrapper=False, graph_partition=False
+    )
+    try:
+        with uncached, mock.patch.object(GraphLowering, "save_output_code", staticmethod(stop)):
+            compile_graph()
+    except _Generated as generated:
+        return generated.args[0], generated.args[1]
+    return "", None  # The graph has no call, so Inductor runs it as it is.
+
+
+def copy_of(graph: GraphModule) -> GraphModule:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        return copy.deepcopy(graph)
+
+
+def ir() -> Any:
+    from torch._inductor import ir
+
+    return ir
+
+
+def generated_code(compiled: Any) -> tuple[Any, str, frozenset[int]] | None:
+    """What a result of `compile_fx_inner` runs, its source, and the inputs that it writes to."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    if not isinstance(compiled, CompiledFxGraph):
+        return None
+    return compiled.current_callable, compiled.source_code, frozenset(compiled.mutated_input_idxs)
+
+
+def generated_source(compiled: Any) -> str:
+    """The Python module that Inductor wrote. A graph that needed no kernel has none."""
+    return getattr(compiled, "source_code", "")
+
+
+def extern_kernels() -> Any:
+    from torch._inductor.select_algorithm import extern_kernels
+
+    return extern_kernels
+
+
+@contextmanager
+def new_fake_mode() -> Iterator[None]:
+    from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+
+    with unset_fake_temporarily(), FakeTensorMode():
+        yield
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def symbol_hints(env: Any) -> Mapping[Any, Any]:
+    hints: Mapping[Any, Any] = getattr(env, "backed_var_to_val", None) or env.var_to_val
+    return hints

@@ -1,0 +1,149 @@
+"""The ways in: `compile`, `apply`, `backend`, and the name that `torch.compile` knows."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit import _torch
+from tightfit._backend import Backend
+from tightfit._report import Report
+from tightfit._spec import SpecError, SpecSource, load_spec
+from tightfit_remat import BudgetError, ScheduleError
+
+_COMPILATIONS = 64
+"""How often one function may be compiled under a budget: each bucket and each new share is one."""
+_ATTRIBUTE = "tightfit_backend"
+
+
+def backend(spec: SpecSource = None, *, budget: object = None) -> Backend:
+    """A backend for `torch.compile`. All the graphs that it compiles share its one budget."""
+    return Backend(load_spec(spec, budget=budget))
+
+
+def compile(model: Any, spec: SpecSource = None, *, budget: object = None, **options: Any) -> Any:
+    """Like `torch.compile`, to which `options` such as `dynamic` and `fullgraph` are passed on.
+
+    A step is one call of the result and its backward. A call raises `BudgetError`, before it runs,
+    if the step cannot fit.
+    """
+    owner = backend(spec, budget=budget)
+    compiled = _torch_compile(model, owner, options)
+    if not isinstance(compiled, torch.nn.Module):
+        return _as_step(compiled, owner)
+    compiled.forward = _as_step(compiled.forward, owner)
+    return compiled
+
+
+def apply(
+    model: torch.nn.Module, spec: SpecSource = None, *, budget: object = None, **options: Any
+) -> None:
+    """`compile`, in place: the model keeps its class, signature and `state_dict` keys."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"apply changes a torch.nn.Module in place, but got a {type(model).__name__}. "
+            "Use tightfit.compile for a function."
+        )
+    owner = backend(spec, budget=budget)
+    _torch.compile_in_place(
+        model, lambda call: _as_step(_torch_compile(call, owner, options), owner)
+    )
+
+
+def report(step: Any) -> Report:
+    """The plan of the latest step of what `compile`, `apply` or `backend` gave or changed."""
+    for holder in (_torch.compiled_call(step), getattr(step, "forward", None), step):
+        owner = getattr(holder, _ATTRIBUTE, holder)
+        if isinstance(owner, Backend):
+            return owner.report()
+    raise TypeError(
+        f"This {type(step).__name__} was not compiled by tightfit. Pass the result of "
+        "tightfit.compile or tightfit.backend, or a model given to tightfit.apply."
+    )
+
+
+def by_name(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    **_: Any,
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="tightfit", options={"budget": ..., "spec": ...})`."""
+    given = options or {}
+    if unknown := [*(set(given) - {"budget", "spec"}), *([f"mode={mode}"] if mode else [])]:
+        raise SpecError(
+            f"The tightfit backend does not take {unknown[0]!r}. Its options are 'budget' and "
+            "'spec'; other settings go in the spec."
+        )
+    spec = load_spec(given.get("spec"), budget=given.get("budget"))
+    return _backend_of(_Same(options), repr(spec))(graph, inputs)
+
+
+class _Same:
+    """Dynamo passes the same `options` object for every graph of one `torch.compile` call."""
+
+    def __init__(self, options: Mapping[str, Any] | None) -> None:
+        self.options = options
+
+    def __hash__(self) -> int:
+        return id(self.options)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.options is self.options
+
+
+@functools.lru_cache(maxsize=64)
+def _backend_of(same: _Same, _spec: str) -> Backend:
+    options = same.options or {}
+    return backend(options.get("spec"), budget=options.get("budget"))
+
+
+def _torch_compile(model: Any, owner: Backend, options: Mapping[str, Any]) -> Any:
+    if refused := sorted(options.keys() & {"backend", "mode", "options"}):
+        raise TypeError(
+            f"tightfit takes no {refused[0]}=. Put compiler settings in the spec's `compile` "
+            "section, and use `runtime: {kind: graph_tree}` for CUDA graphs."
+        )
+    if not callable(model):
+        raise TypeError(
+            f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
+        )
+    return torch.compile(model, backend=owner, **options)
+
+
+def _as_step(compiled: Callable[..., Any], owner: Backend) -> Callable[..., Any]:
+    stay_compiled = _torch.never_eager(_COMPILATIONS) if owner.spec.remat.budget else None
+
+    @functools.wraps(compiled, updated=())
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if owner.caller is not None or _torch.in_backward():
+            return compiled(*args, **kwargs)
+        owner.caller = sys._getframe()
+        owner.ledger.begin((args, kwargs))
+        undo = stay_compiled() if stay_compiled and torch.is_grad_enabled() else None
+        try:
+            result = compiled(*args, **kwargs)
+            owner.ledger.end(result)
+        except _torch.BackendCompilerFailed as failure:
+            if isinstance(failure.inner_exception, BudgetError | ScheduleError | SpecError):
+                raise failure.inner_exception.with_traceback(None) from None
+            raise
+        except _torch.FailOnRecompileLimitHit as failure:
+            raise RuntimeError(
+                "Dynamo has reached its recompile limit, and running uncompiled would ignore the "
+                "budget. Run with TORCH_LOGS=recompiles to see what keeps changing, or raise "
+                f"torch._dynamo.config.recompile_limit above {_COMPILATIONS}."
+            ) from failure
+        finally:
+            owner.caller = None
+            if undo:
+                undo()
+        return result
+
+    setattr(step, _ATTRIBUTE, owner)
+    return step

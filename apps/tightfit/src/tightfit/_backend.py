@@ -1,0 +1,134 @@
+"""The Dynamo backend: assembles the stages around AOTAutograd."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit import _torch
+from tightfit._ledger import Entry, Ledger
+from tightfit._outputs import shield_outputs
+from tightfit._planner import Planner
+from tightfit._report import GraphReport, Report
+from tightfit._runtime import Runtime
+from tightfit._spec import PipelineSpec
+from tightfit._stages import build_compiler
+from tightfit_graph import note_rereadable
+
+
+class Backend:
+    """One budget, shared by every graph that is compiled with this object."""
+
+    __name__ = "tightfit"
+
+    def __init__(self, spec: PipelineSpec) -> None:
+        self.spec = spec
+        self.caller: FrameType | None = None
+        """The frame that is running a step, if steps are marked out by `compile` or `apply`."""
+        self._compiler = build_compiler(spec)
+        self._planner = Planner(spec, self._compiler)
+        self._runtime = Runtime(spec)
+        self.ledger = Ledger(spec.remat.budget, spec.remat.reserve, self._runtime.allowance)
+        self._first_node: Callable[[], object] = lambda: None
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        is_whole = not self.ledger.has_calls and _torch.is_whole_call(graph, self.caller)
+        parameters = {i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
+        trained = [
+            x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
+        ]
+        gradients = sum(map(_torch.local_bytes, trained))
+        entries: list[Entry] = []
+        static: set[int] = set()
+
+        def partition(
+            joint: GraphModule,
+            joint_inputs: Any,
+            *,
+            num_fwd_outputs: int,
+            static_lifetime_input_indices: Sequence[int] | None = None,
+            **_: Any,
+        ) -> tuple[GraphModule, GraphModule]:
+            is_nested = not joint_inputs  # The body of an `invoke_subgraph`: one op of the step.
+            note_rereadable(joint, parameters=() if is_nested else parameters)
+            planned = self._planner.partition(
+                self._compiler.prepare(joint),
+                num_fwd_outputs,
+                static_lifetime_input_indices or (),
+                None
+                if is_nested or self.spec.remat.budget is None
+                else lambda key, device: self.ledger.aim(key, device, is_whole),
+                limit=self.ledger.bytes,
+            )
+            if not is_nested:
+                report = GraphReport.of(planned)
+                entries.append(Entry(planned.key, planned.plan, report, gradients, is_whole))
+                static.update(static_lifetime_input_indices or ())
+            return planned.forward, planned.backward
+
+        shield_outputs(graph)
+        with self._compiler.tracing(), _torch.like_eager():
+            compiled: Callable[..., Any] = _torch.aot_autograd(
+                fw_compiler=self._stage("forward"),
+                bw_compiler=self._stage("backward"),
+                inference_compiler=self._stage("inference"),
+                partition_fn=partition,
+                decompositions=dict(self._compiler.decompositions()),
+                keep_inference_input_mutations=True,
+            )(graph, inputs)
+        if not entries:
+            return compiled
+        if not is_whole:
+            _torch.recompile_unless(lambda: not entries[0].is_stale, "tightfit has a new plan")
+        if self.caller is None and self.spec.remat.budget and _torch.is_last_compilation():
+            warnings.warn(
+                "This function has reached Dynamo's recompile limit. The next new shape or plan "
+                "will run uncompiled, outside the budget. Raise "
+                "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
+                stacklevel=1,
+            )
+        return self._accounted(compiled, entries[0], static)
+
+    def report(self) -> Report:
+        latest = self.ledger.latest
+        return Report(
+            budget=latest.budget,
+            predicted_peak=latest.peak,
+            graphs=tuple(entry.report for entry in dict.fromkeys(latest.calls)),
+            uncompiled_bytes=latest.uncompiled,
+            replays=self._runtime.replays,
+        )
+
+    def _stage(self, role: Any) -> Callable[..., Any]:
+        def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+            _torch.donate_nothing()
+            compiled = self._compiler.compile(graph, inputs, role)
+            return self._runtime.wrap(compiled, graph, inputs, role)
+
+        return compile_graph
+
+    def _accounted(self, compiled: Callable[..., Any], entry: Entry, static: set[int]) -> Any:
+        ledger = self.ledger
+
+        def run(*inputs: Any) -> Any:
+            if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
+                return compiled(*inputs)
+            # With no marks, a step runs from a forward until any backward, or until it is dropped.
+            is_first = self.caller is None and not (ledger.has_calls and self._first_node())
+            if is_first:
+                ledger.begin()
+            ledger.enter(entry, (x for i, x in enumerate(inputs) if i not in static))
+            outputs = compiled(*inputs)
+            ledger.leave(outputs)
+            if self.caller is None:
+                nodes = (getattr(output, "grad_fn", None) for output in outputs)
+                if node := next(filter(_torch.is_compiled_node, nodes), None):
+                    node.register_prehook(lambda _: ledger.end())
+                    self._first_node = weakref.ref(node) if is_first else self._first_node
+            return outputs
+
+        return _torch.untraced(run)

@@ -1,0 +1,59 @@
+"""The range of sizes that one plan covers.
+
+A graph traced with symbolic sizes would run at any size without the backend hearing of it. So it is
+planned at the top of a bucket, and guarded so that Dynamo compiles again outside that bucket.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping
+
+from torch.fx import GraphModule
+
+from tightfit import _torch
+from tightfit_graph import Problem
+
+_ASSUMED = 1024
+"""The value planned for when only the data decides a size and nothing bounds it."""
+
+
+class Bucket:
+    def __init__(self, joint: GraphModule, problem: Problem, budgeted: bool) -> None:
+        sized = " ".join(s.bytes for s in problem.storages if isinstance(s.bytes, str))
+        names = set(re.findall(r"\w+", sized))
+        symbols = [symbol for symbol in problem.symbols if symbol.name in names]
+        self.unbounded = tuple(s.name for s in symbols if s.hint is None and s.most is None)
+        self._traced = {s.name: _ASSUMED for s in problem.symbols} | problem.sizes()
+        self._tops: dict[str, int] = {}
+        self._env = _torch.shape_env(joint)
+        if not budgeted or not symbols:
+            return
+        declared = _torch.declared_symbols(self._env)
+        for symbol in symbols:
+            if symbol.name in declared and symbol.most is not None:
+                self._traced[symbol.name] = symbol.most
+            elif symbol.hint is not None:
+                self._tops[symbol.name] = min(_round_up(symbol.hint), symbol.most or 2**62)
+        if self.unbounded:
+            warnings.warn(
+                f"The data decides the size {', '.join(self.unbounded)}, which has no upper bound. "
+                f"The budget holds while it is at most {_ASSUMED}. Bound it with torch._check.",
+                stacklevel=1,
+            )
+
+    def candidates(self) -> list[dict[str, int]]:
+        """The sizes to plan at: the bucket's top or, if that does not fit, just what was traced."""
+        top = self._traced | self._tops
+        return [top] if top == self._traced else [top, self._traced]
+
+    def guard(self, sizes: Mapping[str, int], recomputes: bool) -> None:
+        """A plan that pays for memory is not used on batches of under half its size."""
+        for name in self._tops:
+            low = min(sizes[name] // 2 + 1, self._traced[name]) if recomputes else 0
+            _torch.guard_range(self._env, name, low, sizes[name])
+
+
+def _round_up(size: int) -> int:
+    """The next of 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    step = 1 << max((size - 1).bit_length() - 2, 0)
+    return -(-size // step) * step

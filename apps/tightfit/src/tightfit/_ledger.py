@@ -1,0 +1,198 @@
+"""One budget for all the graphs of a step.
+
+A graph that is the whole step is planned for the whole budget. Any other starts on its floor plan.
+Once a step has shown the order of calls, the budget is shared out, and the graphs whose share buys
+a faster plan are compiled again.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tightfit_remat as remat
+from tightfit._budget import Budget, spell_size
+from tightfit._free_memory import auto_budget
+from tightfit._planner import Aim
+from tightfit._report import GraphReport
+from tightfit._uncompiled import Stretch, Walker
+
+_UNLIMITED = 2**62
+_WORTH_COMPILING = 0.002
+"""The least share of a graph's cost that a second compilation must save."""
+_WORTH_A_WARNING = 0.25
+"""The share of the peak that uncompiled code may hold before the user is told."""
+
+
+@dataclass(eq=False)
+class Entry:
+    """One compiled training graph."""
+
+    key: Hashable
+    """The same for each compilation of the same graph."""
+    plan: remat.Plan
+    report: GraphReport
+    gradients: int
+    """Bytes of the parameter gradients that it makes."""
+    is_whole: bool
+    is_stale: bool = False
+
+
+@dataclass(frozen=True)
+class Totals:
+    calls: tuple[Entry, ...] = ()
+    budget: int | None = None
+    peak: int = 0
+    uncompiled: int = 0
+
+
+@dataclass
+class _Step:
+    walker: Walker | None
+    calls: list[Entry] = field(default_factory=list)
+    held: int = 0
+    stretches: list[Stretch] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(
+        self, budget: Budget | None, reserve: int, allowance: Callable[[int], int]
+    ) -> None:
+        self._budget, self._reserve, self._allowance = budget, reserve, allowance
+        self.bytes = int(budget.value) if budget and budget.kind == "bytes" else None
+        """The budget, unless it depends on the step's own size."""
+        self.latest = Totals(budget=self.bytes)
+        self._aims: dict[Hashable, Aim] = {}
+        self._known: dict[tuple[Entry, ...], Totals] = {}
+        self._is_watching = True
+        self._step = _Step(None)
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._step.calls)
+
+    def aim(self, key: Hashable, device: str, is_whole: bool) -> Aim:
+        if self._budget is None:
+            return Aim()
+        if self._budget.kind == "auto" and self.bytes is None:
+            self.bytes = auto_budget(device, self._reserve)
+        if not is_whole or self._budget.kind == "min":
+            return self._aims.get(key, Aim("min"))
+        if self.bytes is None:
+            return Aim(fraction=self._budget.value)
+        return Aim(self._allowance(self.bytes))
+
+    def begin(self, arguments: object = ()) -> None:
+        self._step = _Step(Walker(arguments) if self._is_watching else None)
+
+    def enter(self, entry: Entry, inputs: Iterable[Any]) -> None:
+        """Before each forward. Raises if the graph cannot fit beside what is already held."""
+        step = self._step
+        if step.walker and not entry.is_whole:
+            step.stretches.append(step.walker.reach(list(inputs)))
+            step.held += step.stretches[-1].held
+        if self.bytes is not None and step.held + entry.plan.peak > self.bytes:
+            self._refuse(entry, self.bytes)
+        step.calls.append(entry)
+        step.held += entry.plan.held
+
+    def leave(self, outputs: Sequence[Any]) -> None:
+        if self._step.walker:
+            self._step.walker.exclude(outputs)
+
+    def end(self, results: object = ()) -> None:
+        """After the last forward, and before any backward."""
+        step, calls = self._step, tuple(self._step.calls)
+        self._step = _Step(None)
+        if not calls:
+            return
+        self._is_watching = calls not in self._known
+        if calls in self._known:
+            self.latest = self._known[calls]
+        elif calls[0].is_whole:
+            plan = calls[0].plan
+            self.latest = self._known[calls] = Totals(calls, self.bytes or plan.budget, plan.peak)
+        elif step.walker:
+            stretches = [*step.stretches, step.walker.reach(results)]
+            self.latest = self._known[calls] = self._settle(calls, stretches)
+            if self._budget and self.latest.uncompiled > _WORTH_A_WARNING * self.latest.peak:
+                warnings.warn(
+                    f"Code that Dynamo did not compile holds {self.latest.uncompiled} bytes of this "
+                    "step, which no plan can lower. Run with TORCH_LOGS=graph_breaks to find it.",
+                    stacklevel=1,
+                )
+
+    def _settle(self, calls: tuple[Entry, ...], stretches: list[Stretch]) -> Totals:
+        if len(calls) > 1:  # With one graph, inputs that need no gradient are the batch.
+            stretches = [replace(s, held=s.held + s.constants) for s in stretches]
+        graphs = {entry.key: entry for entry in calls}
+        entries, keys = list(graphs.values()), list(graphs)
+        order: list[remat.Call] = []
+        fixed: list[list[remat.Option]] = []
+        for call, stretch in zip([*calls, None], stretches, strict=True):
+            if stretch.held or stretch.scratch:
+                order.append(remat.Call(len(entries) + len(fixed), stretch.gradients))
+                fixed.append([remat.Option(stretch.held + stretch.scratch, stretch.held, 0.0)])
+            if call:
+                order.append(remat.Call(keys.index(call.key), call.gradients))
+
+        def share(options: Sequence[Sequence[remat.Option]], budget: int = _UNLIMITED) -> Any:
+            return remat.share([*options, *fixed], order, budget)
+
+        peak = share([[_running(entry.plan)] for entry in entries]).peak
+        totals = Totals(calls, self.bytes, peak, sum(stretch.held for stretch in stretches))
+        if self._budget is None:
+            return totals
+        if self._budget.kind == "min":
+            return replace(totals, budget=peak)
+        budget = self.bytes
+        if budget is None:
+            unbudgeted = share([_calibrated(entry.plan)[:1] for entry in entries]).peak
+            budget = int(self._budget.value * unbudgeted)
+        options = [self._options(entry) for entry in entries]
+        shares = share(options, max(self._allowance(budget), min(peak, budget)))
+        for entry in calls:
+            graph = keys.index(entry.key)
+            chosen, room = options[graph][shares.chosen[graph]], shares.room[graph]
+            self._aims[entry.key] = Aim(room, most_held=chosen.held)
+            is_over = entry.plan.peak > room or entry.plan.held > chosen.held
+            entry.is_stale = is_over or chosen.cost < entry.plan.cost * (1 - _WORTH_COMPILING)
+        return replace(totals, budget=budget)
+
+    def _options(self, entry: Entry) -> list[remat.Option]:
+        """A graph that has a share may only shrink, so that the steps seen before still fit."""
+        running = _running(entry.plan)
+        options = [running, *_calibrated(entry.plan)]
+        if entry.key in self._aims:
+            return [o for o in options if o.peak <= running.peak and o.held <= running.held]
+        return options
+
+    def _refuse(self, entry: Entry, budget: int) -> None:
+        """Earlier graphs go back to their floors, on which the step may fit when it is repeated."""
+        step, self._step = self._step, _Step(None)
+        self._is_watching = True
+        loose = [e for e in (*step.calls, entry) if e.plan.cost < e.plan.options[-1].cost]
+        for each in loose:
+            each.is_stale = True
+            self._aims.pop(each.key, None)
+        remedy = 'Raise the budget, use budget="min", or lower the batch size.'
+        if loose:
+            remedy = "The step took a new path. Repeat it: it will start from its lowest plans."
+        raise remat.BudgetError(
+            f"Graph {len(step.calls) + 1} of this step needs {entry.plan.peak} bytes beside the "
+            f"{step.held} that are already held, which is over the budget of {spell_size(budget)}. "
+            f"Later graphs may need more.\n{remedy}",
+            step.held + entry.plan.peak,
+        )
+
+
+def _running(plan: remat.Plan) -> remat.Option:
+    return remat.Option(plan.peak, plan.held, plan.cost)
+
+
+def _calibrated(plan: remat.Plan) -> list[remat.Option]:
+    """The simulated frontier, shifted by the error that the compiler found in the running plan."""
+    simulated = min(plan.options, key=lambda option: abs(option.cost - plan.cost))
+    return [
+        replace(option, peak=option.peak + plan.peak - simulated.peak) for option in plan.options
+    ]

@@ -1,0 +1,194 @@
+"""Every private torch name that the app uses."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._functorch import config as aot_config
+from torch._guards import CompileContext, Guard, TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "BackendCompilerFailed",
+    "CustomPartitionerFn",
+    "FailOnRecompileLimitHit",
+    "aot_autograd",
+    "cache_dir",
+    "tree_leaves",
+]
+
+
+def like_eager() -> AbstractContextManager[object]:
+    """AOTAutograd's settings under which a backward does what eager's does."""
+    # Donated buffers break retain_graph. Backward is called outside autocast, as torch advises.
+    patch: AbstractContextManager[object] = aot_config.patch(
+        donated_buffer=False, backward_pass_autocast="off", enable_autograd_cache=False
+    )
+    return patch
+
+
+def donate_nothing() -> None:
+    """A backward that runs outside `like_eager` takes an unset list of donations for a full one."""
+    context = TracingContext.try_get()
+    if context is not None and context.fw_metadata is not None:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def never_eager(compilations: int) -> Callable[[], Callable[[], None]]:
+    """Makes Dynamo raise where it would run a frame uncompiled. Call the result to undo that."""
+    patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(  # type: ignore[attr-defined]
+        recompile_limit=max(compilations, dynamo_config.recompile_limit),
+        fail_on_recompile_limit_hit=True,
+        suppress_errors=False,
+    )
+    return patcher
+
+
+def is_last_compilation() -> bool:
+    """Whether Dynamo will refuse to compile the current frame once more."""
+    current = CompileContext.current_compile_id()
+    return bool(current and (current.frame_compile_id or 0) + 1 >= dynamo_config.recompile_limit)
+
+
+def untraced(function: Callable[..., Any]) -> Any:
+    return torch._dynamo.disable(function)
+
+
+def local_bytes(tensor: torch.Tensor) -> int:
+    """The size of a tensor, or of this rank's shard of it."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return int(local.numel() * local.element_size())
+
+
+def node_id(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def caches_disabled() -> bool:
+    return bool(inductor_config.force_disable_caches)
+
+
+def inductor_settings() -> str:
+    settings = inductor_config.save_config_portable()  # type: ignore[attr-defined]
+    return repr({key: value for key, value in settings.items() if not callable(value)})
+
+
+def is_whole_call(graph: GraphModule, caller: FrameType | None) -> bool:
+    """Whether Dynamo traced all that `caller` called into `graph`, with no code run beside it."""
+    if caller is None or getattr(
+        getattr(graph, "compile_subgraph_reason", None), "graph_break", True
+    ):
+        return False
+    files, frame = [], inspect.currentframe()
+    while frame is not None and frame is not caller:
+        files.append(Path(frame.f_code.co_filename))
+        frame = frame.f_back
+    names = [file.name for file in files]
+    if "convert_frame.py" not in names:
+        return False
+    outer = files[len(names) - names[::-1].index("convert_frame.py") :]
+    return all(file.is_relative_to(Path(torch.__file__).parent) for file in outer)
+
+
+def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
+    """Guards the frame that Dynamo is compiling."""
+
+    def create(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [reason], None)
+
+    if TracingContext.try_get() is not None:
+        install_guard(Guard(GlobalStateSource(), create))
+
+
+def shape_env(graph: GraphModule) -> Any:
+    values = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+    modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
+    return next((mode.shape_env for mode in modes), None)
+
+
+def guard_range(env: Any, name: str, low: int, high: int) -> None:
+    symbol = next(symbol for symbol in env.var_to_range if symbol.name == name)
+    env.evaluate_expr(sympy.Le(symbol, high))
+    env.evaluate_expr(sympy.Ge(symbol, low))
+
+
+def declared_symbols(env: Any) -> set[str]:
+    """The sizes whose range the user fixed with `mark_dynamic`, and which no guard may narrow."""
+    found = set()
+    for tracked in env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for side, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+            if isinstance(constraint, StrictMinMaxConstraint) and isinstance(side, torch.SymInt):
+                found.add(str(side.node.expr))
+    return found
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_compiled_node(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """What an autograd node holds, read without running any unpack hook."""
+    for field in _saved_fields(type(node)):  # type: ignore[arg-type]
+        try:
+            entries = getattr(node, field)
+        except RuntimeError:  # Its backward has already run.
+            continue
+        for saved in entries if isinstance(entries, Iterable) else [entries]:
+            if saved is not None and isinstance(saved.data, torch.Tensor):
+                yield saved.data
+
+
+@functools.cache
+def _saved_fields(kind: type) -> list[str]:
+    return [field for field in dir(kind) if field.startswith("_raw_saved_")]
+
+
+def incoming_bytes(node: Any) -> int:
+    """The size of the gradients that an autograd node receives."""
+    shapes = (meta for meta in node._input_metadata if not meta.is_nested_tensor)
+    return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in shapes)
+
+
+def backward_bodies(graph: GraphModule) -> Iterator[GraphModule]:
+    """The traced backwards of the `autograd.Function`s in a graph from Dynamo."""
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            if getattr(node.target, "__name__", "") == "autograd_function_apply":
+                yield getattr(module, node.args[1].target)
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    return bool(fake._version)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def compile_in_place(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
+    module._compiled_call_impl = wrap(module._call_impl)
+
+
+def compiled_call(module: Any) -> Any:
+    return getattr(module, "_compiled_call_impl", None)

@@ -1,0 +1,123 @@
+"""Joint graph -> Problem."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tightfit_graph import _nodes, _torch, _work
+from tightfit_graph._problem import Op, Problem, Storage, Symbol
+from tightfit_graph._rereading import volatile_roots
+from tightfit_graph._rules import Rules
+from tightfit_graph._simplify import simplify
+from tightfit_graph._sizes import Size
+from tightfit_graph._values import Values
+
+Fusion = Mapping[str, Literal["inline", "loop"]]
+
+
+def extract(
+    joint: GraphModule,
+    *,
+    num_fwd_outputs: int,
+    static_inputs: Collection[int] = (),
+    fusion: Callable[[GraphModule], Fusion] | None = None,
+) -> Problem:
+    """Describes AOTAutograd's joint graph, after removing its dead and repeated nodes in place.
+
+    `static_inputs` is AOTAutograd's `static_lifetime_input_indices`. `fusion` is a compiler's
+    account of which nodes it fuses.
+    """
+    simplify(joint.graph)
+    values = Values(joint.graph)
+    rules = Rules(joint.graph, values, num_fwd_outputs)
+    volatile = volatile_roots(joint, values, num_fwd_outputs, static_inputs)
+    volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
+    fused = fusion(joint) if fusion else {}
+    device = _device(values)
+    return Problem(
+        storages=tuple(_storage(values, rules, i, i in volatile) for i in range(len(rules.root))),
+        ops=tuple(_op(node, rules, fused) for node in (*rules.forward, *rules.backward)),
+        boundary=len(rules.forward),
+        outputs=rules.outputs,
+        gradients=rules.gradients,
+        device=device,
+        epilogue=_size(_epilogue(joint, values, num_fwd_outputs)),
+        rng_state=_torch.rng_state_size(torch.device(device)) if device == "cpu" else 0,
+        symbols=_symbols(values),
+    )
+
+
+def _storage(values: Values, rules: Rules, index: int, volatile: bool) -> Storage:
+    root = values.roots[rules.root[index]]
+    name = root.node.name + "".join(f"[{i}]" for i in root.path)
+    size = _size(_work.storage_bytes(root.value))
+    if root.node.op != "placeholder":
+        return Storage(name, size, volatile=volatile)
+    if rules.root[index] != index:  # The new contents of an input, which take no new memory.
+        return Storage(name, 0)
+    role: Any = "tangent" if rules.is_backward_input(root.node) else "input"
+    return Storage(name, size, role, volatile and role == "input")
+
+
+def _op(node: Node, rules: Rules, fused: Fusion) -> Op:
+    floats = [tensor for tensor in _work.operands(node) if tensor.is_floating_point()]
+    return Op(
+        name=node.name,
+        target=_nodes.name(node.target),
+        reads=rules.reads[node],
+        makes=rules.makes[node],
+        side=rules.side[node],
+        overwrites=rules.overwrites.get(node, ()),
+        flops=_size(_work.flops(node)),
+        scalar_ops=_size(_work.scalar_ops(node)),
+        traffic=_size(_work.traffic(node)),
+        workspace=0 if node.name in fused else _size(_work.workspace(node)),
+        half=bool(floats) and floats[0].element_size() <= 2,
+        fusion=fused.get(node.name),
+        once=rules.once.get(node),
+        random=node in rules.random,
+        tag=rules.tag(node),
+        module=_nodes.module_path(node),
+        source=_nodes.source_line(node),
+    )
+
+
+def _size(size: Any) -> Size:
+    return int(size) if isinstance(size, int) or size.is_number else _torch.python_source(size)
+
+
+def _device(values: Values) -> str:
+    kinds = {tensor.device.type for tensor in _work.tensors([root.value for root in values.roots])}
+    return min(kinds - {"cpu", "meta"}, default="cpu")
+
+
+def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:
+    """Autograd adopts a gradient only if nobody else holds it and its strides are the input's."""
+    results = _torch.tree_leaves(joint.graph.output_node().args)
+    holders = Counter(values.held_by([results, joint.graph.find_nodes(op="placeholder")]))
+    lasting, passing = 0, [0]
+    for position, owner in _torch.gradient_owners(joint.graph).items():
+        if position < num_fwd_outputs or not (held := values.held_by(results[position])):
+            continue
+        gradient, size = _nodes.value(results[position]), _work.storage_bytes(_nodes.value(owner))
+        if holders[held[0]] > 1 or size != _work.storage_bytes(values.roots[held[0]].value):
+            lasting += size
+        elif not _same_strides(gradient, _nodes.value(owner)):
+            passing.append(size)  # The original is freed before the next one is copied.
+    return lasting + _work.largest(*passing)
+
+
+def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
+    sides = zip(one.shape, one.stride(), other.stride(), strict=False)
+    return all(_torch.surely(n == 1) or _torch.surely(a == b) for n, a, b in sides)
+
+
+def _symbols(values: Values) -> tuple[Symbol, ...]:
+    results = [_nodes.value(node) for node in values.holds]
+    results = [*_work.tensors(results), *(r for r in results if isinstance(r, torch.SymInt))]
+    env = _torch.shape_env(results)
+    found = sorted(_torch.symbols_in(results), key=str)
+    return tuple(Symbol(s.name, _torch.hint(env, s), _torch.upper_bound(env, s)) for s in found)

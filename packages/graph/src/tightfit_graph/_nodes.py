@@ -1,0 +1,133 @@
+"""What kind of call an FX node is."""
+
+import operator
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tightfit_graph import _torch
+
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_UNDECLARED_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.lift_fresh"})
+_SIZE_QUERIES = frozenset(
+    {"aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset"}
+)
+_PURE_HIGHER_ORDER = frozenset(
+    {
+        "associative_scan",
+        "cond",
+        "flex_attention",
+        "flex_attention_backward",
+        "invoke_subgraph",
+        "map_impl",
+        "out_dtype",
+        "scan",
+        "while_loop",
+    }
+)
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+
+
+def name(target: Any) -> str:
+    """`aten.mm` for every overload of it; the bare name for anything else."""
+    if _torch.is_op(target):
+        return str(target.overloadpacket)
+    return str(getattr(target, "__name__", target))
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_view(node: Node) -> bool:
+    """It only points into its first argument, so it can be rebuilt wherever it is read."""
+    if not _torch.is_op(node.target) or _torch.binds_symbols(node) or _torch.written(node):
+        return False
+    return _torch.returns_alias(node.target) or name(node.target) in _UNDECLARED_VIEWS
+
+
+def is_size_query(node: Node) -> bool:
+    return name(node.target) in _SIZE_QUERIES
+
+
+def is_scalar_arithmetic(node: Node) -> bool:
+    return (
+        node.op == "call_function"
+        and isinstance(value(node), SCALARS)
+        and not _torch.binds_symbols(node)
+        and all(isinstance(value(arg), (*SCALARS, int, float)) for arg in node.all_input_nodes)
+    )
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_random(node: Node) -> bool:
+    if not _torch.is_op(node.target) or torch.Tag.nondeterministic_seeded not in _torch.tags(node):
+        return False
+    if name(node.target).endswith("_backward"):  # It gets the forward's seed as an argument.
+        return False
+    return bool(_torch.arguments(node).get("dropout_p", 1) != 0)
+
+
+def is_collective(node: Node) -> bool:
+    return name(node.target).startswith(("_c10d_functional", "c10d", "_dtensor."))
+
+
+def is_effect(node: Node) -> bool:
+    """It must run even if nothing reads its result."""
+    if _torch.written(node) or name(node.target) == "with_effects":
+        return True
+    if any(is_effect(inner) for inner in inner_nodes(node)):
+        return True
+    return node.op == "call_function" and _torch.is_impure(node)
+
+
+def is_opaque(node: Node) -> bool:
+    """Code that we cannot see into, which may draw random numbers without saying so."""
+    if _torch.is_op(node.target):
+        return not name(node.target).startswith(("aten.", "prims."))
+    if name(node.target) in _PURE_HIGHER_ORDER:
+        return any(is_random(inner) or is_opaque(inner) for inner in inner_nodes(node))
+    return not is_getitem(node) and not isinstance(value(node), SCALARS)
+
+
+def subgraphs(node: Node) -> list[GraphModule]:
+    if _torch.is_op(node.target):
+        return []
+    found = (attribute(arg) for arg in node.all_input_nodes if arg.op == "get_attr")
+    return [module for module in found if isinstance(module, GraphModule)]
+
+
+def inner_nodes(node: Node) -> Iterator[Node]:
+    for module in subgraphs(node):
+        yield from (inner for inner in module.graph.nodes if inner.op == "call_function")
+
+
+def attribute(node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def module_path(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    path = next(reversed(stack.values()))[0]
+    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
+    return re.sub(r"\._modules\['(\w+)'\]", r".\1", path).removeprefix("self.")
+
+
+def source_line(node: Node) -> str:
+    """The innermost frame outside torch, as `file.py:12`."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])]
+    if not frames:
+        return ""
+    file, line = (outside or frames)[-1]
+    base = re.split(r"[\\/]", file)[-1]
+    return f"{base}:{line}"

@@ -1,0 +1,139 @@
+"""A training step as plain, immutable data, and the schedules that run it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from tightfit_graph._sizes import Size, evaluate
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """One value in one block of memory. A view owns nothing: reading it reads its base.
+
+    Each storage is made by one op and never changes. A write ends it and makes a new storage.
+    """
+
+    name: str
+    bytes: Size
+    role: Literal["input", "tangent", "value"] = "value"
+    volatile: bool = False
+    """An input or output that may be written after forward. Backward gets a snapshot of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One call. `reads`, `makes` and `overwrites` are indices into `Problem.storages`."""
+
+    name: str
+    target: str
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+    side: Literal["forward", "backward", "either"]
+    """Where it first runs. A forward op may run again in backward, never the other way round."""
+    overwrites: tuple[int, ...] = ()
+    flops: Size = 0
+    """Arithmetic in matrix products, convolutions and fused attention."""
+    scalar_ops: Size = 0
+    """All other arithmetic, in units of one addition."""
+    traffic: Size = 0
+    """Bytes read and written when it runs as a kernel of its own."""
+    workspace: Size = 0
+    """Bytes held while it runs, above its inputs and outputs."""
+    half: bool = False
+    """Whether it computes in 16 bits or fewer."""
+    seconds: float | None = None
+    """Its time on its device, if it has been profiled."""
+    fusion: Literal["inline", "loop"] | None = None
+    """Consecutive fusible ops are one kernel, in which an `inline` result needs no memory."""
+    once: str | None = None
+    """Why it must run exactly once, in its traced order among such ops."""
+    random: bool = False
+    """It draws from the global generator. Its first run keeps its order; later ones replay it."""
+    tag: Literal["save", "recompute"] | None = None
+    """What the user's checkpointing asks for its results."""
+    module: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    name: str
+    hint: int | None
+    """Its value when traced. None if it depends on the data."""
+    most: int | None
+    """Its known upper bound."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """`ops` is a valid order with no recomputation; its first `boundary` ops are the forward."""
+
+    storages: tuple[Storage, ...]
+    ops: tuple[Op, ...]
+    boundary: int
+    outputs: tuple[int, ...]
+    """What forward returns. The caller is taken to hold it until the step ends."""
+    gradients: tuple[int, ...]
+    device: str = "cpu"
+    epilogue: Size = 0
+    """Bytes that autograd adds when it copies the gradients that it cannot adopt."""
+    rng_state: int = 0
+    """Bytes of one saved generator state."""
+    symbols: tuple[Symbol, ...] = ()
+
+    def at(self, sizes: Mapping[str, int] | None = None) -> "Problem":
+        """The same problem with integers for sizes. A symbol not given takes its default."""
+        if not self.symbols:
+            return self
+        values = self.sizes() | dict(sizes or {})
+
+        def fixed(item: Any, *fields: str) -> Any:
+            return replace(item, **{f: evaluate(getattr(item, f), values) for f in fields})
+
+        return replace(
+            fixed(self, "epilogue"),
+            storages=tuple(fixed(storage, "bytes") for storage in self.storages),
+            ops=tuple(fixed(op, "flops", "scalar_ops", "traffic", "workspace") for op in self.ops),
+            symbols=(),
+        )
+
+    def sizes(self) -> dict[str, int]:
+        """Each symbol's traced value, or for a data-dependent one its upper bound, if it has one."""
+        known = {s.name: s.most if s.hint is None else s.hint for s in self.symbols}
+        return {name: value for name, value in known.items() if value is not None}
+
+    def to_json(self) -> str:
+        """An internal format: only the same release is sure to read it."""
+        return json.dumps({"version": _FORMAT, **asdict(self)})
+
+    @staticmethod
+    def from_json(text: str) -> "Problem":
+        data = json.loads(text)
+        if (version := data.pop("version", None)) != _FORMAT:
+            raise ValueError(
+                f"This problem is stored in format {version!r}, and this release reads {_FORMAT}. "
+                "Extract it again."
+            )
+        for field, kind in ("storages", Storage), ("ops", Op), ("symbols", Symbol):
+            data[field] = [kind(**_with_tuples(item)) for item in data[field]]
+        return Problem(**_with_tuples(data))
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """Indices into `Problem.ops`, in running order. The first `boundary` are the forward.
+
+    An op may appear several times. A read takes the latest copy of the storage, and a copy is
+    freed after its last read.
+    """
+
+    ops: tuple[int, ...]
+    boundary: int
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}

@@ -1,0 +1,223 @@
+"""Every private torch name that this package uses."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import sympy
+import torch
+from torch._functorch._aot_autograd import descriptors
+from torch._ops import OpOverload
+from torch._prims import rng_prims
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _make_graph_module
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental._backward_state import BackwardState
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = ["BackwardState", "tree_leaves", "tree_map"]
+
+UNCHECKED = "saved_tensor_with_no_vc_check"
+
+run_and_save_rng_state = rng_prims.run_and_save_rng_state
+run_with_rng_state = rng_prims.run_with_rng_state
+graphsafe_run_with_rng_state = rng_prims.graphsafe_run_with_rng_state
+
+
+def is_op(target: Any) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def _schema(node: Node) -> Any:
+    return node.target._schema  # type: ignore[union-attr]
+
+
+def tags(node: Node) -> Sequence[torch.Tag]:
+    return getattr(node.target, "tags", ())
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by name, defaults included."""
+    return named_arguments(node.target, node.args, node.kwargs)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    declared = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that the op changes in place."""
+    if not is_op(node.target) or not _schema(node).is_mutable:
+        return []
+    given = arguments(node)
+    changed = [
+        given[argument.name]
+        for argument in _schema(node).arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, Node)]
+
+
+def returns_alias(op: Any) -> bool:
+    results = op._schema.returns
+    return bool(results) and all(result.alias_info for result in results)
+
+
+def is_impure(node: Node) -> bool:
+    return bool(node.is_impure(impure_random=False))
+
+
+def binds_symbols(node: Node) -> bool:
+    """Its result has a size or value that only the data decides."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def traced_side(node: Node) -> Literal["forward", "backward"] | None:
+    if (tag := node.meta.get("partitioner_tag")) is None:
+        return None
+    return "backward" if tag.endswith("backward") else "forward"
+
+
+def checkpoint_tag(node: Node) -> str:
+    """The name of the node's `CheckpointPolicy`, or nothing."""
+    return getattr(node.meta.get("recompute"), "name", "")
+
+
+def checkpoint_region(node: Node) -> int | None:
+    region: int | None = node.meta.get("ac_graph_id")
+    return region
+
+
+def input_position(placeholder: Node) -> int | None:
+    """Which argument of the traced function the placeholder is, or is an inner tensor of."""
+    description = placeholder.meta.get("desc")
+    while isinstance(description, descriptors.SubclassGetAttrAOTInput):
+        description = description.base
+    return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
+
+
+def _described(graph: Graph, field: str) -> dict[int, Node]:
+    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    found = {}
+    for position, description in enumerate(tree_leaves(graph.output_node().meta.get("desc", []))):
+        owner = getattr(description, field, None)
+        if owner is not None and owner in inputs:
+            found[position] = inputs[owner]
+    return found
+
+
+def inputs_written_after_forward(graph: Graph) -> set[Node]:
+    """The inputs that AOTAutograd itself overwrites once the forward graph has returned."""
+    marked = graph.find_nodes(op="placeholder")
+    marked = [node for node in marked if node.meta.get("aot_runtime_epilogue_input_mutation")]
+    return {*marked, *_described(graph, "mutated_input").values()}
+
+
+def gradient_owners(graph: Graph) -> dict[int, Node]:
+    """For each output position that is a gradient, the input that it is the gradient of."""
+    return _described(graph, "grad_of")
+
+
+def describe_outputs(output: Node, kept: Sequence[Any], saved: Sequence[Node] = ()) -> None:
+    unchecked = descriptors.SavedForBackwardsNoVcCheckAOTOutput
+    checked = descriptors.SavedForBackwardsAOTOutput
+    added = [(unchecked if n.meta.get(UNCHECKED) else checked)(i) for i, n in enumerate(saved)]
+    output.meta["desc"] = [*kept, *added]
+    output.meta["output_stack_traces"] = [
+        result.meta.get("stack_trace") if isinstance(result, Node) else None
+        for result in tree_leaves(output.args)
+    ]
+
+
+def module(root: GraphModule, graph: Graph) -> GraphModule:
+    made: GraphModule = _make_graph_module(root, graph)
+    return made
+
+
+def expression(scalar: Any) -> Any:
+    """A symbolic scalar as a SymPy expression, on which arithmetic adds no guard."""
+    if not isinstance(scalar, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return scalar
+    return scalar.node.expr
+
+
+def python_source(size: sympy.Expr) -> str:
+    return str(PythonPrinter().doprint(size))
+
+
+def symbols_in(values: Iterable[Any]) -> set[sympy.Symbol]:
+    """The symbols in the values' sizes, both before and after the ShapeEnv's replacements."""
+    found: set[sympy.Symbol] = set()
+    for item in values:
+        is_tensor = isinstance(item, torch.Tensor)
+        for scalar in (*item.shape, *item.stride(), item.storage_offset()) if is_tensor else [item]:
+            if isinstance(scalar, torch.SymInt | torch.SymFloat | torch.SymBool):
+                found |= scalar.node.expr.free_symbols | scalar.node._expr.free_symbols
+    return found
+
+
+def shape_env(values: Iterable[Any]) -> Any:
+    for item in values:
+        if isinstance(item, torch.SymInt):
+            return item.node.shape_env
+        if (mode := getattr(item, "fake_mode", None)) is not None:
+            return mode.shape_env
+    return None
+
+
+def hint(env: Any, symbol: sympy.Symbol) -> int | None:
+    hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    known = hints.get(symbol)
+    return int(known) if isinstance(known, sympy.Integer) else None
+
+
+def upper_bound(env: Any, symbol: sympy.Symbol) -> int | None:
+    upper = env.var_to_range[symbol].upper
+    return int(upper) if isinstance(upper, sympy.Integer) and upper < 2**62 else None
+
+
+def surely(condition: Any) -> bool:
+    return bool(symbolic_shapes.statically_known_true(condition))
+
+
+def cuda_generator(index: int) -> torch.Generator:
+    return torch.cuda.default_generators[index].clone_state()
+
+
+def allocations(call: Callable[[], Any]) -> tuple[Any, list[int]]:
+    """The result of `call`, and the signed sizes of what this thread allocated and freed in it."""
+    autograd: Any = torch.autograd
+    settings = (False, True, False, False, False, torch._C._profiler._ExperimentalConfig())
+    autograd._enable_profiler_legacy(autograd.ProfilerConfig(autograd.ProfilerState.CPU, *settings))
+    try:
+        result = call()
+    finally:
+        threads = autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    return result, [event.cpu_memory_usage() + event.cuda_memory_usage() for event in events]
+
+
+def symbols_bound_by(scalar: Any) -> set[sympy.Symbol]:
+    """The symbols that a symbolic scalar simply is."""
+    return {form for form in (scalar.node.expr, scalar.node._expr) if form.is_Symbol}
+
+
+def rng_state_size(device: torch.device) -> int:
+    with unset_fake_temporarily():
+        if device.type == "cpu":
+            return torch.get_rng_state().numel()
+        return int(torch.get_device_module(device).get_rng_state(device).numel())
+
+
+def defining_module(op: Any) -> str | None:
+    """The module whose import registers a `torch.library.custom_op`."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    return None if definition is None else str(definition._init_fn.__module__)
+
+
+def real_tensors() -> Any:
+    """A context in which real tensors can be used although a graph is being traced."""
+    return unset_fake_temporarily()

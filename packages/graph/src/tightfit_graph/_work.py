@@ -1,0 +1,151 @@
+"""How much arithmetic, traffic and scratch memory an op takes, from its shapes alone.
+
+Results are integers or SymPy expressions. Nothing here adds a guard to the ShapeEnv.
+"""
+
+import math
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node, map_arg
+
+from tightfit_graph import _nodes, _torch
+
+_CUDA_BLOCK = 512
+_PRODUCTS = {
+    "aten.mm": 0,
+    "aten.bmm": 0,
+    "aten._int_mm": 0,
+    "aten._scaled_mm": 0,
+    "aten.addmm": 1,
+    "aten.baddbmm": 1,
+}
+"""Matrix products, with the position of the left operand."""
+_COSTLY = ("exp", "log", "tanh", "sin", "cos", "erf", "sigmoid", "gelu", "silu", "elu", "soft")
+_CHEAP = ("expand", "logical", "select")
+
+
+def shape(tensor: torch.Tensor) -> list[Any]:
+    return [_torch.expression(side) for side in tensor.shape]
+
+
+def dense_bytes(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return 0
+    return math.prod(shape(tensor)) * tensor.element_size()
+
+
+def storage_bytes(tensor: Any) -> Any:
+    """What the allocator hands out for a new tensor with these sizes and strides."""
+    if not isinstance(tensor, torch.Tensor):
+        return 0
+    size = dense_bytes(tensor)
+    if isinstance(size, int) and size and tensor.layout == torch.strided:
+        strides = map(_torch.expression, tensor.stride())
+        last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
+        size = largest(size, (last + 1) * tensor.element_size())
+    return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if tensor.is_cuda else size
+
+
+def largest(*sizes: Any) -> Any:
+    return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
+
+
+def tensors(nest: Any) -> list[torch.Tensor]:
+    if isinstance(nest, tuple | list):
+        return [tensor for item in nest for tensor in tensors(item)]
+    return [nest] if isinstance(nest, torch.Tensor) else []
+
+
+def operands(node: Node) -> list[torch.Tensor]:
+    return tensors([_nodes.value(arg) for arg in node.all_input_nodes])
+
+
+def flops(node: Node) -> Any:
+    """Multiplications and additions in matrix products, convolutions and fused attention."""
+    name = _nodes.name(node.target)
+    if name not in _PRODUCTS and "convolution" not in name and "attention" not in name:
+        return sum(flops(inner) for inner in _nodes.inner_nodes(node))
+    args: Any = map_arg(node.args, _nodes.value)
+    if name in _PRODUCTS:
+        left, right = args[_PRODUCTS[name] :][:2]
+        return 2 * math.prod(shape(left)) * shape(right)[-1]
+    if name == "aten.convolution":
+        return _convolution(args[0], args[1], _nodes.value(node), transposed=args[6])
+    if name == "aten.convolution_backward":
+        return sum(args[10][:2]) * _convolution(args[1], args[2], args[0], transposed=args[7])
+    if name.startswith(("aten._scaled_dot_product", "flex_attention")):
+        is_backward = name.endswith("backward")
+        query, key, value = map(shape, args[is_backward and name.startswith("aten") :][:3])
+        scores = math.prod(query[:-1]) * key[-2]
+        widths = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
+        return 2 * scores * widths
+    return 0
+
+
+def _convolution(image: Any, weight: Any, result: Any, transposed: bool) -> Any:
+    batch, _, *pixels = shape(image if transposed else result)
+    return 2 * batch * math.prod(pixels) * math.prod(shape(weight))
+
+
+def scalar_ops(node: Node) -> Any:
+    name = _nodes.name(node.target)
+    results = tensors(_nodes.value(node))
+    if inner := list(_nodes.inner_nodes(node)):
+        return sum(scalar_ops(call) for call in inner if not _nodes.is_view(call))
+    if not results or name in _PRODUCTS or "convolution" in name or _nodes.is_getitem(node):
+        return 0
+    touched = results if _picks_elements(name) else [*results, *operands(node)]
+    elements = largest(*(math.prod(shape(tensor)) for tensor in touched))
+    if _nodes.is_random(node) or "rand" in name:
+        return 60 * elements
+    costly = any(word in name for word in _COSTLY) and not any(word in name for word in _CHEAP)
+    return (10 if costly else 4 if "norm" in name or "pool" in name else 1) * elements
+
+
+def traffic(node: Node) -> Any:
+    if _nodes.is_size_query(node):
+        return 0
+    results = sum(map(dense_bytes, tensors(_nodes.value(node))))
+    if _picks_elements(_nodes.name(node.target)):
+        return 2 * results
+    return results + sum(map(dense_bytes, operands(node)))
+
+
+def _picks_elements(name: str) -> bool:
+    return name in ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
+
+
+def workspace(node: Node) -> Any:
+    """A generous estimate, for when the op cannot be measured."""
+    if modules := _nodes.subgraphs(node):
+        return largest(*(_all_results(module.graph.nodes) for module in modules)) + _scores(node)
+    return library_workspace(_nodes.name(node.target), operands(node), _nodes.value(node))
+
+
+def library_workspace(name: str, inputs: list[torch.Tensor], result: Any) -> Any:
+    if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
+        return sum(map(storage_bytes, [*inputs, *tensors(result)]))
+    if name in _PRODUCTS:
+        return sum(storage_bytes(tensor) for tensor in inputs if not _has_unit_stride(tensor))
+    return 0
+
+
+def _has_unit_stride(tensor: torch.Tensor) -> bool:
+    return tensor.dim() < 2 or any(_torch.surely(step == 1) for step in tensor.stride()[-2:])
+
+
+def _all_results(nodes: Any) -> Any:
+    calls = [n for n in nodes if n.op == "call_function"]
+    calls = [n for n in calls if not _nodes.is_view(n) and not _nodes.is_getitem(n)]
+    results = sum(storage_bytes(t) for n in calls for t in tensors(_nodes.value(n)))
+    return results + largest(0, *map(workspace, calls))
+
+
+def _scores(node: Node) -> Any:
+    """Unfused flex attention builds the whole score matrix, several times over."""
+    if not _nodes.name(node.target).startswith("flex_attention"):
+        return 0
+    query, key = map(shape, operands(node)[:2])
+    return 8 * 4 * math.prod(query[:-1]) * key[-2]

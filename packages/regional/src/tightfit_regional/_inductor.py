@@ -1,0 +1,93 @@
+"""The `inductor` compiler: whole graphs, in the planned order."""
+
+import difflib
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit_regional import _inductor_fusion, _torch
+from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
+from tightfit_regional._timeline import step_timeline
+
+_KEEPS_THE_PLAN = {
+    "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
+    # A dead buffer waiting to be reused is memory that the plan has given to something else.
+    "allow_buffer_reuse": False,
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+}
+
+
+class Inductor(Compiler):
+    """With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes."""
+
+    def __init__(
+        self, inductor_configs: Mapping[str, Any] | None = None, stock: bool = False
+    ) -> None:
+        given = dict(inductor_configs or {})
+        known = _torch.inductor_settings()
+        for key in given.keys() - set(known):
+            near = " or ".join(map(repr, difflib.get_close_matches(key, known)))
+            remedy = f"Did you mean {near}?" if near else "See torch._inductor.config."
+            raise ValueError(f"Inductor has no setting {key!r}. {remedy}")
+        source = inspect.getsource(_inductor_fusion) + inspect.getsource(_torch)
+        store = _torch.graph_pass(
+            _inductor_fusion.store_across_library_calls, hashlib.sha256(source.encode()).hexdigest()
+        )
+        ours = {} if stock else {**_KEEPS_THE_PLAN, "post_grad_custom_post_pass": store}
+        self._configs, self._stock = {**ours, **given}, stock
+
+    def tracing(self) -> AbstractContextManager[object]:
+        return _torch.inductor_tracing(self._configs)
+
+    def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
+        table: Mapping[Any, Callable[..., Any]] = _torch.inductor_decompositions()
+        return table
+
+    def prepare(self, joint: GraphModule) -> GraphModule:
+        values = [node.meta.get("val") for node in joint.graph.nodes]
+        on_cpu = {value.is_cpu for value in values if isinstance(value, torch.Tensor)}
+        if on_cpu == {True} and not _torch.has_cpp_compiler():
+            raise RuntimeError(
+                "Inductor needs a C++ compiler for CPU kernels, and none was found. Install g++ or "
+                "clang++ (or point CXX at one), or put `compiler: eager` in the spec's `compile` "
+                "section."
+            )
+        return _torch.joint_passes(joint, _example_inputs(joint))
+
+    def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
+        kinds = {node.name: _inductor_fusion.fusion_of(node) for node in joint.graph.nodes}
+        return {name: kind for name, kind in kinds.items() if kind}
+
+    def timeline(
+        self,
+        forward: GraphModule,
+        backward: GraphModule,
+        *,
+        num_fwd_outputs: int,
+        sizes: Mapping[str, int],
+        workspace: Workspace,
+    ) -> Sequence[tuple[str, int]]:
+        def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> tuple[str, Any]:
+            return _torch.generate(lambda: self._compile(_torch.copy_of(graph), inputs, role))
+
+        return step_timeline(forward, backward, num_fwd_outputs, generate, sizes, workspace)
+
+    def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        if role == "inference":
+            graph = self.prepare(graph)
+        return self._compile(graph, inputs, role)
+
+    def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        with nullcontext() if self._stock else _torch.fusion_between_library_calls():
+            return _torch.compile_whole(graph, inputs, role, self._configs)
+
+
+def _example_inputs(graph: GraphModule) -> list[Any]:
+    return [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]

@@ -1,0 +1,77 @@
+"""Which ops Inductor fuses, and a pass that holds it to the planned lifetimes.
+
+Left alone, Inductor inlines a pointwise value into a reader however far away. That keeps the
+value's inputs alive, and undoes a recomputation's point. So a value is given a buffer whenever a
+library call lies between it and a reader.
+"""
+
+import operator
+
+import torch
+from torch.fx import Graph, Node
+
+from tightfit_regional import _torch
+from tightfit_regional._compiler import Fusion
+
+_LIBRARY_WORDS = ("convolution", "attention", "embedding_bag", "rnn", "linear")
+_LIBRARY_OPS = frozenset(
+    {"addmm", "baddbmm", "bmm", "inductor_seeds", "mm", "nonzero", "sort", "topk"}
+    | {"_grouped_mm", "_int_mm", "_scaled_mm", "cumprod", "cumsum", "randint"}
+)
+_INLINED = frozenset(
+    {"clone", "constant_pad_nd", "convert_element_type", "copy", "embedding", "flip", "full"}
+    | {"gather", "index", "inductor_lookup_seed", "inductor_random", "iota", "repeat", "rev"}
+    | {"scalar_tensor", "select_scatter", "slice_scatter", "_unsafe_index", "_unsafe_masked_index"}
+    | {"fma", "lift_fresh_copy", "_low_memory_max_pool_offsets_to_indices"}
+)
+
+
+def fusion_of(node: Node) -> Fusion | None:
+    if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+        return "loop"
+    if not _torch.has_generated_kernel(node):
+        return None
+    name = node.target.overloadpacket.__name__  # type: ignore[union-attr]
+    if name in _LIBRARY_OPS or any(word in name for word in _LIBRARY_WORDS):
+        return None
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return "inline" if is_pointwise or name in _INLINED else "loop"
+
+
+def store_across_library_calls(graph: Graph) -> None:
+    run = 0
+    made_in: dict[Node, int] = {}
+    base: dict[Node, Node] = {}
+    stored: dict[Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and _is_alias(node, base):
+            source = node.all_input_nodes[0]
+            base[node] = base.get(source, source)
+            continue
+        if node.op not in ("call_function", "output"):
+            continue
+        is_fused = node.op == "call_function" and fusion_of(node) is not None
+        for value in (base.get(arg, arg) for arg in node.all_input_nodes):
+            if made_in.get(value, run) != run:
+                stored[value] = None
+        if is_fused and _reads_memory(node, base):
+            made_in[node] = run
+        elif is_fused:
+            base[node] = node  # A constant or a range: free to inline anywhere.
+        run += not is_fused and node.target is not operator.getitem
+    for value in stored:
+        if isinstance(value.meta.get("val"), torch.Tensor):
+            with graph.inserting_after(value):
+                graph.call_function(_torch.store_op(), (value,)).meta["val"] = None
+
+
+def _is_alias(node: Node, base: dict[Node, Node]) -> bool:
+    if node.target is operator.getitem:
+        return node.args[0] in base
+    return _torch.is_view_op(node.target)
+
+
+def _reads_memory(node: Node, base: dict[Node, Node]) -> bool:
+    sources = (base.get(arg, arg) for arg in node.all_input_nodes)
+    tensors = [source for source in sources if isinstance(source.meta.get("val"), torch.Tensor)]
+    return any(base.get(source) is not source for source in tensors)

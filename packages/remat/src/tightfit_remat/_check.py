@@ -1,0 +1,114 @@
+"""The checker: proves that a schedule computes what the joint graph computes.
+
+It shares no code with any policy. A storage has one maker and never changes, so an op reads its
+traced values exactly when each storage that it reads has been made and not since overwritten, and
+each repeated maker gives the same result again.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tightfit_graph import Op, Problem, Schedule
+from tightfit_remat._errors import ScheduleError
+from tightfit_remat._simulate import simulate
+
+
+def check(
+    problem: Problem, schedule: Schedule, budget: int | None = None, *, peak: int | None = None
+) -> None:
+    """Raises `ScheduleError` at the first fault.
+
+    `peak` is a compiler's own account of this schedule's peak. Without it the peak is simulated.
+    """
+    _check_shape(problem, schedule)
+    _check_reads(problem, schedule)
+    _check_counts(problem, schedule)
+    _check_order(problem, schedule)
+    if budget is not None:
+        peak = simulate(problem, schedule).peak if peak is None else peak
+        if peak > budget:
+            raise ScheduleError(f"The schedule peaks at {peak} bytes, over the budget of {budget}.")
+
+
+def _check_shape(problem: Problem, schedule: Schedule) -> None:
+    if not 0 <= schedule.boundary <= len(schedule.ops):
+        raise ScheduleError(
+            f"The boundary is {schedule.boundary}, outside the schedule's {len(schedule.ops)} ops."
+        )
+    if unknown := [index for index in schedule.ops if not 0 <= index < len(problem.ops)]:
+        raise ScheduleError(f"There is no op {unknown[0]}: the problem has {len(problem.ops)}.")
+
+
+def _check_reads(problem: Problem, schedule: Schedule) -> None:
+    storages = problem.storages
+    made = {index for index, storage in enumerate(storages) if storage.role == "input"}
+    overwritten: dict[int, Op] = {}
+    dropped: dict[int, Op] = {}
+
+    def read(reader: str, indices: Iterable[int]) -> None:
+        for index in indices:
+            name = storages[index].name
+            if index not in made:
+                raise ScheduleError(f"{reader} reads {name} before it exists.")
+            if index in overwritten:
+                raise ScheduleError(
+                    f"{reader} reads {name} after {overwritten[index].name} wrote it."
+                )
+            if index in dropped:
+                raise ScheduleError(
+                    f"{reader} reads the forward's {name}, but {dropped[index].name} is tagged to "
+                    "be recomputed."
+                )
+
+    def run(ops: Iterable[int]) -> None:
+        for op in (problem.ops[index] for index in ops):
+            read(op.name, op.reads)
+            overwritten.update(dict.fromkeys(op.overwrites, op))
+            made.update(op.makes)
+            for index in op.makes:
+                dropped.pop(index, None)
+
+    forward = schedule.ops[: schedule.boundary]
+    run(forward)
+    read("The forward's result", problem.outputs)
+    for index, storage in enumerate(storages):
+        if storage.role == "tangent":
+            made.add(index)
+        elif storage.volatile:  # From here on its readers get the snapshot.
+            overwritten.pop(index, None)
+    for op in (problem.ops[index] for index in forward):
+        if op.tag == "recompute":
+            dropped.update(dict.fromkeys(op.makes, op))
+    run(schedule.ops[schedule.boundary :])
+    read("The backward's result", problem.gradients)
+
+
+def _check_counts(problem: Problem, schedule: Schedule) -> None:
+    runs = Counter(schedule.ops)
+    in_forward = set(schedule.ops[: schedule.boundary])
+    for index, op in enumerate(problem.ops):
+        if op.once and runs[index] != 1:
+            raise ScheduleError(f"{op.name} runs {runs[index]} times, not once, though {op.once}.")
+        if op.tag == "save" and runs[index] > 1:
+            raise ScheduleError(
+                f"{op.name} runs {runs[index]} times, though it is tagged to be saved."
+            )
+        if op.random and not runs[index]:
+            raise ScheduleError(f"{op.name} never runs, so later random ops draw other numbers.")
+        if op.side == "backward" and index in in_forward:
+            raise ScheduleError(f"{op.name} runs in forward, but belongs to backward.")
+        if op.side == "forward" and (op.once or op.random) and index not in in_forward:
+            raise ScheduleError(f"{op.name} runs in backward, but belongs to forward.")
+
+
+def _check_order(problem: Problem, schedule: Schedule) -> None:
+    """Effects and first draws keep their traced order. The emitter replays every later draw."""
+    firsts = [
+        i for i in dict.fromkeys(schedule.ops) if problem.ops[i].once or problem.ops[i].random
+    ]
+    for got, due in zip(firsts, sorted(firsts), strict=True):
+        if got != due:
+            raise ScheduleError(
+                f"{problem.ops[got].name} runs before {problem.ops[due].name}, but effects and "
+                "random draws must keep their traced order."
+            )

@@ -1,0 +1,65 @@
+"""Cost models. A step costs the sum of its ops, plus a charge for each fusible value it stores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit_graph import Problem
+
+Floats = NDArray[np.float64]
+
+MODELS = ("roofline", "flops", "profile")
+
+_TIE_BREAK = 1e5
+"""FLOPs charged per roofline second under `flops`: enough to rank plans of equal FLOPs."""
+
+
+@dataclass(frozen=True)
+class _Machine:
+    """Rates per second. Only their ratios shape a plan."""
+
+    flops: float
+    half_flops: float
+    scalar_ops: float
+    bytes: float
+    launch: float
+
+
+_CPU = _Machine(flops=1.5e11, half_flops=3e11, scalar_ops=4e10, bytes=3e10, launch=4e-6)
+_GPU = _Machine(flops=6e13, half_flops=4e14, scalar_ops=2e13, bytes=2e12, launch=3e-6)
+
+
+@dataclass(frozen=True)
+class Costs:
+    op: Floats
+    store: Floats
+    """For each storage: writing and reading it back, if its op's cost leaves that out."""
+    load: Floats
+    """For each storage: reading it once."""
+
+
+def costs(problem: Problem, model: str) -> Costs:
+    if model not in MODELS:
+        raise ValueError(f"There is no cost model {model!r}. Use one of {', '.join(MODELS)}.")
+    machine = _CPU if problem.device == "cpu" else _GPU
+    load = np.array([storage.bytes for storage in problem.storages], float) / machine.bytes
+    store = np.zeros_like(load)
+    seconds = np.zeros(len(problem.ops))
+    for index, op in enumerate(problem.ops):
+        made = list(op.makes)
+        time = int(op.flops) / (machine.half_flops if op.half else machine.flops)
+        time += int(op.scalar_ops) / machine.scalar_ops
+        if op.fusion == "inline":
+            store[made] = 2 * load[made]
+        elif op.fusion == "loop":
+            time += int(op.traffic) / machine.bytes
+        elif model == "profile" and op.seconds is not None:
+            time = op.seconds
+        else:
+            time += machine.launch + (int(op.traffic) + 2 * int(op.workspace)) / machine.bytes
+        seconds[index] = time
+    if model != "flops":
+        return Costs(seconds, store, load)
+    flops = np.array([op.flops for op in problem.ops], float)
+    return Costs(flops + _TIE_BREAK * seconds, _TIE_BREAK * store, _TIE_BREAK * load)

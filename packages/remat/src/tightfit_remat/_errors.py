@@ -1,0 +1,63 @@
+"""What planning can refuse, and how it says so."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tightfit_remat._simulate import Held
+
+_LISTED = 3
+
+
+class ScheduleError(ValueError):
+    """No valid schedule exists, or a given one is not valid."""
+
+
+class BudgetError(RuntimeError):
+    """The step does not fit. `floor` is the least budget, in bytes, that is known to."""
+
+    def __init__(self, message: str, floor: int) -> None:
+        super().__init__(message, floor)
+        self.floor = floor
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def below_floor(budget: int, floor: int, live: Sequence[Held]) -> BudgetError:
+    groups: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for held in live:
+        label = "new gradients" if held.what == "gradient" else _label(held)
+        groups[label] += held.bytes
+        counts[label] += 1
+    ranked = groups.most_common()
+    parts = [f"{amount(size)} {label}" for label, size in ranked[:_LISTED]]
+    if rest := ranked[_LISTED:]:
+        others = sum(counts[label] for label, _ in rest)
+        parts.append(f"{amount(sum(size for _, size in rest))} in {others} others")
+    return BudgetError(
+        f"{amount(budget)} is below the lowest peak found for this step, {amount(floor)} "
+        f"({floor} bytes).\nLive at that peak: {', '.join(parts)}.\n"
+        f'Raise the budget to {_enough(floor)}, use budget="min", or lower the batch size.',
+        floor,
+    )
+
+
+def amount(size: int) -> str:
+    unit, scale = _unit(size)
+    return f"{round(size / scale, 1):g} {unit}"
+
+
+def _enough(size: int) -> str:
+    unit, scale = _unit(size)
+    return f"{-(-size * 10 // scale) / 10:g}{unit}"
+
+
+def _unit(size: int) -> tuple[str, int]:
+    units = ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)
+    return next((unit for unit in units if size >= unit[1]), ("B", 1))
+
+
+def _label(held: Held) -> str:
+    place = f" in {held.module}" if held.module else ""
+    return f"{held.what}{place}" + (f" ({held.source})" if held.source else "")

@@ -1,0 +1,137 @@
+"""One move: free a copy that lies idle across the peak, and make it again before its next read."""
+
+import heapq
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+
+from tightfit_remat._layout import Layout
+from tightfit_remat._tables import Tables
+
+_LONGEST_CHAIN = 160
+_SMALL = 16
+"""An input this many times smaller than the evicted copy is kept instead of being made again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    price: float
+    """Cost per byte freed at the peak."""
+    freed: int
+    position: int
+    chain: tuple[int, ...]
+    copies: frozenset[int]
+    """The copies that it frees or relies on."""
+
+
+class Facts:
+    """What a chain search reads most, as lists, which Python indexes faster than arrays."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.bytes, self.once = tables.bytes.tolist(), tables.once.tolist()
+        self.op_cost, self.store_cost = tables.op_cost.tolist(), tables.store_cost.tolist()
+        self.fusible, self.never_saved = tables.fusible.tolist(), tables.never_saved.tolist()
+        self.volatile = tables.volatile.tolist()
+
+
+class Evictor:
+    """The idle copies at one layout's peak. The arrays have one entry for each."""
+
+    def __init__(self, layout: Layout, facts: Facts) -> None:
+        self._layout, self._facts = layout, facts
+        tables, kernel = layout.tables, layout.kernel
+        worst = int(layout.profile.argmax())
+        self._first, stop = np.searchsorted(kernel, (worst, worst + 1)).tolist()
+        self._held = set(layout.held.tolist())
+        split = np.searchsorted(layout.read_at, self._first)
+        before = layout.born.copy()
+        np.maximum.at(before, layout.read_copy[:split], layout.read_at[:split])
+        after = np.full(len(before), len(kernel))
+        np.minimum.at(after, layout.read_copy[split:], layout.read_at[split:])
+        idle = (layout.born < self._first) & (after >= stop) & (after < len(kernel))
+        idle &= (layout.size > 0) & ~tables.once[layout.sequence[layout.born]]
+        idle[layout.held] = False
+        copies = np.flatnonzero(idle)
+        position = np.searchsorted(kernel, kernel[after[copies]])
+        # Nothing is repeated in forward once its inputs are being overwritten.
+        writes = np.flatnonzero(tables.writes[layout.sequence[: layout.turn]])
+        if len(writes):
+            position[(position > writes[0]) & (position <= layout.turn)] = writes[0]
+        usable = position >= stop
+        self.copies, self.position = copies[usable], position[usable]
+        self.before = before[self.copies]
+        reader = layout.sequence[after[self.copies]]
+        self.keys = layout.storage[self.copies] * len(tables.reads) + reader
+        """Names a move in a way that outlasts the layout."""
+        self._keys, self._last = layout.keys.tolist(), layout.last.tolist()
+
+    def move(self, index: int, stretch: bool = True) -> Move | None:
+        """Grows the chain backward an op at a time, and takes the length with the best price.
+
+        What the chain reads and does not make is kept alive until then. With `stretch` off, that
+        is allowed only where it cannot be avoided or the value is small.
+        """
+        layout, facts, tables = self._layout, self._facts, self._layout.tables
+        copy, position = int(self.copies[index]), int(self.position[index])
+        storage, size = int(layout.storage[copy]), int(layout.size[copy])
+        length = len(layout.sequence)
+        stays_fused = layout.kernel[position] == layout.kernel[self._last[copy]]
+        stays_fused &= facts.fusible[layout.sequence[position]]
+        cost = 0.0 if stays_fused else facts.store_cost[storage]
+        if layout.kernel[self.before[index]] == layout.kernel[layout.born[copy]]:
+            cost -= facts.store_cost[storage]
+        root = tables.maker[storage]
+        if self.before[index] == layout.born[copy] and len(tables.makes[root]) == 1:
+            cost -= 0.0 if tables.random[root] else facts.op_cost[root]
+
+        freed, blocked = size, 0
+        seen, relied = {storage}, [copy]
+        chain: list[int] = []
+        # Latest maker first. Each entry is what keeping that input takes: bytes, and whether it may.
+        missing: list[tuple[int, int, bool]] = [(-root, 0, False)]
+        best: tuple[float, int, int, int] | None = None
+        while missing and len(chain) < _LONGEST_CHAIN:
+            op = -missing[0][0]
+            while missing and missing[0][0] == -op:
+                _, kept, barred = heapq.heappop(missing)
+                freed, blocked = freed + kept, blocked - barred
+            chain.append(op)
+            cost += facts.op_cost[op]
+            if best and cost >= best[0] * size:
+                break
+            for read in tables.reads[op]:
+                if read in seen:
+                    continue
+                seen.add(read)
+                source = bisect_left(self._keys, read * length + position) - 1
+                last, weight = self._last[source], facts.bytes[read]
+                born = self._keys[source] - read * length
+                if source in self._held:
+                    if not (facts.volatile[read] and last <= layout.turn < position):
+                        continue
+                elif last >= position:
+                    relied.append(source)
+                    continue
+                kept = weight if born <= self._first and last < self._first else 0
+                freed -= kept
+                tagged = facts.never_saved[read] and born < layout.turn < position
+                if facts.once[tables.maker[read]] or (weight * _SMALL <= size and not tagged):
+                    continue
+                barred = tagged or not (
+                    stretch and (kept or self._has_room(last, position, weight))
+                )
+                blocked += barred
+                cost += 0.0 if facts.fusible[op] else facts.store_cost[read]
+                heapq.heappush(missing, (-tables.maker[read], kept, barred))
+            if freed * _SMALL > size and not blocked and (not best or cost < best[0] * freed):
+                best = cost / freed, freed, len(chain), len(relied)
+        if best is None:
+            return None
+        price, freed, ops, copies = best
+        return Move(price, freed, position, tuple(sorted(chain[:ops])), frozenset(relied[:copies]))
+
+    def _has_room(self, last: int, position: int, weight: int) -> bool:
+        layout = self._layout
+        span = layout.profile[layout.kernel[last] + 1 : layout.kernel[position]]
+        return not len(span) or bool(span.max() + weight < layout.peak)

@@ -1,0 +1,110 @@
+"""The memory model of `_simulate`, in NumPy, for policies that try thousands of schedules."""
+
+from functools import cached_property
+
+import numpy as np
+
+from tightfit_remat._tables import Ints, Tables
+
+
+class Layout:
+    """A sequence of ops with its copies, sorted by storage and then by position."""
+
+    def __init__(self, tables: Tables, sequence: Ints) -> None:
+        self.tables, self.sequence = tables, sequence
+        length = len(sequence)
+        self.turn = int(np.flatnonzero(sequence == tables.turn)[0])
+        made, made_at = tables.all_makes.gather(sequence)
+        self.keys = np.sort(made * length + made_at)
+        self.storage, self.born = np.divmod(self.keys, length)
+        read, self.read_at = tables.all_reads.gather(sequence)
+        self.read_copy = np.searchsorted(self.keys, read * length + self.read_at) - 1
+        self.last = self.born.copy()
+        np.maximum.at(self.last, self.read_copy, self.read_at)
+
+    @cached_property
+    def kernel(self) -> Ints:
+        """The kernel of each position."""
+        fusible = self.tables.fusible[self.sequence]
+        return np.concatenate(([0], np.cumsum(~(fusible[1:] & fusible[:-1]))))
+
+    @cached_property
+    def held(self) -> Ints:
+        """The copies that the caller holds: inputs, outputs and tangents."""
+        given = np.flatnonzero((self.born == 0) | (self.born == self.turn))
+        return np.union1d(given, self.read_copy[self.read_at == self.turn])
+
+    @cached_property
+    def size(self) -> Ints:
+        """The bytes that each copy takes until its last read. For a held one: its snapshot."""
+        tables, held = self.tables, self.held
+        virtual = tables.inline[self.storage] & (self.kernel[self.born] == self.kernel[self.last])
+        size = np.where(virtual, 0, tables.bytes[self.storage])
+        size[held] *= tables.volatile[self.storage[held]] & (self.last[held] > self.turn)
+        return size
+
+    @cached_property
+    def profile(self) -> Ints:
+        """The bytes held during each kernel."""
+        tables, kernel = self.tables, self.kernel
+        count = int(kernel[-1]) + 1
+        held = self.held[self.born[self.held] > 0]
+        changes = np.zeros(count + 1, np.int64)
+        np.add.at(changes, kernel[self.born], self.size)
+        np.subtract.at(changes, kernel[self.last] + 1, self.size)
+        np.add.at(changes, kernel[self.born[held]], tables.bytes[self.storage[held]])
+        profile = np.cumsum(changes[:-1])
+        np.add.at(profile, kernel, tables.workspace[self.sequence])
+        draws = np.bincount(self.sequence[tables.random[self.sequence]])
+        if replayed := int(np.count_nonzero(draws > 1)):
+            profile += (replayed + 1) * tables.problem.rng_state
+        return profile
+
+    @cached_property
+    def peak(self) -> int:
+        return int(self.profile.max())
+
+    @cached_property
+    def cost(self) -> float:
+        tables, held = self.tables, self.held
+        stored = self.size > 0
+        snapshots = 2 * tables.load_cost[self.storage[held[stored[held]]]].sum()
+        stored[held] = True
+        ops = tables.op_cost[self.sequence].sum()
+        return float(ops + tables.store_cost[self.storage[stored]].sum() + snapshots)
+
+    @property
+    def flops(self) -> int:
+        return int(self.tables.flops[self.sequence].sum())
+
+    @property
+    def saved(self) -> Ints:
+        """The storages that pass from forward to backward."""
+        return self.storage[(self.born < self.turn) & (self.last > self.turn)]
+
+    @property
+    def held_bytes(self) -> int:
+        """What stays from forward to backward: saved values and outputs."""
+        saved = self.size[(self.born < self.turn) & (self.last > self.turn)].sum()
+        outputs = self.held[(self.born[self.held] > 0) & (self.born[self.held] < self.turn)]
+        return int(saved + self.tables.bytes[self.storage[outputs]].sum())
+
+    def pruned(self) -> "Layout":
+        """Without the runs whose results nothing reads."""
+        tables, sequence = self.tables, self.sequence
+        makers = self.born[self.read_copy]
+        readers = np.bincount(makers, minlength=len(sequence))
+        readers[tables.once[sequence]] += 1
+        draws = np.flatnonzero(tables.random[sequence])
+        readers[draws[np.unique(sequence[draws], return_index=True)[1]]] += 1
+        unread = np.flatnonzero(readers == 0).tolist()
+        if not unread:
+            return self
+        while unread:
+            position = unread.pop()
+            first, stop = np.searchsorted(self.read_at, (position, position + 1))
+            for maker in makers[first:stop].tolist():
+                readers[maker] -= 1
+                if not readers[maker]:
+                    unread.append(maker)
+        return Layout(tables, sequence[readers > 0])

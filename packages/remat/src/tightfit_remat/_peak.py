@@ -1,0 +1,143 @@
+"""The `peak` policy: for every peak, the cheapest schedule found.
+
+Minimum cuts of `cost + price x saved bytes`, over a range of prices, choose what to save. A descent
+from each then lowers the real peak, recomputing a value as often as pays. Nothing here sees a
+budget, so more memory never gives a costlier plan. The result is not proven optimal: `_bound` says
+how far off it can be.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit_graph import Problem, Schedule
+from tightfit_remat._arrange import Arranger
+from tightfit_remat._costs import Floats
+from tightfit_remat._cut import Cutter
+from tightfit_remat._descent import Descent, Limits
+from tightfit_remat._evict import Facts
+from tightfit_remat._layout import Layout
+from tightfit_remat._tables import Tables
+
+_SEEDS = 12
+_TRIALS = 2500
+_BEHIND = 0.01
+"""A descent is abandoned once it costs this much more than a known plan of its peak."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One plan of a frontier. `cost` is in seconds, or in FLOPs under the `flops` model."""
+
+    peak: int
+    held: int
+    """What stays from forward to backward: saved values and outputs."""
+    cost: float
+    _tables: Tables = field(repr=False, compare=False)
+    _sequence: NDArray[np.int32] = field(repr=False, compare=False)
+
+    @staticmethod
+    def of(layout: Layout) -> "Point":
+        sequence = layout.sequence.astype(np.int32)
+        return Point(layout.peak, layout.held_bytes, layout.cost, layout.tables, sequence)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._tables.schedule(self._sequence)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peak:
+    cost: str = "roofline"
+    max_recompute: float = 2.0
+    """The most FLOPs allowed, as a multiple of a plain step's."""
+    effort: float = 1.0
+    """Scales how many schedules may be tried."""
+
+    def __post_init__(self) -> None:
+        if not (self.max_recompute >= 1 and 0 < self.effort < np.inf):
+            raise ValueError(
+                f"max_recompute is {self.max_recompute} and effort is {self.effort}. "
+                "Give a max_recompute of at least 1 and a finite effort above 0."
+            )
+
+    def __call__(self, problem: Problem) -> Schedule:
+        """The fastest schedule."""
+        return frontier(problem, self)[0].schedule
+
+
+def frontier(problem: Problem, policy: Peak | None = None) -> list[Point]:
+    """Plans from the fastest to the smallest. Each has a lower peak and a higher cost."""
+    policy = policy or Peak()
+    return search(Tables(problem.at(), policy.cost), policy)
+
+
+def search(tables: Tables, policy: Peak) -> list[Point]:
+    seeds = _seeds(tables)
+    plain = seeds[0]
+    limits = Limits(
+        flops=max(policy.max_recompute * int(tables.flops.sum()), plain.flops),
+        length=(2 * policy.max_recompute) * len(plain.sequence) + 64,
+    )
+    seeds = [seed for seed in seeds if seed.flops <= limits.flops]
+    descent = Descent(Facts(tables), limits)
+    points: list[Point] = []
+    for seed in seeds:
+        _offer(points, seed)
+    for number, seed in enumerate(seeds):
+        allowed = descent.trials + (_TRIALS * policy.effort - descent.trials) / (
+            1 if number == len(seeds) - 1 else 2
+        )
+        for layout in descent.walk(seed):
+            rival = _offer(points, layout)
+            if descent.trials > allowed or layout.cost > rival * (1 + _BEHIND):
+                break
+    return points
+
+
+def _offer(points: list[Point], layout: Layout) -> float:
+    """Adds the layout to the frontier if it belongs there. Returns the best cost at its peak."""
+    rival = next((point.cost for point in points if point.peak <= layout.peak), np.inf)
+    if layout.cost < rival:
+        points[:] = [p for p in points if p.peak < layout.peak or p.cost < layout.cost]
+        points.append(Point.of(layout))
+        points.sort(key=lambda point: point.cost)
+    return min(rival, layout.cost)
+
+
+def _seeds(tables: Tables) -> list[Layout]:
+    """The corners of the trade between cost and saved bytes, cheapest first."""
+    later = tables.backward.copy()
+    later[[tables.end]] = True
+    cutter, arranger = Cutter(tables, later), Arranger(tables)
+    rerun, keep = _prices(tables, arranger.arrange(np.zeros_like(later)))
+    dearest = float(tables.op_cost.sum() / max(tables.saving_bytes.sum(), 1))
+    cheapest = float(tables.load_cost.sum() / max(tables.bytes.sum(), 1))
+    rates = [0.0, *np.geomspace(cheapest + 1e-30, 64 * dearest + 1e-30, _SEEDS - 1)]
+    found: dict[bytes, Layout] = {}
+    for rate in rates:
+        late, _ = cutter.cut(rerun, keep + rate * tables.saving_bytes)
+        layout = arranger.arrange(late)
+        found.setdefault(layout.sequence.tobytes(), layout)
+    return list(found.values())
+
+
+def _prices(tables: Tables, plain: Layout) -> tuple[Floats, Floats]:
+    """The extra cost of running each op in backward, and of saving each storage."""
+    read, reader = tables.all_reads.gather(np.arange(len(tables.reads)))
+    stored_in_forward, stored_in_backward = np.zeros((2, len(tables.maker)), bool)
+    stored_in_forward[read[tables.forward[reader] & ~tables.fusible[reader]]] = True
+    stored_in_backward[read[tables.backward[reader] & ~tables.fusible[reader]]] = True
+    crossing = (plain.read_at <= plain.turn) & (
+        plain.kernel[plain.read_at] != plain.kernel[plain.born[plain.read_copy]]
+    )
+    stored_in_forward[plain.storage[plain.read_copy[crossing]]] = True
+    rerun = np.where(tables.forward, tables.op_cost, 0)
+    np.add.at(rerun, tables.maker, np.where(stored_in_backward, tables.store_cost, 0))
+    rerun[tables.once] = np.inf
+    rerun[tables.turn] = 0
+    keep = tables.load_cost * (tables.saving_bytes > 0) * (1 + tables.volatile)
+    keep += np.where(stored_in_forward, 0, tables.store_cost / 2)
+    keep[tables.never_saved] = np.inf
+    return rerun, keep

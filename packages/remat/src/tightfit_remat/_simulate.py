@@ -1,0 +1,131 @@
+"""The memory simulator: what a schedule holds at each moment.
+
+This is the plain statement of the memory model, and what the checker trusts. Policies have their
+own fast version of it.
+
+- A kernel is one op, or a run of fusible ops. All that it reads and makes is held while it runs.
+- A copy of a storage lives from the kernel that makes it to the last kernel that reads it.
+- An `inline` result that only its own kernel reads takes no memory.
+- Inputs are free. Outputs, incoming gradients and new gradients live until the step ends.
+- A volatile storage that backward reads is held a second time, as a snapshot.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tightfit_graph import Problem, Schedule
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """Some of the memory in use at the peak."""
+
+    bytes: int
+    what: str
+    module: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    peak: int
+    timeline: tuple[int, ...]
+    """Bytes held during each kernel, and last when autograd stores the gradients."""
+    live: tuple[Held, ...]
+    """What makes up the peak, largest first."""
+    saved_bytes: int
+    """What is kept from forward only for the sake of backward."""
+    flops: int
+
+
+@dataclass(slots=True)
+class _Copy:
+    held: Held
+    born: int
+    last: int
+    inline: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return 0 if self.inline and self.born == self.last else self.held.bytes
+
+
+def simulate(problem: Problem, schedule: Schedule) -> Simulation:
+    """`schedule` is taken to be valid; `check` finds out."""
+    problem = problem.at()
+    kernels = _kernels(problem, schedule)
+    end = kernels[-1]
+    turn = kernels[schedule.boundary]
+    copies: list[_Copy] = []
+    saved: dict[int, _Copy] = {}
+    latest: dict[int, _Copy] = {}
+    exposed: dict[int, _Copy] = {}
+
+    def hold(held: Held, born: int, last: int, inline: bool = False) -> _Copy:
+        copies.append(_Copy(held, born, last, inline))
+        return copies[-1]
+
+    for index, storage in enumerate(problem.storages):
+        if storage.role == "tangent":
+            latest[index] = hold(Held(int(storage.bytes), "incoming gradient"), turn, end)
+        elif storage.role == "input":
+            latest[index] = exposed[index] = hold(Held(0, storage.name), 0, end)
+
+    for position in range(len(schedule.ops) + 1):
+        now = kernels[position]
+        if position == schedule.boundary:
+            for index in problem.outputs:
+                exposed[index] = latest[index]
+                latest[index].last = end
+        op = problem.ops[schedule.ops[position]] if position < len(schedule.ops) else None
+        for index in op.reads if op else problem.gradients:
+            copy, storage = latest[index], problem.storages[index]
+            if position >= schedule.boundary and copy is exposed.get(index):
+                if storage.volatile:
+                    snapshot = Held(int(storage.bytes), f"snapshot of {storage.name}")
+                    copy = saved[index] = latest[index] = hold(snapshot, copy.born, now)
+            elif copy.born < turn <= now:
+                saved[index] = copy
+            copy.last = max(copy.last, now)
+        if op:
+            hold(
+                Held(int(op.workspace), f"workspace of {op.target}", op.module, op.source), now, now
+            )
+            for index in op.makes:
+                what = "gradient" if index in problem.gradients else op.target
+                held = Held(int(problem.storages[index].bytes), what, op.module, op.source)
+                latest[index] = hold(held, now, now, op.fusion == "inline")
+
+    hold(Held(int(problem.epilogue), "copies of gradients"), end, end)
+    runs = Counter(schedule.ops)
+    if replayed := sum(problem.ops[index].random and n > 1 for index, n in runs.items()):
+        # A replay also sets the current state aside.
+        hold(Held((replayed + 1) * problem.rng_state, "generator states"), 0, end)
+
+    changes = [0] * (end + 2)
+    for copy in copies:
+        changes[copy.born] += copy.bytes
+        changes[copy.last + 1] -= copy.bytes
+    timeline = tuple(accumulate(changes[:-1]))
+    worst = timeline.index(max(timeline))
+    live = [copy.held for copy in copies if copy.born <= worst <= copy.last and copy.bytes]
+    return Simulation(
+        peak=timeline[worst],
+        timeline=timeline,
+        live=tuple(sorted(live, key=lambda held: -held.bytes)),
+        saved_bytes=sum(copy.bytes for copy in saved.values()),
+        flops=sum(int(problem.ops[index].flops) * n for index, n in runs.items()),
+    )
+
+
+def _kernels(problem: Problem, schedule: Schedule) -> list[int]:
+    """The kernel of each position, and one more for the end. Kernel 0 is before the step."""
+    kernels, kernel, is_open = [], 0, False
+    for position, index in enumerate(schedule.ops):
+        fusible = problem.ops[index].fusion is not None
+        if not (is_open and fusible) or position == schedule.boundary:
+            kernel += 1
+        kernels.append(kernel)
+        is_open = fusible
+    return [*kernels, kernel + 1]
