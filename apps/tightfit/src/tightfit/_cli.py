@@ -1,0 +1,186 @@
+"""The ``tightfit`` command: its arguments and exit statuses.
+
+torch takes seconds to import, so nothing here imports it until the spec has been accepted.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from tightfit._spec import PipelineSpec, SpecError, load_spec
+
+if TYPE_CHECKING:
+    from tightfit._cli_results import Comparison, Progress, Trial
+    from tightfit_measure import Workload
+
+BROKEN_PROMISE = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Train inside a memory budget.\n\nExit status: 0 fine, 1 a broken promise (over budget, "
+    "gradients differ, budget below the floor), 2 bad input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+WorkloadName = Annotated[
+    str,
+    typer.Argument(
+        metavar="WORKLOAD",
+        help="transformer or unet; with the transformers library, llama, gpt2, bert, vit, resnet, "
+        "wide_vocab, t5 or hf:NAME_OR_FOLDER; or file.py:function returning (model, batch).",
+    ),
+]
+SpecFile = Annotated[
+    Path | None, typer.Option("--spec", metavar="FILE", help="A YAML or JSON pipeline spec.")
+]
+BudgetText = Annotated[
+    str | None,
+    typer.Option(
+        "--budget",
+        metavar="BUDGET",
+        help="6GiB, 50%, min or auto. Overrides the spec; 50% if neither gives one.",
+    ),
+]
+Steps = Annotated[int, typer.Option(min=1, help="Training steps to run and measure.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. CUDA when present.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows in an hf: workload's batch.")]
+Length = Annotated[int | None, typer.Option(min=1, help="Tokens in each row of an hf: workload.")]
+Dials = Annotated[
+    list[float] | None,
+    typer.Option(
+        "--dial",
+        min=0,
+        max=1,
+        help="Also run stock torch.compile at this activation_memory_budget. May be repeated.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def run(
+    workload: WorkloadName = "transformer",
+    spec: SpecFile = None,
+    budget: BudgetText = None,
+    steps: Steps = 3,
+    device: Device = None,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a few steps, and measure the peak, the time and the gradients against eager."""
+    with _exit_statuses(as_json):
+        pipeline = _pipeline(spec, budget)
+        with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
+            from tightfit._cli_trial import try_out
+
+            trial = try_out(loaded, pipeline, steps, progress)
+    _finish(trial, as_json)
+
+
+@app.command()
+def compare(
+    workload: WorkloadName = "transformer",
+    spec: SpecFile = None,
+    budget: BudgetText = None,
+    dials: Dials = None,
+    steps: Steps = 3,
+    device: Device = None,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run beside eager, stock torch.compile and block checkpointing."""
+    with _exit_statuses(as_json):
+        pipeline = _pipeline(spec, budget)
+        with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
+            from tightfit._cli_compare import compare_with_peers
+
+            comparison = compare_with_peers(loaded, pipeline, steps, dials or [], progress)
+    _finish(comparison, as_json)
+
+
+@app.command()
+def schema(
+    _: Annotated[bool, typer.Option("--json", help="The output is JSON either way.")] = False,
+) -> None:
+    """Print the JSON Schema of the spec, for editors."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    typer.echo(json.dumps(dialect | PipelineSpec.model_json_schema(), indent=2))
+
+
+def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    app(prog_name="tightfit")
+
+
+def _pipeline(file: Path | None, budget: str | None) -> PipelineSpec:
+    spec = load_spec(file, budget=budget)
+    if spec.remat.policy == "peak" and "budget" not in spec.remat.model_fields_set:
+        return load_spec(spec, budget="50%")
+    return spec
+
+
+@contextmanager
+def _exit_statuses(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        _fail(error, BAD_INPUT, as_json)
+    except KeyboardInterrupt:
+        typer.echo("Interrupted.", err=True)
+        raise typer.Exit(INTERRUPTED) from None
+
+
+@contextmanager
+def _working(
+    name: str, device: str | None, batch_size: int | None, length: int | None, as_json: bool
+) -> Iterator[tuple["Workload", "Progress"]]:
+    """Shows progress, keeps the workload's own prints out of the result, and loads it."""
+    from tightfit._cli_output import showing_progress
+
+    with redirect_stdout(sys.stderr), showing_progress() as progress:
+        progress(f"Loading {name}")
+        import torch
+
+        from tightfit import BudgetError
+        from tightfit_measure import WorkloadError, load_workload
+
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            yield load_workload(name, device, batch_size=batch_size, length=length), progress
+            return
+        except (BudgetError, WorkloadError) as error:
+            failure = error
+    if isinstance(failure, BudgetError):
+        _fail(failure, BROKEN_PROMISE, as_json, floor=failure.floor)
+    _fail(failure, BAD_INPUT, as_json)
+
+
+def _fail(error: Exception, status: int, as_json: bool, **facts: object) -> NoReturn:
+    kind = type(error).__name__
+    typer.echo(f"{kind}: {error}", err=True)
+    if as_json:
+        described = {"type": kind, "message": str(error), **facts}
+        typer.echo(json.dumps({"ok": False, "error": described}, indent=2))
+    raise typer.Exit(status)
+
+
+def _finish(result: "Trial | Comparison", as_json: bool) -> None:
+    from tightfit._cli_output import print_result
+
+    print_result(result, as_json)
+    for promise in result.broken:
+        typer.echo(promise, err=True)
+    if result.broken:
+        raise typer.Exit(BROKEN_PROMISE)

@@ -1,0 +1,73 @@
+"""What ``run`` and ``compare`` found, as plain data. ``--json`` prints these fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Progress = Callable[[str], None]  # told what is about to start
+
+
+@dataclass(frozen=True)
+class Row:
+    """One way to run the step. A figure is ``None`` where it could not be measured."""
+
+    name: str
+    peak: int | None = None
+    flops: int | None = None
+    seconds: float | None = None
+    time_ratio: float | None = None  # to eager, as the median over alternating pairs
+    note: str | None = None  # why figures are missing
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """``matches`` is ``None`` when they could not be compared, and ``note`` then says why."""
+
+    matches: bool | None
+    difference: float | None = None  # also None when it is not finite
+    tolerance: float | None = None
+    parameter: str | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A few steps under tightfit, beside eager."""
+
+    workload: str
+    device: str
+    spec: dict[str, Any]
+    budget: int | None
+    predicted_peak: int
+    report: dict[str, Any]
+    losses: tuple[float | None, ...]  # None where not finite, which JSON cannot hold
+    tightfit: Row
+    eager: Row
+    gradients: Gradients
+
+    @property
+    def broken(self) -> list[str]:
+        """The promises that were not kept."""
+        broken = []
+        peak, gradients = self.tightfit.peak, self.gradients
+        if self.budget is not None and peak is not None and peak > self.budget:
+            broken.append(
+                f"Over budget: the measured peak is {peak:,} bytes, "
+                f"and the budget is {self.budget:,}."
+            )
+        if gradients.matches is False:
+            apart = "is not finite"
+            if gradients.difference is not None:
+                apart = f"is {gradients.difference:.1e} from eager's"
+            broken.append(
+                f"Gradients differ: that of {gradients.parameter} {apart}, "
+                f"and the tolerance is {gradients.tolerance:.1e}."
+            )
+        return broken
+
+
+@dataclass(frozen=True)
+class Comparison(Trial):
+    """A trial, and the same step as its peers run it."""
+
+    peers: tuple[Row, ...]

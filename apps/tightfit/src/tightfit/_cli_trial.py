@@ -1,0 +1,154 @@
+"""Trains a workload for a few steps under a spec, and measures it beside eager."""
+
+import json
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+import tightfit
+import tightfit_measure as measure
+from tightfit._cli_results import Gradients, Progress, Row, Trial
+from tightfit._spec import PipelineSpec, SpecError, load_spec
+from tightfit_measure import Workload, WorkloadError
+
+Step = Callable[[], None]
+Loss = Callable[..., torch.Tensor]
+
+LEARNING_RATE = 0.01
+OUT_OF_MEMORY = "out of memory"
+_PAIRS = 5
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The uncompiled step. It may well not fit the device: that is what a budget is for."""
+
+    row: Row
+    step: Step | None
+
+
+def try_out(
+    workload: Workload,
+    spec: PipelineSpec,
+    steps: int,
+    progress: Progress,
+    eager: Baseline | None = None,
+) -> Trial:
+    eager = eager or run_eager(workload, progress)
+    losses: list[float] = []
+
+    def train() -> None:
+        for index in range(steps):
+            progress(f"Step {index + 1} of {steps}" if index else "Planning and compiling step 1")
+            losses.append(float(workload.backward(loss)))
+            _descend(workload.model)
+
+    with _compiler_refusals():
+        loss = tightfit.compile(workload.loss_function(), spec)
+        first_peak = measure.peak(train, workload.device)
+    report = tightfit.report(loss)
+
+    progress("Timing")
+    ours, eager_seconds = measure_row("tightfit", workload.step(loss), workload, eager)
+    ours = replace(ours, peak=max(first_peak, ours.peak or 0))
+    if workload.device.type == "cuda" and spec.runtime.kind == "graph_tree":
+        ours = replace(ours, flops=None, note="FLOPs inside CUDA graphs cannot be counted")
+
+    progress("Comparing gradients")
+    return Trial(
+        workload=workload.name,
+        device=str(workload.device),
+        spec=spec.model_dump(mode="json"),
+        budget=report.budget,
+        predicted_peak=report.predicted_peak,
+        report=json.loads(report.to_json()),
+        losses=tuple(map(_finite, losses)),
+        tightfit=ours,
+        eager=replace(eager.row, seconds=eager_seconds),
+        gradients=_gradients(workload, spec, loss, eager),
+    )
+
+
+def run_eager(workload: Workload, progress: Progress) -> Baseline:
+    progress("Running eager")
+    try:
+        step = measure.peer_step(workload, "uncompiled")
+        reading = measure.read(step, workload.device)
+    except torch.OutOfMemoryError:
+        workload.model.zero_grad(set_to_none=True)
+        return Baseline(Row("eager", note=OUT_OF_MEMORY), None)
+    except WorkloadError:
+        raise
+    except Exception as error:
+        raise WorkloadError(
+            f"{workload.name} fails without tightfit. Check that model(batch) trains in eager. "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return Baseline(Row("eager", reading.peak, reading.flops, time_ratio=1.0), step)
+
+
+def measure_row(
+    name: str, step: Step, workload: Workload, eager: Baseline
+) -> tuple[Row, float | None]:
+    """The row of a warmed step, and the seconds that eager took beside it."""
+    reading = measure.read(step, workload.device)
+    timing = measure.time_pairs(step, eager.step or step, workload.device, pairs=_PAIRS)
+    row = Row(name, reading.peak, reading.flops, timing.ours)
+    if eager.step is None:
+        return row, None
+    return replace(row, time_ratio=timing.ratio), timing.theirs
+
+
+@contextmanager
+def _compiler_refusals() -> Iterator[None]:
+    """Some faults of a spec show only once torch is loaded, and they too are bad input.
+
+    They are an unknown Inductor setting, a pattern that matches nothing, and no C++ compiler.
+    """
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        cause = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's errors
+        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        from_compiler = frames and frames[-1].f_globals.get("__package__") == "tightfit_regional"
+        if from_compiler and (isinstance(cause, ValueError) or "C++ compiler" in str(cause)):
+            raise SpecError(f"compile: {cause}") from None
+        raise
+
+
+def _descend(model: torch.nn.Module) -> None:
+    """Plain SGD, in place: it allocates nothing that the meter would add to the step's peak."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.add_(parameter.grad, alpha=-LEARNING_RATE)
+    model.zero_grad(set_to_none=True)
+
+
+def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseline) -> Gradients:
+    if eager.step is None:
+        return Gradients(None, note="eager is out of memory")
+    note = "with dropout off"
+    try:
+        check = measure.check_gradients(workload, loss)
+    except tightfit.BudgetError:  # without dropout it is another graph, with a floor of its own
+        note = "with dropout off, at that graph's floor"
+        at_floor = tightfit.compile(workload.loss_function(), load_spec(spec, budget="min"))
+        check = measure.check_gradients(workload, at_floor)
+    if check is None:
+        return Gradients(None, note="the step draws random numbers even with dropout off")
+    return Gradients(
+        matches=check.matches,
+        difference=_finite(check.difference),
+        tolerance=check.tolerance,
+        parameter=check.parameter,
+        note=note if check.dropout_off else None,
+    )
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
