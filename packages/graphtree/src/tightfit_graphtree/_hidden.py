@@ -1,0 +1,71 @@
+"""Notices, during a warm-up, work that goes around torch's dispatcher.
+
+A capture would miss such a kernel on CPU, and its writes to a copied input on any device. The signs
+are bytes that change with no operator, storages that appear with none, and a call of `data_ptr`.
+A kernel that happens to change nothing during the warm-up leaves no sign.
+"""
+
+import ctypes
+import weakref
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tightfit_graphtree._view import View, as_bytes, offset
+
+_HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__dlpack__"}
+
+
+class Checksums:
+    """Covers the part of each storage that the tensors shown to it span."""
+
+    def __init__(self) -> None:
+        self.changed = False
+        self._sums = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int, int]]()
+
+    def note(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            storage, start = tensor.untyped_storage(), offset(tensor)
+            stop = start + View.of(tensor).span
+            low, high, _ = self._sums.get(storage, (start, stop, 0))
+            low, high = min(low, start), max(high, stop)
+            self._sums[storage] = low, high, _checksum(storage, low, high)
+
+    def check(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._check([tensor.untyped_storage() for tensor in tensors])
+
+    def check_all(self) -> None:
+        self._check(list(self._sums))
+
+    def _check(self, storages: Sequence[torch.UntypedStorage]) -> None:
+        for storage in storages:
+            if not self.changed and storage in self._sums:
+                low, high, expected = self._sums[storage]
+                self.changed = _checksum(storage, low, high) != expected
+
+
+def _checksum(storage: torch.UntypedStorage, start: int, stop: int) -> int:
+    if storage.device.type not in ("cpu", "cuda") or not start < stop <= storage.nbytes():
+        return 0
+    data = as_bytes(storage)[start:stop].cpu()
+    address = data.untyped_storage().data_ptr() + offset(data)
+    return zlib.crc32((ctypes.c_char * (stop - start)).from_address(address))
+
+
+class DirectAccess(TorchFunctionMode):
+    """Sees the tensor methods that reach memory with no operator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.host_read: str | None = None
+        self.took_address = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _HOST_READS:
+            self.host_read = f"Tensor.{name} makes the host wait for a tensor's value"
+        self.took_address |= name == "data_ptr"
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,284 @@
+"""The public face of the runtime, and the choice made at each call."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import torch
+
+from tightfit_graphtree import _torch
+from tightfit_graphtree._arguments import Arguments
+from tightfit_graphtree._borrow import Borrower
+from tightfit_graphtree._graph import Boxed, Graph, Role, Variant
+from tightfit_graphtree._recorder import Limits, Recorder
+from tightfit_graphtree._recording import Recording
+from tightfit_graphtree._step import Step
+from tightfit_graphtree._trace import Clock, Uncapturable
+from tightfit_graphtree._warmup import WarmUp
+
+_NOT_RUN = object()
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Each call adds to exactly one of the first four."""
+
+    warmups: int = 0
+    recordings: int = 0
+    replays: int = 0
+    uncaptured: int = 0
+    arena_bytes: int = 0
+
+
+class Tree:
+    """The recordings of some callables, and the arena that they share on each device.
+
+    `max_bytes` limits what recordings hold on one device, beyond the outputs that the caller keeps
+    from earlier steps. `max_shapes` is how many shapes of one callable are recorded. After
+    `max_siblings` recordings at one place in the tree, outputs that the caller keeps are copied out
+    of the arena. `debug` poisons dead memory and audits the arena after each replay.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_bytes: int | None = None,
+        max_shapes: int = 8,
+        max_siblings: int = 4,
+        debug: bool = False,
+    ) -> None:
+        self._limits = Limits(
+            None, _positive("max_shapes", max_shapes), _positive("max_siblings", max_siblings)
+        )
+        self.max_bytes = max_bytes
+        self._debug = debug
+        self._lock = threading.RLock()
+        self._running: int | None = None  # the thread that is inside a call
+        self._recorder = Recorder()
+        self._clock = Clock()
+        self._step = Step(0)
+        self._warmups = self._replays = self._uncaptured = 0
+
+    @property
+    def max_bytes(self) -> int | None:
+        """May be set later. It applies to recordings made from then on."""
+        return self._limits.max_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, value: int | None) -> None:
+        checked = None if value is None else _positive("max_bytes", value)
+        self._limits = replace(self._limits, max_bytes=checked)
+
+    @property
+    def counters(self) -> Counters:
+        with self._lock:
+            nbytes = sum(arena.nbytes for arena in self._recorder.arenas.values())
+            count = self._recorder.count
+            return Counters(self._warmups, count, self._replays, self._uncaptured, nbytes)
+
+    def mark_step(self) -> None:
+        """Says that the next call begins a step. This is a hint: no result depends on it."""
+        self._step.is_marked_over = True
+
+    def reset(self) -> None:
+        """Frees all recordings and the arena, and zeroes the counters. Held outputs stay valid."""
+        with self._lock:
+            self._recorder.clear()
+            self._step = Step(self._step.number + 1)
+            self._warmups = self._replays = self._uncaptured = 0
+
+    def __str__(self) -> str:
+        with self._lock:
+            nodes = sorted(self._recorder.recordings(), key=lambda node: node.number)
+            heading = f"graph tree, arena of {self.counters.arena_bytes} bytes"
+        numbers = {node.number for node in nodes}
+        children: dict[int | None, list[Recording]] = {}
+        for node in nodes:
+            children.setdefault(node.parent if node.parent in numbers else None, []).append(node)
+        return "\n".join([heading, *_lines(children)])
+
+    def _call(self, graph: Graph, inputs: list[Any]) -> Any:
+        if not isinstance(inputs, list):
+            raise TypeError(
+                f"{graph.name} was given a {type(inputs).__name__}, and a boxed callable takes one "
+                "list. Call it as f([x, y])."
+            )
+        if _torch.is_intercepted():  # part of an outer call, and recorded with it
+            return graph.visible(inputs)
+        if self._running == threading.get_ident():
+            return graph.function(inputs)
+        arguments = Arguments(inputs)
+        with self._lock:
+            variant = graph.variant(arguments.key)
+            if self._step.ends_before(graph.role, variant.owner):
+                self._step = Step(self._step.number + 1)
+                self._recorder.compact(self._step)
+            step = self._step
+            self._running = threading.get_ident()
+            try:
+                outputs = self._run(graph, variant, arguments, step)
+            finally:
+                self._running = None
+        if outputs is _NOT_RUN:
+            outputs = graph.function(arguments.take())
+        step.passed(graph.role, variant.owner, arguments.addresses, outputs)
+        return outputs
+
+    def _run(self, graph: Graph, variant: Variant, arguments: Arguments, step: Step) -> Any:
+        if reason := arguments.objection or _ambient_objection():
+            self._decline(graph, step, reason)
+            return _NOT_RUN
+        hint = step.take_hint(variant.owner)
+        # A mode is no bar to warming up, and AOTAutograd puts one around every first call.
+        is_watched = _torch.under_dispatch_mode()
+        candidates = [] if is_watched else variant.recordings
+        for recording in sorted(candidates, key=lambda each: each.parent != step.parent):
+            if recording.admits(arguments):
+                self._replays += 1
+                recording.replays += 1
+                return self._replay(recording, variant, arguments, step)
+
+        self._recorder.note(variant, arguments, step)
+        reason = variant.objection or self._shape_objection(graph, variant)
+        is_due = reason is None and variant.is_warm and step.may_record
+        if is_due and is_watched:
+            reason = "a TorchDispatchMode is active, and would not see the operators of a replay"
+        elif is_due:
+            try:
+                recording = self._recorder.record(
+                    graph, variant, arguments, step, hint, self._limits
+                )
+            except Uncapturable as error:
+                reason = str(error)
+            else:
+                if not recording.admits(arguments):
+                    raise RuntimeError(f"A new recording of {graph.name} overlaps a live tensor.")
+                return self._replay(recording, variant, arguments, step)
+        # Watching a call is slow, so where shapes abound each must first show that it recurs.
+        is_novel = variant.calls == 1 and len(graph.variants) > self._limits.max_shapes
+        borrower = self._borrower(arguments, step)
+        if reason is None and not is_novel:
+            return self._warm_up(graph, variant, arguments, step, borrower)
+        self._decline(graph, step, reason)
+        if borrower is None:
+            return _NOT_RUN
+        warm_up = WarmUp(graph, self._clock, borrower)
+        outputs, trace = warm_up.run(arguments, variant.owner, self._recorder.in_arena)
+        step.traces.append(trace)
+        return outputs
+
+    def _replay(
+        self, recording: Recording, variant: Variant, arguments: Arguments, step: Step
+    ) -> Any:
+        step.parent = recording.number
+        outputs = recording.replay(arguments, step.number, variant.copied_out)
+        if self._debug:
+            recording.arena.audit()
+            recording.arena.poison()
+        return outputs
+
+    def _warm_up(
+        self,
+        graph: Graph,
+        variant: Variant,
+        arguments: Arguments,
+        step: Step,
+        borrower: Borrower | None,
+    ) -> Any:
+        step.may_record = False
+        warm_up = WarmUp(graph, self._clock, borrower)
+        outputs, trace = warm_up.run(arguments, variant.owner, self._recorder.in_arena)
+        self._warmups += 1
+        step.traces.append(trace)
+        variant.warmed(step.traces)
+        if trace.objection is not None:
+            variant.objection = trace.objection
+            graph.warn(trace.objection)
+        return outputs
+
+    def _decline(self, graph: Graph, step: Step, reason: str | None) -> None:
+        self._uncaptured += 1
+        if self._limits.max_bytes is not None:
+            step.may_record = False  # what this call leaves behind is in no layout's count
+        if reason is not None:
+            graph.warn(reason)
+
+    def _shape_objection(self, graph: Graph, variant: Variant) -> str | None:
+        most = self._limits.max_shapes
+        if variant.recorded or variant.calls == 1 or graph.recorded_shapes() < most:
+            return None
+        return f"{most} of its shapes are recorded already; pad the inputs, or raise max_shapes"
+
+    def _borrower(self, arguments: Arguments, step: Step) -> Borrower | None:
+        if self._limits.max_bytes is None:
+            return None
+        devices = {arguments.values[position].device for position in arguments.tensors()}
+        for device, arena in self._recorder.arenas.items():
+            if device in devices and arena.segments:
+                arena.device.order(arena.segments)
+                return Borrower(arena, step.number)
+        return None
+
+
+class Wrapped:
+    """A boxed callable that warms up, records, and from then on replays."""
+
+    def __init__(self, graph: Graph, tree: Tree) -> None:
+        self.tree = tree
+        self._graph = graph
+        self._boxed_call = True  # for AOTAutograd; on the instance, so `functools.wraps` copies it
+        with tree._lock:
+            tree._recorder.graphs.add(graph)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        return self.tree._call(self._graph, inputs)
+
+
+def wrap(
+    function: Boxed,
+    *,
+    tree: Tree | None = None,
+    role: Role = "inference",
+    name: str | None = None,
+    opaque: bool | None = None,
+) -> Wrapped:
+    """`function`, which takes one list of inputs, as a callable that records and replays it.
+
+    Callables given one `tree` share its arena; by default each has its own, as `.tree`. `role`
+    helps to find where steps begin. `opaque` says whether `function` runs kernels that torch's
+    dispatcher does not see; by default the warm-up looks for signs of them.
+    """
+    if not callable(function):
+        raise TypeError(f"{function!r} is not callable. Pass a function that takes one list.")
+    if role not in get_args(Role):
+        raise ValueError(f"role={role!r} is unknown. Use one of {', '.join(get_args(Role))}.")
+    label = name or str(getattr(function, "__name__", type(function).__name__))
+    return Wrapped(Graph(function, label, role, opaque), Tree() if tree is None else tree)
+
+
+def _ambient_objection() -> str | None:
+    if _torch.is_tracing():
+        return "it is being traced"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "another CUDA graph is being captured"
+    return None
+
+
+def _positive(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name}={value!r} is not a whole number above 0. Pass one that is.")
+    return value
+
+
+def _lines(children: dict[int | None, list[Recording]]) -> Iterator[str]:
+    stack = [(node, 0) for node in reversed(children.get(None, []))]
+    while stack:
+        node, depth = stack.pop()
+        written = sum(stop - start for start, stop in node.writes)
+        copied = sum(len(slot.members) for slot in node.staging.slots)
+        yield (
+            f"{'  ' * depth}#{node.number} {node.name}: replays {node.replays}, "
+            f"bytes written {written}, inputs copied {copied}"
+        )
+        stack += [(child, depth + 1) for child in reversed(children.get(node.number, []))]

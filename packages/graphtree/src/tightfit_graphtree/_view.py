@@ -1,0 +1,74 @@
+"""A tensor's place in a storage, kept without keeping the tensor."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int  # in bytes
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, origin: int = 0) -> Self:
+        """Where `tensor` lies, counted from byte `origin` of its storage."""
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset(tensor) - origin)
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def on(self, storage: torch.UntypedStorage, origin: int = 0) -> torch.Tensor:
+        first = (origin + self.offset) // self.dtype.itemsize
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return blank.set_(storage, first, self.shape, self.stride)
+
+    def beside(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This view, counted from the first element of `tensor`, as an alias of it."""
+        if self.dtype != tensor.dtype:
+            return self.on(tensor.untyped_storage(), offset(tensor))
+        if not self.offset and self.shape == tensor.shape and self.stride == tensor.stride():
+            return tensor
+        first = (offset(tensor) + self.offset) // self.dtype.itemsize
+        return tensor.as_strided(self.shape, self.stride, first)
+
+
+def offset(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a `View` and the bytes under it say all there is to say about `tensor`."""
+    return (
+        type(tensor) in PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def is_loss_like(value: Any) -> bool:
+    """Callers keep such outputs for logging, so they are handed out as copies."""
+    return isinstance(value, torch.Tensor) and not value.dim() and value.is_floating_point()
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` without its broadcast dimensions, which `copy_` refuses to write to."""
+    stride = tensor.stride()
+    if 0 not in stride:
+        return tensor
+    shape = [size if step else 1 for size, step in zip(tensor.shape, stride, strict=True)]
+    return tensor.as_strided(shape, stride)
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return View(torch.uint8, (storage.nbytes(),), (1,), 0).on(storage)

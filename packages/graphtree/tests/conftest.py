@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from tightfit_graphtree import Tree
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def tree():
+    """With dead memory poisoned, so that reading it shows up as NaN."""
+    return Tree(debug=True)
