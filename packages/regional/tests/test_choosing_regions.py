@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import annotate
 
-from tightfit_regional import _regional, _torch, compiler
+from tightfit_regional import _region_builder, _torch, compiler
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def pieces(monkeypatch):
         seen[role].append((" ".join(names), configs) if configs else " ".join(names))
         return _torch.boxed(piece)
 
-    monkeypatch.setattr(_regional, "lower", lower)
+    monkeypatch.setattr(_region_builder, "lower", lower)
     return seen
 
 

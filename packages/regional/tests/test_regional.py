@@ -7,7 +7,7 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch.fx.traceback import annotate
 from torch.utils.checkpoint import checkpoint
 
-from tightfit_regional import _regional, compiler
+from tightfit_regional import _region_builder, compiler
 
 MARK = {"compile_with_inductor": {}}
 
@@ -15,14 +15,14 @@ MARK = {"compile_with_inductor": {}}
 @pytest.fixture
 def lowered(monkeypatch):
     """The ops, the settings and the role of each piece that reaches Inductor."""
-    pieces, lower = [], _regional.lower
+    pieces, lower = [], _region_builder.lower
 
     def spy(piece, configs, role):
         calls = (node for node in piece.graph.nodes if node.op == "call_function")
         pieces.append(([node.target.__name__ for node in calls], dict(configs), role))
         return lower(piece, configs, role)
 
-    monkeypatch.setattr(_regional, "lower", spy)
+    monkeypatch.setattr(_region_builder, "lower", spy)
     return pieces
 
 

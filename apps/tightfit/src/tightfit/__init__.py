@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tightfit._api import apply, backend, compile, report
     from tightfit._partitioner import partitioner
+    from tightfit._presets import memory_efficient_fusion
     from tightfit._spec import PipelineSpec, SpecError
     from tightfit_remat import BudgetError
 
@@ -16,6 +17,7 @@ __all__ = [
     "apply",
     "backend",
     "compile",
+    "memory_efficient_fusion",
     "partitioner",
     "report",
 ]
@@ -25,6 +27,7 @@ _HOMES = {
     "BudgetError": "tightfit_remat",
     "PipelineSpec": "tightfit._spec",
     "SpecError": "tightfit._spec",
+    "memory_efficient_fusion": "tightfit._presets",
     "partitioner": "tightfit._partitioner",
 }
 

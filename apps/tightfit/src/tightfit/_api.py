@@ -129,6 +129,8 @@ def _as_step(compiled: Callable[..., Any], owner: Backend) -> Callable[..., Any]
         try:
             result = compiled(*args, **kwargs)
             owner.ledger.end(result)
+            if torch.is_grad_enabled():
+                owner.check_patterns()
         except _torch.BackendCompilerFailed as failure:
             if isinstance(failure.inner_exception, BudgetError | ScheduleError | SpecError):
                 raise failure.inner_exception.with_traceback(None) from None

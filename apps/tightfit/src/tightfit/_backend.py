@@ -10,13 +10,13 @@ import torch
 from torch.fx import GraphModule
 
 from tightfit import _torch
+from tightfit._dumping import Watched
 from tightfit._ledger import Entry, Ledger
 from tightfit._outputs import shield_outputs
 from tightfit._planner import Planner
 from tightfit._report import GraphReport, Report
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
-from tightfit._stages import build_compiler
 from tightfit_graph import note_rereadable
 
 
@@ -29,10 +29,13 @@ class Backend:
         self.spec = spec
         self.caller: FrameType | None = None
         """The frame that is running a step, if steps are marked out by `compile` or `apply`."""
-        self._compiler = build_compiler(spec)
-        self._planner = Planner(spec, self._compiler)
-        self._runtime = Runtime(spec)
-        self.ledger = Ledger(spec.remat.budget, spec.remat.reserve, self._runtime.allowance)
+        self._compiler = Watched(spec)
+        self.check_patterns = self._compiler.check_patterns
+        self._runtime = runtime = Runtime(spec)
+        self._planner = Planner(spec, self._compiler, runtime=runtime)
+        self.ledger = Ledger(
+            spec.remat.budget, spec.remat.reserve, runtime.allowance, runtime.gross
+        )
         self._first_node: Callable[[], object] = lambda: None
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -121,6 +124,9 @@ class Backend:
             is_first = self.caller is None and not (ledger.has_calls and self._first_node())
             if is_first:
                 ledger.begin()
+            if not ledger.has_calls:
+                latest = ledger.latest
+                self._runtime.begin_step(ledger.bytes or latest.budget, latest.uncompiled)
             ledger.enter(entry, (x for i, x in enumerate(inputs) if i not in static))
             outputs = compiled(*inputs)
             ledger.leave(outputs)

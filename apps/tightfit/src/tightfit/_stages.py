@@ -26,9 +26,13 @@ def build_compiler(spec: PipelineSpec) -> Compiler:
     given: Any = spec.compile.compiler
     if not isinstance(given, str):
         return given  # type: ignore[no-any-return]
+    return tightfit_regional.compiler(given, **compiler_options(spec))
+
+
+def compiler_options(spec: PipelineSpec) -> dict[str, Any]:
+    given = spec.compile.compiler
     options = spec.compile.model_dump(
         include=set(COMPILER_KEYS.get(given, COMPILER_KEYS["regional"]))
     )
-    return tightfit_regional.compiler(
-        given, **{key: value for key, value in options.items() if value}
-    )
+    options["keep_peak"] = given == "regional" and spec.remat.budget is not None
+    return {key: value for key, value in options.items() if value}

@@ -12,7 +12,12 @@ import sympy
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    FailOnRecompileLimitHit,
+    RestartAnalysis,
+    SkipFrame,
+)
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._functorch import config as aot_config
@@ -32,6 +37,9 @@ __all__ = [
     "cache_dir",
     "tree_leaves",
 ]
+
+DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
+"""What a compiler raises to steer Dynamo, not to fail."""
 
 
 def like_eager() -> AbstractContextManager[object]:

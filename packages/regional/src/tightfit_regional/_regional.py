@@ -8,7 +8,6 @@ from torch.fx import GraphModule, Node
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
-from tightfit_regional._lowering import lower
 from tightfit_regional._marks import (
     Mark,
     check_keys,
@@ -18,23 +17,36 @@ from tightfit_regional._marks import (
     nested,
     set_mark,
 )
-from tightfit_regional._outline import Symbols, outline, replace
+from tightfit_regional._region_builder import RegionBuilder
 from tightfit_regional._rules import Matcher, Rule
-from tightfit_regional._runs import Run, runs, subgraphs
+from tightfit_regional._runs import runs, subgraphs
 
 _SETTLED = "tightfit_regions_marked"
+_KEEPS_THE_PEAK = {
+    "allow_buffer_reuse": False,  # it holds a dead buffer until the next of that size
+    "graph_partition": False,
+    "layout_optimization": False,  # another layout gives a convolution another workspace
+    "reorder_for_peak_memory": False,  # it cannot see which inputs the region may free
+}
 
 
 class Regional(Compiler):
-    """`inductor_configs` hold for every region that does not set the same key itself."""
+    """`inductor_configs` hold for every region that does not set the same key itself.
+
+    With `keep_peak`, a region that would raise its graph's peak is compiled in smaller parts.
+    """
 
     def __init__(
         self,
         regions: Sequence[Mapping[str, Any]] = (),
         inductor_configs: Mapping[str, Any] | None = None,
+        keep_peak: bool = False,
     ) -> None:
+        self._keep_peak = keep_peak
         self._configs = inductor_configs or {}
         check_keys(self._configs, "the compiler")
+        if keep_peak:
+            self._configs = {**_KEEPS_THE_PEAK, **self._configs}
         rules = [Rule.parse(given, f"regions[{index}]") for index, given in enumerate(regions)]
         self._matcher = Matcher(rules)
 
@@ -49,7 +61,7 @@ class Regional(Compiler):
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         if not any(node.meta.get(_SETTLED) for node in graph.graph.nodes):
             self._mark(graph, role)
-        self._compile_regions(graph, role, compiled={}, visited=set())
+        RegionBuilder(role, self._configs, self._keep_peak).build(graph)
         run = _torch.boxed(graph)
         if role != "backward":
             return run
@@ -85,28 +97,6 @@ class Regional(Compiler):
             for node in nodes:
                 set_mark(node, whole)
 
-    def _compile_regions(
-        self, graph: GraphModule, role: Role, compiled: dict[str, Boxed], visited: set[GraphModule]
-    ) -> None:
-        visited.add(graph)
-        found = list(runs(graph, _region_and_settings))
-        symbols = Symbols(graph.graph)
-        for run in found:
-            piece = outline(run.ops, symbols)
-            configs = self._settings(run)
-            key = f"{sorted(configs.items())} {piece.fingerprint()}"
-            if key not in compiled:
-                compiled[key] = lower(piece.module(), configs, role)
-            replace(piece, compiled[key])
-        for node in graph.graph.nodes:
-            for body in subgraphs(node):
-                if body not in visited:
-                    self._compile_regions(body, role, compiled, visited)
-                    body.recompile()
-
-    def _settings(self, run: Run) -> dict[str, Any]:
-        return {**self._configs, **(mark_of(run.ops[0]) or Mark()).configs}
-
 
 def _mark_bodies(node: Node) -> None:
     """What a marked higher-order op runs is in its region, unless it has a mark of its own."""
@@ -123,8 +113,3 @@ def _unnamed_in_forward(node: Node) -> bool | None:
     mark = mark_of(node)
     as_written = node.meta.get("partitioner_tag") != "is_backward"
     return True if mark is not None and mark.region == Mark().region and as_written else None
-
-
-def _region_and_settings(node: Node) -> Hashable | None:
-    mark = mark_of(node)
-    return None if mark is None else (mark.region, repr(sorted(mark.configs.items())))

@@ -1,0 +1,153 @@
+"""Reads what a compiled region holds, kernel by kernel, from the Python that Inductor wrote.
+
+The statements that make, rename and delete buffers are run on fake tensors, and kernel launches
+are skipped. This sees buffer reuse and kernel grouping exactly, and works after a cache hit.
+"""
+
+import ast
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tightfit_regional import _torch
+from tightfit_regional._runs import SCALARS, leaves
+
+_TRACKED = re.compile(r"(buf|arg|input_|workspace_|[su]\d|ps\d)\w*")
+_UNKNOWN_SIZE = 1024
+
+Call = tuple[str, int]
+"""A library op that allocates its own results, and their bytes."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    allocated: int
+    inputs: frozenset[int]
+    """The positions of the inputs that have not been released yet."""
+    call: Call | None
+
+
+class _UnreadableError(Exception):
+    pass
+
+
+def footprint(source: str, inputs: Sequence[Any]) -> list[Moment] | None:
+    """A moment after each allocation, and one for the return. None if the code branches."""
+    calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
+    body = next((function.body for function in calls if function.name == "call"), [])
+    layouts = [_layout(value) for value in inputs]
+    with _torch.new_fake_mode():
+        values = [make() for make in layouts]
+        try:
+            return list(_Reader(values).read(body)) or None
+        except _UnreadableError:
+            return None
+
+
+def example(size: Any) -> Any:
+    """The number that a size was traced at."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    if size.node.hint is not None:
+        return size.node.hint
+    expression = size.node.expr
+    known = _torch.symbol_hints(size.node.shape_env)
+    values = {symbol: known.get(symbol, _UNKNOWN_SIZE) for symbol in expression.free_symbols}
+    return size.node.pytype(expression.xreplace(values))
+
+
+def storage_bytes(tensor: torch.Tensor) -> int:
+    return int(example(tensor.untyped_storage().nbytes())) if tensor.layout == torch.strided else 0
+
+
+class _Reader:
+    def __init__(self, inputs: list[Any]) -> None:
+        self._positions = {
+            _torch.storage_id(value): position
+            for position, value in enumerate(inputs)
+            if isinstance(value, torch.Tensor)
+        }
+        self._inputs = inputs  # keeps their storages, and so their ids, in use
+        self._names: dict[str, Any] = {}
+        self._globals = {
+            "torch": torch,
+            "aten": torch.ops.aten,
+            "math": math,
+            "inf": math.inf,
+            "nan": math.nan,
+            "device": torch.device,
+            "args": inputs,
+            "extern_kernels": _torch.extern_kernels(),
+            "reinterpret_tensor": lambda base, size, stride, _=0: base.as_strided(size, stride, 0),
+            "copy_misaligned": lambda tensor: tensor,
+            "copy_if_misaligned": lambda tensor: tensor,
+            **{f"empty_strided_{kind}": _allocator(kind) for kind in ("cpu", "cuda", "xpu")},
+        }
+
+    def read(self, body: Sequence[ast.stmt]) -> Iterator[Moment]:
+        for statement in body:
+            match statement:
+                case ast.With():
+                    yield from self.read(statement.body)
+                case ast.Assign() if self._tracks(statement):
+                    before = self._moment().allocated
+                    self._run(statement)
+                    made = self._moment().allocated - before
+                    if made > 0:
+                        yield self._moment((_callee(statement.value), made))
+                case ast.Delete():
+                    for name in statement.targets:
+                        self._names.pop(ast.unparse(name), None)
+                case ast.Return(value=ast.expr() as results):
+                    if "partition" in ast.unparse(results):
+                        raise _UnreadableError
+                    kept = {n.id for n in ast.walk(results) if isinstance(n, ast.Name)}
+                    self._names = {k: v for k, v in self._names.items() if k in kept}
+                    yield self._moment()
+                case ast.If() | ast.While() | ast.For() if self._tracks(statement):
+                    raise _UnreadableError
+
+    def _tracks(self, statement: ast.stmt) -> bool:
+        return any(
+            isinstance(node.ctx, ast.Store) and bool(_TRACKED.fullmatch(node.id))
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Name)
+        )
+
+    def _run(self, statement: ast.stmt) -> None:
+        try:
+            exec(ast.unparse(statement), self._globals, self._names)
+        except NameError:  # a subgraph, a partition or a memory pool
+            raise _UnreadableError from None
+
+    def _moment(self, call: Call | None = None) -> Moment:
+        held = (leaf for leaf in leaves([*self._names.values()]) if isinstance(leaf, torch.Tensor))
+        storages = {_torch.storage_id(tensor): tensor for tensor in held}
+        return Moment(
+            sum(storage_bytes(t) for key, t in storages.items() if key not in self._positions),
+            frozenset(self._positions[key] for key in storages if key in self._positions),
+            call,
+        )
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, SCALARS):
+        number = example(value)
+        return lambda: number
+    shape, stride = ([example(n) for n in sizes] for sizes in (value.shape, value.stride()))
+    dtype, device = value.dtype, value.device
+    return lambda: torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def _allocator(device: str) -> Any:
+    return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+
+def _callee(expression: ast.expr) -> str:
+    """`sort` for both `extern_kernels.sort` and `torch.ops.aten.sort.default`."""
+    parts = ast.unparse(getattr(expression, "func", expression)).split(".")
+    return parts[-2] if parts[0] in ("torch", "aten") and len(parts) > 2 else parts[-1]
