@@ -56,8 +56,14 @@ class _Step:
 
 class Ledger:
     def __init__(
-        self, budget: Budget | None, reserve: int, allowance: Callable[[int], int]
+        self,
+        budget: Budget | None,
+        reserve: int,
+        allowance: Callable[[int], int],
+        gross: Callable[[int], int] = int,
     ) -> None:
+        """`allowance` takes the runtime's own memory off a budget, and `gross` adds it to a peak."""
+        self._gross = gross
         self._budget, self._reserve, self._allowance = budget, reserve, allowance
         self.bytes = int(budget.value) if budget and budget.kind == "bytes" else None
         """The budget, unless it depends on the step's own size."""
@@ -111,7 +117,8 @@ class Ledger:
             self.latest = self._known[calls]
         elif calls[0].is_whole:
             plan = calls[0].plan
-            self.latest = self._known[calls] = Totals(calls, self.bytes or plan.budget, plan.peak)
+            budget = self.bytes or (plan.budget and self._gross(plan.budget))
+            self.latest = self._known[calls] = Totals(calls, budget, self._gross(plan.peak))
         elif step.walker:
             stretches = [*step.stretches, step.walker.reach(results)]
             self.latest = self._known[calls] = self._settle(calls, stretches)
@@ -140,15 +147,15 @@ class Ledger:
             return remat.share([*options, *fixed], order, budget)
 
         peak = share([[_running(entry.plan)] for entry in entries]).peak
-        totals = Totals(calls, self.bytes, peak, sum(stretch.held for stretch in stretches))
+        totals = Totals(calls, self.bytes, self._gross(peak), sum(each.held for each in stretches))
         if self._budget is None:
             return totals
         if self._budget.kind == "min":
-            return replace(totals, budget=peak)
+            return replace(totals, budget=totals.peak)
         budget = self.bytes
         if budget is None:
             unbudgeted = share([_calibrated(entry.plan)[:1] for entry in entries]).peak
-            budget = int(self._budget.value * unbudgeted)
+            budget = int(self._budget.value * self._gross(unbudgeted))
         options = [self._options(entry) for entry in entries]
         shares = share(options, max(self._allowance(budget), min(peak, budget)))
         for entry in calls:

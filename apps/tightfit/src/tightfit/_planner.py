@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 import tightfit_remat as remat
 from tightfit._buckets import Bucket
 from tightfit._plan_cache import PlanCache
+from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
 from tightfit._stages import build_policy
 from tightfit_graph import Probe, Problem, Schedule, emit, extract
@@ -37,8 +38,14 @@ class Planned:
 
 
 class Planner:
-    def __init__(self, spec: PipelineSpec, compiler: Compiler, cached: bool = True) -> None:
-        self._cached = cached
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        compiler: Compiler,
+        cached: bool = True,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self._cached, self._runtime = cached, runtime
         self._spec, self._compiler, self._policy = spec, compiler, build_policy(spec)
 
     def partition(
@@ -81,12 +88,24 @@ class Planner:
                 problem = probe.refine(joint, symbolic)
                 if graph_safe:
                     problem = _drawing_at_most_twice(problem)
-                wanted = vars(aim(key(sizes), problem.device) if aim else Aim())
-                return cache.get(
-                    problem,
-                    wanted,
-                    lambda: remat.plan(problem, policy=self._policy, timeline=timeline, **wanted),
-                )
+
+                def plan_for(aimed: Aim) -> remat.Plan:
+                    wanted = vars(aimed)
+                    return cache.get(
+                        problem,
+                        wanted,
+                        lambda: remat.plan(
+                            problem, policy=self._policy, timeline=timeline, **wanted
+                        ),
+                    )
+
+                if runtime := self._runtime:
+                    runtime.meet(joint, problem.at(sizes), static_inputs)
+                aimed = aim(key(sizes), problem.device) if aim else Aim()
+                if runtime and runtime.holds_memory and aimed.fraction is not None:
+                    unbudgeted = runtime.gross(plan_for(Aim()).peak)
+                    aimed = Aim(runtime.allowance(int(aimed.fraction * unbudgeted)))
+                return plan_for(aimed)
 
         *larger, traced = bucket.candidates()
         for sizes in larger:
@@ -97,7 +116,10 @@ class Planner:
                 continue
         else:
             sizes = traced
-            plan = plan_at(sizes)
+            try:
+                plan = plan_at(sizes)
+            except remat.BudgetError as error:
+                raise (self._runtime.restated(error) if self._runtime else error) from None
         bucket.guard(sizes, recomputes=plan.cost > plan.options[0].cost)
         forward, backward = graphs(plan.schedule)
         seconds = time.perf_counter() - start

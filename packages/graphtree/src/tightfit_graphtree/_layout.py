@@ -148,10 +148,7 @@ class Planner:
     ) -> list[dict[int, int]]:
         arena = self.arena
         held = [lease for lease in arena.live() if lease.step < self.step]
-        outside = max(
-            trace.transient + sum(block.nbytes for index, block in blocks.items() if index < 0)
-            for trace, blocks in zip(forecast, calls, strict=True)
-        )
+        outside = max(trace.beside for trace in forecast)
         allowed = FOREVER
         if self.limit is not None:
             allowed = self.limit - outside + sum(lease.stop - lease.start for lease in held)

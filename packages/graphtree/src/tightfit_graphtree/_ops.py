@@ -126,6 +126,11 @@ def has_destination(op: Op) -> bool:
     return _is_copy(op) or _out_variant(op) is not None
 
 
+def allocates(op: Op) -> bool:
+    """Whether a recording must let `op` allocate its results, and then copy them."""
+    return not (launches_nothing(op) or is_uninitialised(op) or has_destination(op))
+
+
 def _is_copy(op: Op) -> bool:
     return op.namespace == "aten" and name(op) in ("clone", "_to_copy", "lift_fresh_copy")
 

@@ -24,6 +24,8 @@ class Clock:
     now: int = 0
     outputs: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
     """The outputs of warm-ups that a recording would have left in the arena."""
+    inputs: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+    """What came from outside to the warm-up of a forward."""
 
     def tick(self) -> int:
         self.now += 1
@@ -115,7 +117,7 @@ class Trace:
     written: frozenset[int]  # inputs that may have been written to
     versioned: frozenset[int]  # those of them that an operator wrote to, which autograd notices
     pinned: frozenset[int]  # inputs addressed through their storage, which a copy would not serve
-    transient: int  # most bytes that one operator allocates outside the arena
+    beside: int  # most bytes outside the arena: one operator's results, and incoming gradients
     opaque: bool
     objection: str | None
 

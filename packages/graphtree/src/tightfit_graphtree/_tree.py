@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import torch
 
-from tightfit_graphtree import _torch
+from tightfit_graphtree import _ops, _torch
 from tightfit_graphtree._arguments import Arguments
 from tightfit_graphtree._borrow import Borrower
 from tightfit_graphtree._graph import Boxed, Graph, Role, Variant
@@ -76,6 +76,11 @@ class Tree:
             nbytes = sum(arena.nbytes for arena in self._recorder.arenas.values())
             count = self._recorder.count
             return Counters(self._warmups, count, self._replays, self._uncaptured, nbytes)
+
+    @staticmethod
+    def copies_results(op: object) -> bool:
+        """Whether `op` makes its results outside the arena, so that they count twice for a time."""
+        return isinstance(op, _torch.Op) and _ops.allocates(op)
 
     def mark_step(self) -> None:
         """Says that the next call begins a step. This is a hint: no result depends on it."""

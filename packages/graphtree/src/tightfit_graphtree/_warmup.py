@@ -54,7 +54,7 @@ class WarmUp(_torch.Interceptor):
         self._devices: set[torch.device] = set()
         self._versioned: set[int] = set()
         self._pinned: set[int] = set()
-        self._transient = 0
+        self._transient = self._incoming = 0
         self._objection: str | None = None
         self._checksums = Checksums() if graph.opaque is None else None
 
@@ -97,7 +97,7 @@ class WarmUp(_torch.Interceptor):
             written=frozenset(written & self._inputs.keys()),
             versioned=frozenset(self._versioned),
             pinned=frozenset(self._pinned),
-            transient=self._transient,
+            beside=self._transient + self._incoming,
             opaque=opaque,
             objection=self._objection,
         )
@@ -149,7 +149,7 @@ class WarmUp(_torch.Interceptor):
         results = tuple(self._result(leaf, argument_under) for leaf in leaves)
         self._calls.append(Call(op, shapes, results, structure, bool(written)))
         made = self._admit(_torch.tensors_in(leaves))
-        if not (_ops.is_uninitialised(op) or _ops.has_destination(op)):
+        if _ops.allocates(op):
             self._transient = max(self._transient, sum(b.nbytes for b in self._buffers[before:]))
         if self._checksums:
             if _ops.is_uninitialised(op) and made:  # or recycled bytes might equal what is written
@@ -189,6 +189,10 @@ class WarmUp(_torch.Interceptor):
             self._positions.setdefault(storage, []).append(position)
             if storage not in self._clock.outputs and not in_arena(tensor):
                 loose.append(Loose(position, View.of(tensor).span, weakref.ref(storage)))
+                if self._graph.role != "backward":
+                    self._clock.inputs.add(storage)
+                elif storage not in self._clock.inputs:
+                    self._incoming += loose[-1].nbytes
         tensors = self._admit([arguments.values[position] for position in self._inputs])
         if self._checksums:
             self._checksums.note(tensors)

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from tightfit_regional import _inductor_fusion, _torch
 from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
+from tightfit_regional._placement import placeable
 from tightfit_regional._timeline import step_timeline
 
 _KEEPS_THE_PLAN = {
@@ -82,7 +83,7 @@ class Inductor(Compiler):
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         if role == "inference":
             graph = self.prepare(graph)
-        return self._compile(graph, inputs, role)
+        return placeable(self._compile(graph, inputs, role))
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         with nullcontext() if self._stock else _torch.fusion_between_library_calls():
