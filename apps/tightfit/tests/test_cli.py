@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 from tightfit._cli import app
 from tightfit._spec import load_spec
 
-EXAMPLES = sorted((Path(__file__).parents[3] / "examples").glob("*.yaml"))
+ROOT = Path(__file__).parents[3]
+EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 
 WORKLOADS = """
 import sys, time
@@ -155,8 +156,10 @@ def test_bad_input_exits_with_2_and_its_cause(tightfit, line, kind, cause):
     assert json.loads(result.stdout)["error"]["type"] == kind
 
 
-def test_run_trains_at_half_the_peak_unless_told_otherwise(tightfit):
-    result = tightfit("run net.py:plain --spec eager.yaml --json")
+def test_the_manuals_workload_trains_at_half_the_peak_unless_told_otherwise(tightfit, folder):
+    example = (ROOT / "docs" / "cli.md").read_text().partition("```python")[2].partition("```")[0]
+    (folder / "mine.py").write_text(example + "print('a line from the workload')")
+    result = tightfit("run mine.py:make --spec eager.yaml --json")
     found = json.loads(result.stdout)
     assert (result.exit_code, found["ok"], found["spec"]["remat"]["budget"]) == (0, True, "50%")
     assert 0 < found["tightfit"]["peak"] <= found["budget"] < 0.6 * found["eager"]["peak"]

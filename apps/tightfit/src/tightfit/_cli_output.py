@@ -40,8 +40,7 @@ def print_result(trial: Trial, as_json: bool) -> None:
     peers = trial.peers if isinstance(trial, Comparison) else ()
     rows = [trial.eager, *peers, trial.tightfit]
     console = _console(stderr=False)
-    console.print(_summary(trial))
-    console.print()
+    console.print(_summary(trial), soft_wrap=True)
     console.print(_side_by_side(rows, trial.budget))
     for row in rows:
         if row.note:
@@ -53,25 +52,22 @@ def _console(stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def _summary(trial: Trial) -> Table:
+def _summary(trial: Trial) -> str:
     written = trial.spec["remat"].get("budget")
     budget = "none" if trial.budget is None else f"{_size(trial.budget)} ({written})"
-    losses = ["not finite" if loss is None else f"{loss:.4g}" for loss in trial.losses]
+    losses = ["not finite" if loss is None else f"{loss:#.5g}" for loss in trial.losses]
     if len(losses) > 5:
         losses[2:-2] = ["..."]
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    table.add_row("Workload", f"{trial.workload} on {trial.device}")
-    table.add_row(
-        "Pipeline", f"{trial.spec['remat']['policy']}, {trial.spec['compile']['compiler']}"
-    )
-    table.add_row("Budget", budget)
-    table.add_row("Predicted peak", _size(trial.predicted_peak))
-    table.add_row("Measured peak", f"{_size(trial.tightfit.peak)}, from the first step on")
-    table.add_row("Loss", ", ".join(losses))
-    table.add_row("Gradients", _gradients(trial.gradients))
-    return table
+    facts = {
+        "Workload": f"{trial.workload} on {trial.device}",
+        "Pipeline": f"{trial.spec['remat']['policy']}, {trial.spec['compile']['compiler']}",
+        "Budget": budget,
+        "Predicted peak": _size(trial.predicted_peak),
+        "Measured peak": f"{_size(trial.tightfit.peak)}, from the first step on",
+        "Loss": ", ".join(losses),
+        "Gradients": _gradients(trial.gradients),
+    }
+    return "".join(f"{label:<16}{fact}\n" for label, fact in facts.items())
 
 
 def _gradients(gradients: Gradients) -> str:
@@ -101,7 +97,7 @@ def _side_by_side(rows: list[Row], budget: int | None) -> Table:
 
 
 def _figures(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def _size(size: int | None) -> str:
