@@ -4,6 +4,7 @@ import gc
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -80,8 +81,14 @@ def _supported(device: Device) -> torch.device:
 def _profile(step: Step, shapes: bool) -> list[Any]:
     gc.collect()
     activities = [ProfilerActivity.CPU]  # ATen ops are host events on every device
-    with profile(activities=activities, profile_memory=True, record_shapes=shapes) as run:
+    run = profile(activities=activities, profile_memory=True, record_shapes=shapes)
+    with warnings.catch_warnings():  # torch 2.11 warns about cycles even when there is only one
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        run.start()
+    try:
         step()
+    finally:
+        run.stop()
     return raw_events(run)
 
 
