@@ -2,6 +2,8 @@ import json
 import runpy
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -160,3 +162,9 @@ def test_another_format_version_and_a_truncated_value_are_refused(tmp_path):
     (folder / "inputs.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(ValueError, match="format version 2"):
         load_inputs(folder)
+
+
+def test_the_readme_example_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    section = (Path(__file__).parents[1] / "README.md").read_text().split("## Inspecting graphs")[1]
+    exec(section.split("```")[1].removeprefix("python"), {"__name__": __name__})

@@ -1,6 +1,7 @@
 """Which ops form which region. ATen stands in for Inductor here, so that many cases stay cheap."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -228,6 +229,23 @@ def test_pieces_that_differ_in_a_constant_or_a_layout_are_not_shared(pieces):
 
     run(function)
     assert pieces["forward"] == ["mul"] * 3
+
+
+def test_the_toolchain_warms_up_once_and_never_outlives_tracing(monkeypatch):
+    threads = []
+
+    def build():
+        threads.append(threading.current_thread())
+        raise OSError("no C++ compiler")
+
+    monkeypatch.setattr(_torch, "empty_kernel_builder", lambda: build)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    regional = compiler("regional", regions=[{"ops": ["sin"]}])
+    for _ in range(2):
+        with regional.tracing():
+            pass
+    (thread,) = threads
+    assert not thread.is_alive()
 
 
 def test_a_graph_without_traced_values_is_refused():

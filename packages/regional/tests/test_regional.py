@@ -182,6 +182,40 @@ def test_results_keep_their_strides_and_views_stay_views():
     assert row.data_ptr() == x[1].data_ptr()
 
 
+def test_keep_peak_divides_a_region_whose_fusion_would_hold_more():
+    def function(x, weight):
+        with annotate(MARK):
+            total = x @ weight
+            for _ in range(4):  # fused, the sum would wait for all the products
+                total = total + x @ weight
+        return total
+
+    def measured(name, **options):
+        ours = compiled(function, compiler(name, **options))
+        torch.testing.assert_close(ours(*inputs), function(*inputs))
+        return peak(lambda: ours(*inputs)), aten_calls(lambda: ours(*inputs))
+
+    inputs = leaf(256, 16).detach(), leaf(16, 256).detach()
+    settings = {"inductor_configs": {"pattern_matcher": False}}
+    aten, _ = measured("eager")
+    assert measured("regional", **settings)[0] > aten
+    held, calls = measured("regional", keep_peak=True, **settings)
+    assert held <= aten
+    assert "add" not in calls
+
+
+def test_keep_peak_checks_symbolic_sizes_and_looks_into_branches(caplog):
+    def function(x, flag):
+        with annotate(MARK):
+            return torch.cond(flag, torch.sin, torch.clone, (x,))
+
+    regional, inputs = compiler("regional", keep_peak=True), (leaf(3, 4), torch.tensor(True))
+    ours = compiled(function, regional, dynamic=True)
+    torch.testing.assert_close(ours(inputs[0].detach(), inputs[1]), inputs[0].sin())
+    assert "sin" not in aten_calls(lambda: ours(inputs[0].detach(), inputs[1]))
+    assert "keeps its ATen kernel" not in caplog.text
+
+
 def test_a_region_frees_each_saved_tensor_after_its_last_use():
     def function(x, *weights):
         with annotate(MARK):

@@ -105,7 +105,8 @@ def _holdings(node: Node, made: list[_Storage], index: int, owns_inputs: bool) -
         return None
     elif is_view(node):
         base = node.all_input_nodes[0].meta[_HOLDS]
-        return base[node.args[1]] if isinstance(base, list) and len(node.args) > 1 else base
+        element = node.args[-1]
+        return base[element] if isinstance(base, list) and isinstance(element, int) else base
     read = {
         _torch.storage_id(value): storage
         for source in node.all_input_nodes

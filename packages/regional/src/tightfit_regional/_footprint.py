@@ -121,7 +121,7 @@ class _Reader:
     def _run(self, statement: ast.stmt) -> None:
         try:
             exec(ast.unparse(statement), self._globals, self._names)
-        except NameError:  # a subgraph, a partition or a memory pool
+        except Exception:  # a subgraph, a memory pool, or a value that only real data has
             raise _UnreadableError from None
 
     def _moment(self, call: Call | None = None) -> Moment:

@@ -1,7 +1,8 @@
 """The `regional` compiler: Inductor for the marked ops, ATen kernels for the rest."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -20,6 +21,7 @@ from tightfit_regional._marks import (
 from tightfit_regional._region_builder import RegionBuilder
 from tightfit_regional._rules import Matcher, Rule
 from tightfit_regional._runs import runs, subgraphs
+from tightfit_regional._warm_up import WarmUp
 
 _SETTLED = "tightfit_regions_marked"
 _KEEPS_THE_PEAK = {
@@ -49,6 +51,16 @@ class Regional(Compiler):
             self._configs = {**_KEEPS_THE_PEAK, **self._configs}
         rules = [Rule.parse(given, f"regions[{index}]") for index, given in enumerate(regions)]
         self._matcher = Matcher(rules)
+        self._expects_regions, self._warm_up = bool(rules), WarmUp()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        if self._expects_regions:
+            self._warm_up.start()
+        try:
+            yield
+        finally:
+            self._warm_up.wait()
 
     def prepare(self, joint: GraphModule) -> GraphModule:
         self._mark(joint, "forward")
@@ -61,6 +73,7 @@ class Regional(Compiler):
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         if not any(node.meta.get(_SETTLED) for node in graph.graph.nodes):
             self._mark(graph, role)
+        self._warm_up.wait()
         RegionBuilder(role, self._configs, self._keep_peak).build(graph)
         run = _torch.boxed(graph)
         if role != "backward":

@@ -93,7 +93,7 @@ def script(source: str, name: str) -> Any:
 
 def script_list(tensors: list[torch.Tensor]) -> Any:
     """A list that TorchScript receives by reference."""
-    return torch._C.ScriptList(tensors)  # type: ignore[attr-defined]
+    return torch._C.ScriptList(tensors)
 
 
 def inductor_settings() -> Sequence[str]:
@@ -346,3 +346,12 @@ def storage_id(tensor: torch.Tensor) -> int:
 def symbol_hints(env: Any) -> Mapping[Any, Any]:
     hints: Mapping[Any, Any] = getattr(env, "backed_var_to_val", None) or env.var_to_val
     return hints
+
+
+def empty_kernel_builder() -> Callable[[], object]:
+    """A call that makes Inductor probe the CPU and precompile its C++ header."""
+    import torch.utils.cpp_extension  # noqa: F401  Two threads must not import it at once.
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    source = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float* p) {}\n'
+    return lambda: CppPythonBindingsCodeCache.load_pybinding(["float*"], source)

@@ -1,0 +1,138 @@
+"""The `regions` command: a Llama with each layer as a region, beside whole-graph Inductor.
+
+Each contender lives in a new process with an empty cache, so its first step pays for everything
+that a user's would: tracing, planning, probing the C++ compiler and building kernels. Only one
+process works at a time. The later steps alternate between them, which cancels the machine's drift.
+"""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Annotated, Any
+from unittest import mock
+
+import torch
+import typer
+
+import tightfit
+
+from ._planning import llama
+from ._table import table
+
+FORMAT = 1
+REGIONAL = "tightfit, regional"
+
+_LAYERS = {"compile": {"compiler": "regional", "regions": [{"modules": ["*.layers.*"]}]}}
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    REGIONAL: lambda loss: tightfit.compile(loss, _LAYERS, fullgraph=True),
+    "tightfit, inductor": lambda loss: tightfit.compile(loss, fullgraph=True),
+    "torch.compile": lambda loss: torch.compile(loss, fullgraph=True),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    contender: str
+    first_seconds: float
+    step_seconds: float
+    first_over_regional: float
+    regional_step_over_this: float
+    """The median over rounds."""
+
+
+def _serve(name: str, layers: int, pipe: Connection) -> None:
+    """Runs one step for each request, and answers with its seconds and its loss."""
+    torch.manual_seed(0)
+    workload = llama(layers)
+    loss = CONTENDERS[name](workload.loss_function())
+    while pipe.recv():
+        start = time.perf_counter()
+        value = workload.backward(loss)
+        workload.model.zero_grad()
+        pipe.send((time.perf_counter() - start, float(value)))
+
+
+@contextmanager
+def _contender(name: str, layers: int) -> Iterator[Callable[[], tuple[float, float]]]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+
+    def step() -> tuple[float, float]:
+        try:
+            ours.send(True)
+            answer: tuple[float, float] = ours.recv()
+        except (EOFError, OSError):
+            raise RuntimeError(f"The process for {name!r} ended. See its error above.") from None
+        return answer
+
+    with tempfile.TemporaryDirectory() as cache, ours:
+        process = context.Process(target=_serve, args=(name, layers, theirs))
+        # Inductor keeps precompiled headers under the temporary folder, whatever its cache is.
+        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache):
+            process.start()
+        theirs.close()
+        try:
+            yield step
+            ours.send(False)
+            process.join()
+        finally:
+            process.kill()
+            process.join()
+
+
+def measure(layers: int, rounds: int) -> list[Result]:
+    steps, first, losses = {}, {}, {}
+    with ExitStack() as stack:
+        for name in CONTENDERS:
+            steps[name] = stack.enter_context(_contender(name, layers))
+            first[name], losses[name] = steps[name]()
+            typer.echo(f"{name}: first step in {first[name]:.1f} s", err=True)
+            steps[name]()
+        timed = [{name: step()[0] for name, step in steps.items()} for _ in range(rounds)]
+    if max(losses.values()) - min(losses.values()) > 1e-4 * abs(losses[REGIONAL]):
+        raise RuntimeError(f"The contenders disagree on the loss, so no time counts: {losses}")
+    return [
+        Result(
+            contender=name,
+            first_seconds=first[name],
+            step_seconds=statistics.median(times[name] for times in timed),
+            first_over_regional=first[name] / first[REGIONAL],
+            regional_step_over_this=statistics.median(t[REGIONAL] / t[name] for t in timed),
+        )
+        for name in CONTENDERS
+    ]
+
+
+def regions(
+    layers: Annotated[int, typer.Option(min=1, help="Llama depth.")] = 16,
+    rounds: Annotated[int, typer.Option(min=1, help="Alternating steps of each.")] = 9,
+    out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
+) -> None:
+    """Time a cold-cache first step and the later steps, regional beside whole-graph Inductor."""
+    results = measure(layers, rounds)
+    if out is not None:
+        rows = [dataclasses.asdict(result) for result in results]
+        document = {"format": FORMAT, "torch": torch.__version__, "layers": layers, "results": rows}
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(json.dumps(document, indent=1) + "\n")
+    header = ["Compiler", "First step, s", "/ regional's", "Step, s", "Regional's step / this"]
+    typer.echo(table(header, map(_cells, results)))
+
+
+def _cells(result: Result) -> list[str]:
+    return [
+        result.contender,
+        f"{result.first_seconds:.1f}",
+        f"{result.first_over_regional:.2f}",
+        f"{result.step_seconds:.3f}",
+        f"{result.regional_step_over_this:.2f}",
+    ]
