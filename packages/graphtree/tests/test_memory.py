@@ -74,6 +74,7 @@ def test_a_step_that_would_pass_the_limit_allocates_no_arena(device):
     with pytest.warns(UncapturedWarning, match=f"limit of {tree.max_bytes} bytes") as caught:
         training(graphed_block(tree), device, [ROWS] * 7)[0]()
     assert (len(caught), tree.counters.arena_bytes, tree.counters.recordings) == (1, 0, 0)
+    assert tree.counters.uncaptured == 6 * 2 * LAYERS
 
 
 def test_an_opaque_callable_is_not_recorded_under_a_limit(device):

@@ -17,7 +17,7 @@ from tightfit_graph import Problem
 from tightfit_graphtree import Tree, wrap
 from tightfit_remat import BudgetError
 
-_PACKING = 108
+_PACKING = 110
 """An arena's size, in percent of the peak of what it holds: buffers cannot move to close gaps."""
 _PADDING = {"cpu": 64, "cuda": 512}
 

@@ -4,9 +4,10 @@ Buffers live in the arena. The graph pool holds only what an operator allocates 
 is dead when a replay ends; so all recordings share one pool and may replay in any order.
 """
 
+import gc
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ class Cuda:
         self, body: Callable[[Submit], None], generators: Sequence[torch.Generator], pool: Any
     ) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _collector_paused():
             # Torch 2.11 and 2.13 need the registration. In 2.16 it does nothing but warn.
             warnings.filterwarnings("ignore", ".*register_generator_state.. is deprecated")
             for generator in generators:
@@ -90,6 +91,18 @@ class Cuda:
             _torch.stop_allocating_to_pool(self.where, self._pool)
         # Generators refuse eager use until a capture that they took part in has ended well.
         self._record(lambda _: None, generators, torch.cuda.graph_pool_handle())
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Destroying some other CUDA graph in the middle of a capture would invalidate it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _enqueue(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -92,4 +92,6 @@ def _allocate(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """Goes through the dispatcher, where a warm-up notes the buffer and a capture places it."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     return torch.empty_strided(shape, stride, dtype=dtype, device=device)

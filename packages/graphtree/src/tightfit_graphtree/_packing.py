@@ -28,8 +28,8 @@ Placed = tuple[int, Block]
 _ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
     # First, and so preferred: with the longest lives at the bottom, what is free is in one piece.
     lambda block: (-block.died, block.born),
-    lambda block: (-block.nbytes, block.born - block.died),
-    lambda block: (-block.nbytes * (block.died - block.born),),
+    lambda block: (-block.nbytes, -block.died),
+    lambda block: (-(block.nbytes**2) * (block.died - block.born),),
 )
 
 

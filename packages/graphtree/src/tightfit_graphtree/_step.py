@@ -23,7 +23,8 @@ _LONGEST = 1024
 class Step:
     number: int
     parent: int | None = None  # the number of the recording that replayed last
-    may_record: bool = True  # not after a warm-up, whose outputs lie elsewhere next time
+    is_warming: bool = False  # nothing records after a warm-up, whose outputs will move
+    is_unbounded: bool = False  # nor, under a limit, after a call whose memory no layout counted
     is_marked_over: bool = False
     traces: list[Trace] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)

@@ -146,7 +146,7 @@ class Tree:
 
         self._recorder.note(variant, arguments, step)
         reason = variant.objection or self._shape_objection(graph, variant)
-        is_due = reason is None and variant.is_warm and step.may_record
+        is_due = reason is None and variant.is_warm and not (step.is_warming or step.is_unbounded)
         if is_due and is_watched:
             reason = "a TorchDispatchMode is active, and would not see the operators of a replay"
         elif is_due:
@@ -163,7 +163,7 @@ class Tree:
         # Watching a call is slow, so where shapes abound each must first show that it recurs.
         is_novel = variant.calls == 1 and len(graph.variants) > self._limits.max_shapes
         borrower = self._borrower(arguments, step)
-        if reason is None and not is_novel:
+        if reason is None and not is_novel and (step.is_warming or not variant.is_warm):
             return self._warm_up(graph, variant, arguments, step, borrower)
         self._decline(graph, step, reason)
         if borrower is None:
@@ -191,7 +191,7 @@ class Tree:
         step: Step,
         borrower: Borrower | None,
     ) -> Any:
-        step.may_record = False
+        step.is_warming = True
         warm_up = WarmUp(graph, self._clock, borrower)
         outputs, trace = warm_up.run(arguments, variant.owner, self._recorder.in_arena)
         self._warmups += 1
@@ -205,7 +205,7 @@ class Tree:
     def _decline(self, graph: Graph, step: Step, reason: str | None) -> None:
         self._uncaptured += 1
         if self._limits.max_bytes is not None:
-            step.may_record = False  # what this call leaves behind is in no layout's count
+            step.is_unbounded = True
         if reason is not None:
             graph.warn(reason)
 
