@@ -8,6 +8,8 @@ Those later addresses are only hints: each is checked against what is alive when
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from tightfit_graphtree._arena import Arena, Lease
 from tightfit_graphtree._arguments import Arguments
 from tightfit_graphtree._packing import (
@@ -65,6 +67,7 @@ class Planner:
     step: int
     limit: int | None
     recorded: Sequence[Range]  # what the existing recordings write
+    stays_put: Callable[[torch.UntypedStorage], bool]  # whether a later call will read it in place
     rebuild: Callable[[], None]  # drops every recording and every segment
 
     def lay_out(
@@ -117,7 +120,7 @@ class Planner:
                 trace.input_needed_until(each.position),
             )
             for each in trace.loose
-            if each.storage() is None
+            if (storage := each.storage()) is None or not self.stays_put(storage)
         }
 
     def _taken(

@@ -78,8 +78,14 @@ class Recorder:
         recorded = merged(
             span for each in self.recordings() if each.arena is arena for span in each.writes
         )
+        fixed = weakref.WeakSet(arguments.values[at].untyped_storage() for at in staging.fixed)
         planner = Planner(
-            arena, step.number, limits.max_bytes, recorded, lambda: self._rebuild(arena, step)
+            arena,
+            step.number,
+            limits.max_bytes,
+            recorded,
+            stays_put=lambda storage: storage in fixed or self._residents.is_parameter(storage),
+            rebuild=lambda: self._rebuild(arena, step),
         )
         try:
             layout, hints = planner.lay_out(arguments, staging, forecast, hint)

@@ -31,6 +31,9 @@ class Residents:
             if isinstance(tensor, torch.nn.Parameter):
                 self._parameters.add(tensor.untyped_storage())
 
+    def is_parameter(self, storage: torch.UntypedStorage) -> bool:
+        return storage in self._parameters
+
     def stays(self, tensor: torch.Tensor, step: int, trust_parameters: bool) -> bool:
         storage = tensor.untyped_storage()
         since = self._since.get(storage, {}).get(tensor.data_ptr(), step)

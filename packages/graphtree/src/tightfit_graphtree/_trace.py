@@ -97,7 +97,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Loose:
-    """An input from outside the tree: if it is gone by the next step, it will have to be copied."""
+    """An input from outside the tree, which a recording may have to copy."""
 
     position: int
     nbytes: int

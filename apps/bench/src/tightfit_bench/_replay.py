@@ -1,0 +1,157 @@
+"""The `replay` command: the graph tree runtime beside the direct one, and torch's CUDA graphs.
+
+Host time is how long a step keeps the calling thread, divided among its graphs. On CPU that
+includes the kernels, so the `launches` workload has many that are too small to matter.
+"""
+
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import tightfit
+from tightfit_measure import Workload, WorkloadError, load_workload, peak, time_pairs
+
+from ._frontier import Compiler
+from ._results import MIB
+from ._table import table
+from ._torch import fresh_dynamo
+
+LAUNCHES = "launches"
+_SETTLING_STEPS = 4
+
+Step = Callable[[], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    workload: str
+    runtime: str
+    peak: int
+    """From before the first step, so with whatever the runtime keeps."""
+    seconds: float
+    time_vs_direct: float
+    host_seconds_per_graph: float | None
+    replays_per_step: int | None
+
+
+class _Launches(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(32))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x.sum()
+
+
+def _load(name: str, device: str) -> Workload:
+    if name == LAUNCHES:
+        return Workload(name, _Launches().to(device), (torch.randn(4, 8, device=device),))
+    return load_workload(name, device)
+
+
+def compare(workload: Workload, compiler: str, budget: str | None, pairs: int) -> list[Figures]:
+    """Each runtime is timed in pairs with the direct one; so is that itself, as a control."""
+    device = workload.device
+
+    def ours(kind: str) -> Any:
+        spec = {"compile": {"compiler": compiler}, "runtime": {"kind": kind}}
+        return tightfit.compile(workload.loss_function(), spec, budget=budget)
+
+    losses = {"direct": ours("direct"), "graph_tree": ours("graph_tree")}
+    if device.type == "cuda":
+        losses["reduce-overhead"] = torch.compile(workload.loss_function(), mode="reduce-overhead")
+    steps = {name: workload.step(loss) for name, loss in losses.items()}
+    peaks = {name: _settle(step, device) for name, step in steps.items()}
+
+    before = tightfit.report(losses["graph_tree"]).replays
+    steps["graph_tree"]()
+    replays = tightfit.report(losses["graph_tree"]).replays - before
+    figures = []
+    for name, step in steps.items():
+        timing = time_pairs(step, steps["direct"], device, pairs=pairs)
+        host = statistics.median(_host_seconds(step, device) for _ in range(pairs))
+        figures.append(
+            Figures(
+                workload=workload.name,
+                runtime=name,
+                peak=peaks[name],
+                seconds=timing.ours,
+                time_vs_direct=timing.ratio,
+                host_seconds_per_graph=host / replays if replays else None,
+                replays_per_step=replays if name == "graph_tree" else None,
+            )
+        )
+    return figures
+
+
+def _settle(step: Step, device: torch.device) -> int:
+    def steps() -> None:
+        for _ in range(_SETTLING_STEPS):
+            step()
+
+    return peak(steps, device)
+
+
+def _host_seconds(step: Step, device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def replay(
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(help=f"A name or file.py:function; repeatable. Default: {LAUNCHES} llama."),
+    ] = None,
+    compiler: Annotated[Compiler, typer.Option(help="tightfit's compiler.")] = Compiler.inductor,
+    budget: Annotated[str | None, typer.Option(help="tightfit's budget. Default: none.")] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    pairs: Annotated[int, typer.Option(min=1, help="Alternating pairs behind each time.")] = 15,
+    out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
+) -> None:
+    """Time the graph_tree runtime beside the direct one, and on CUDA beside reduce-overhead.
+
+    Exits with 1 if a workload never replayed.
+    """
+    found: list[Figures] = []
+    try:
+        names = dict.fromkeys(workload or (LAUNCHES, "llama"))
+        for loaded in [_load(name, device) for name in names]:
+            with fresh_dynamo():
+                found += compare(loaded, compiler.value, budget, pairs)
+            if out is not None:
+                out.parent.mkdir(parents=True, exist_ok=True)
+                setting = {"compiler": compiler.value, "budget": budget, "device": device}
+                out.write_text(
+                    json.dumps([setting | dataclasses.asdict(each) for each in found], indent=1)
+                )
+    except (WorkloadError, tightfit.SpecError, tightfit.BudgetError) as error:
+        raise typer.BadParameter(str(error)) from None
+    header = ["Workload", "Runtime", "Peak MiB", "Step ms", "Time / direct", "Host µs per graph"]
+    typer.echo(table([*header, "Replays per step"], map(_cells, found)))
+    raise typer.Exit(int(any(each.replays_per_step == 0 for each in found)))
+
+
+def _cells(figures: Figures) -> list[object]:
+    host = figures.host_seconds_per_graph
+    return [
+        figures.workload,
+        figures.runtime,
+        f"{figures.peak / MIB:.1f}",
+        f"{figures.seconds * 1e3:.2f}",
+        f"{figures.time_vs_direct:.3f}",
+        "" if host is None else f"{host * 1e6:.0f}",
+        "" if figures.replays_per_step is None else figures.replays_per_step,
+    ]
