@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -17,6 +18,7 @@ from tightfit._planner import Planner
 from tightfit._report import GraphReport, Report
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
+from tightfit._unused import skipping_unused
 from tightfit_graph import note_rereadable
 
 
@@ -45,8 +47,7 @@ class Backend:
             x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
         ]
         gradients = sum(map(_torch.local_bytes, trained))
-        entries: list[Entry] = []
-        static: set[int] = set()
+        found: list[tuple[Entry, frozenset[int], bool]] = []
 
         def partition(
             joint: GraphModule,
@@ -65,28 +66,30 @@ class Backend:
                 None
                 if is_nested or self.spec.remat.budget is None
                 else lambda key, device: self.ledger.aim(key, device, is_whole),
-                limit=self.ledger.bytes,
             )
             if not is_nested:
                 report = GraphReport.of(planned)
-                entries.append(Entry(planned.key, planned.plan, report, gradients, is_whole))
-                static.update(static_lifetime_input_indices or ())
+                entry = Entry(planned.key, planned.plan, report, gradients, is_whole)
+                static = frozenset(static_lifetime_input_indices or ())
+                may_skip = bool(_torch.optional_tangents(planned.backward))
+                found.append((entry, static, may_skip))
             return planned.forward, planned.backward
 
         shield_outputs(graph)
         with self._compiler.tracing(), _torch.like_eager():
             compiled: Callable[..., Any] = _torch.aot_autograd(
                 fw_compiler=self._stage("forward"),
-                bw_compiler=self._stage("backward"),
+                bw_compiler=partial(skipping_unused, compile_graph=self._stage("backward")),
                 inference_compiler=self._stage("inference"),
                 partition_fn=partition,
                 decompositions=dict(self._compiler.decompositions()),
                 keep_inference_input_mutations=True,
             )(graph, inputs)
-        if not entries:
+        if not found:
             return compiled
+        entry, static, may_skip = found[0]
         if not is_whole:
-            _torch.recompile_unless(lambda: not entries[0].is_stale, "tightfit has a new plan")
+            _torch.recompile_unless(lambda: not entry.is_stale, "tightfit has a new plan")
         if self.caller is None and self.spec.remat.budget and _torch.is_last_compilation():
             warnings.warn(
                 "This function has reached Dynamo's recompile limit. The next new shape or plan "
@@ -94,7 +97,7 @@ class Backend:
                 "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
                 stacklevel=1,
             )
-        return self._accounted(compiled, entries[0], static)
+        return self._accounted(compiled, entry, static, may_skip)
 
     def report(self) -> Report:
         latest = self.ledger.latest
@@ -114,10 +117,13 @@ class Backend:
 
         return compile_graph
 
-    def _accounted(self, compiled: Callable[..., Any], entry: Entry, static: set[int]) -> Any:
+    def _accounted(
+        self, compiled: Callable[..., Any], entry: Entry, static: frozenset[int], may_skip: bool
+    ) -> Any:
         ledger = self.ledger
 
         def run(*inputs: Any) -> Any:
+            first_id = _torch.next_node_id()
             if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
                 return compiled(*inputs)
             # With no marks, a step runs from a forward until any backward, or until it is dropped.
@@ -130,11 +136,12 @@ class Backend:
             ledger.enter(entry, (x for i, x in enumerate(inputs) if i not in static))
             outputs = compiled(*inputs)
             ledger.leave(outputs)
-            if self.caller is None:
-                nodes = (getattr(output, "grad_fn", None) for output in outputs)
-                if node := next(filter(_torch.is_compiled_node, nodes), None):
-                    node.register_prehook(lambda _: ledger.end())
-                    self._first_node = weakref.ref(node) if is_first else self._first_node
+            node = (may_skip or self.caller is None) and _torch.compiled_node(outputs, first_id)
+            if node and may_skip:
+                node.set_materialize_grads(False)
+            if node and self.caller is None:
+                node.register_prehook(lambda _: ledger.end())
+                self._first_node = weakref.ref(node) if is_first else self._first_node
             return outputs
 
         return _torch.untraced(run)

@@ -44,7 +44,6 @@ class Partitioner(_torch.CustomPartitionerFn):
             num_fwd_outputs,
             static_lifetime_input_indices or (),
             aim if remat.budget and joint_inputs else None,
-            limit=ledger.bytes,
         )
         return planned.forward, planned.backward
 

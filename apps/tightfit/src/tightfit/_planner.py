@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 import tightfit_remat as remat
 from tightfit._buckets import Bucket
+from tightfit._free_memory import auto_budget
 from tightfit._plan_cache import PlanCache
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
@@ -54,17 +55,14 @@ class Planner:
         num_fwd_outputs: int,
         static_inputs: Collection[int],
         aim: Callable[[Hashable, str], Aim] | None,
-        limit: int | None = None,
     ) -> Planned:
-        """`aim` gets the graph's key and device, and is None if there is no budget.
-
-        `limit` caps the memory that is used to measure an op.
-        """
+        """`aim` gets the graph's key and device, and is None if there is no budget."""
         start = time.perf_counter()
         split: dict[str, Any] = {"num_fwd_outputs": num_fwd_outputs, "static_inputs": static_inputs}
         symbolic = extract(joint, **split, fusion=self._compiler.fusion)
         graph_safe = symbolic.device == "cuda" and self._spec.runtime.kind == "graph_tree"
         bucket = Bucket(joint, symbolic, budgeted=aim is not None)
+        limit = auto_budget(symbolic.device, reserve=0) // 2
         cache = PlanCache(joint, self._spec if self._cached else None)
 
         def key(sizes: Mapping[str, int]) -> Hashable:

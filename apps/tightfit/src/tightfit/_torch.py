@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -20,7 +20,9 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.utils import get_metrics_context
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput, TangentAOTInput
 from torch._guards import CompileContext, Guard, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
@@ -153,6 +155,55 @@ def in_backward() -> bool:
 
 def is_compiled_node(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+
+
+def next_node_id() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def compiled_node(outputs: Iterable[Any], first_id: int) -> Any:
+    """The autograd node of the call that gave `outputs`, which may be views of its results."""
+    pending = [getattr(output, "grad_fn", None) for output in outputs]
+    for node in pending:
+        if node is not None and not hasattr(node, "variable") and node_id(node) >= first_id:
+            if is_compiled_node(node):
+                return node
+            pending += [parent for parent, _ in node.next_functions]
+    return None
+
+
+def optional_tangents(graph: GraphModule) -> list[int]:
+    """Where a backward takes its incoming gradients, if it has several and all are plain tensors."""
+    described = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
+    plain = [i for i, what in enumerate(described) if isinstance(what, TangentAOTInput)]
+    has_subclass = any(isinstance(what, SubclassGetAttrAOTInput) for what in described)
+    return plain if len(plain) > 1 and not has_subclass else []
+
+
+def compile_context() -> Callable[[], AbstractContextManager[None]]:
+    """A way back into the current compilation, for a graph that is compiled when first needed."""
+    traced, compiling = TracingContext.try_get(), CompileContext.try_get()
+
+    @contextmanager
+    def resume() -> Iterator[None]:
+        with (
+            torch._guards.tracing(traced),
+            torch._guards.compile_context(compiling),
+            torch._C._DisableAutocast(),
+            get_metrics_context(),
+        ):
+            yield
+
+    return resume
+
+
+def has_symbols(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, torch.SymInt) for value in values)
+
+
+def as_boxed(run: Any) -> Any:
+    run._boxed_call = True
+    return run
 
 
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:

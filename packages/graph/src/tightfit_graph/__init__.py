@@ -7,6 +7,7 @@ from tightfit_graph._emit import emit
 from tightfit_graph._extract import extract
 from tightfit_graph._probe import Probe
 from tightfit_graph._problem import Op, Problem, Schedule, Storage
+from tightfit_graph._prune import without_tangents
 from tightfit_graph._rereading import note_rereadable
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "extract",
     "load_inputs",
     "note_rereadable",
+    "without_tangents",
 ]

@@ -5,6 +5,7 @@ of the tracing modes of the compiling thread and can be profiled while the calle
 """
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from tightfit_graph._problem import Problem
 from tightfit_graph._sizes import evaluate
 
 _TIMED_RUNS = 3
+_SMALL_INPUTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,15 @@ class _Reading:
 
 
 class Probe:
-    """A context manager. A call whose operands exceed `limit` bytes is estimated, not run."""
+    """A context manager. A call is estimated, not run, if its operands exceed `limit` bytes.
+
+    Nor is it run if they exceed what the step needs anyway, as a large frozen weight may.
+    """
 
     def __init__(
         self, sizes: Mapping[str, int], *, limit: int | None = None, timed: bool = False
     ) -> None:
-        self._sizes, self._limit, self._timed = sizes, limit, timed
+        self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
         self._readings: dict[str, _Reading | None] = {}
         self._thread = ThreadPoolExecutor(1, "tightfit-probe")
 
@@ -68,10 +73,11 @@ class Probe:
         """`problem` at these sizes, with measured figures wherever an op could be run."""
         problem = problem.at(self._sizes)
         nodes = {node.name: node for node in joint.graph.nodes}
+        self._limit = min(self._limit, _needed_anyway(problem))
         ops, storages = list(problem.ops), list(problem.storages)
         for index, op in enumerate(ops):
             node = nodes[op.name]
-            if op.fusion or _nodes.is_effect(node) or _nodes.is_size_query(node):
+            if op.fusion or not _is_safe_to_run(node):
                 continue
             if reading := self._read(node.target, *self._arguments(node)):
                 ops[index] = replace(op, workspace=reading.workspace, seconds=reading.seconds)
@@ -86,7 +92,7 @@ class Probe:
 
     def workspace(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
         """The scratch bytes of `node`'s op on these fake arguments."""
-        if not _nodes.is_effect(node) and (reading := self._read(node.target, args, kwargs)):
+        if _is_safe_to_run(node) and (reading := self._read(node.target, args, kwargs)):
             return reading.workspace
         return self._integer(_work.workspace(node))
 
@@ -106,7 +112,7 @@ class Probe:
         if key not in self._readings:
             dummies = [leaf for leaf in _torch.tree_leaves(call) if isinstance(leaf, _Dummy)]
             size = sum(dummy.length * dummy.dtype.itemsize for dummy in dummies)
-            fits = self._limit is None or size <= self._limit
+            fits = size <= self._limit
             self._readings[key] = (
                 self._thread.submit(self._run, op, call).result() if fits else None
             )
@@ -149,8 +155,12 @@ class Probe:
                 if gpus:
                     run()  # A library sets itself up in its first call.
                 result, changes = _torch.allocations(run)
-                sizes = tuple(t.untyped_storage().nbytes() for t in _work.tensors(result))
-                del result
+                given = {
+                    tensor.untyped_storage() for tensor in _work.tensors([args, [*kwargs.values()]])
+                }
+                made = [tensor.untyped_storage() for tensor in _work.tensors(result)]
+                sizes = tuple(0 if storage in given else storage.nbytes() for storage in made)
+                del result, made
                 seconds = [_seconds(run) for _ in range(_TIMED_RUNS * self._timed)]
         except (RuntimeError, IndexError, ValueError):
             return None  # The dummies are not valid input for this op, so the estimate stands.
@@ -158,6 +168,19 @@ class Probe:
         return _Reading(
             max(peak - sum(sizes), 0), sizes, statistics.median(seconds) if seconds else None
         )
+
+
+def _is_safe_to_run(node: Node) -> bool:
+    """Writing to a dummy is harmless. Any other effect, such as a check or a print, is not."""
+    has_result = bool(_work.tensors(_nodes.value(node)))
+    return has_result and (bool(_torch.written(node)) or not _nodes.is_effect(node))
+
+
+def _needed_anyway(problem: Problem) -> int:
+    """The gradients and the largest op's own values, with room for small inputs."""
+    size = [0 if storage.role == "input" else int(storage.bytes) for storage in problem.storages]
+    largest = max((sum(size[s] for s in (*op.reads, *op.makes)) for op in problem.ops), default=0)
+    return largest + sum(size[storage] for storage in problem.gradients) + _SMALL_INPUTS
 
 
 def _seconds(run: Any) -> float:

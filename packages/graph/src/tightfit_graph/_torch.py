@@ -14,7 +14,9 @@ from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental._backward_state import BackwardState
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = ["BackwardState", "tree_leaves", "tree_map"]
 
@@ -221,3 +223,17 @@ def defining_module(op: Any) -> str | None:
 def real_tensors() -> Any:
     """A context in which real tensors can be used although a graph is being traced."""
     return unset_fake_temporarily()
+
+
+def size_node(graph: Graph, size: Any, known: Mapping[sympy.Expr, Node]) -> Node | int:
+    """A size as a node of `graph`, computed from the nodes that hold its symbols."""
+    wanted = expression(size)
+    if isinstance(wanted, int) or wanted.is_number:
+        return int(wanted)
+    if wanted in known:
+        return known[wanted]
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    symbols: Any = {symbol: torch.fx.Proxy(known[symbol], tracer) for symbol in wanted.free_symbols}
+    node: Node = sympy_interp(PythonReferenceAnalysis, symbols, wanted).node
+    node.meta["val"] = size
+    return node

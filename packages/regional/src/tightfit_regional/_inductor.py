@@ -37,7 +37,8 @@ class Inductor(Compiler):
             near = " or ".join(map(repr, difflib.get_close_matches(key, known)))
             remedy = f"Did you mean {near}?" if near else "See torch._inductor.config."
             raise ValueError(f"Inductor has no setting {key!r}. {remedy}")
-        source = inspect.getsource(_inductor_fusion) + inspect.getsource(_torch)
+        shaping = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
+        source = "".join(map(inspect.getsource, shaping))
         store = _torch.graph_pass(
             _inductor_fusion.store_across_library_calls, hashlib.sha256(source.encode()).hexdigest()
         )

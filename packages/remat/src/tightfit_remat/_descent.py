@@ -16,6 +16,8 @@ _STRIDE = 0.004
 """Moves are made together until they free this share of the peak."""
 _REVIEW = 0.05
 """Each time the peak has fallen by this share, old prices are dropped and old moves questioned."""
+_LEAP = 0.03
+"""A move that frees this share of the peak may make several smaller ones needless."""
 _NEAR_PEAK = 0.02
 _TRIES = 6
 _PATIENCE = 12
@@ -47,17 +49,19 @@ class Descent:
             following = lower or higher
             if following is None:
                 return
+            if following.peak < layout.peak * (1 - _LEAP):
+                yield self.restored(following, layout.peak - 1)
             layout, climbs = following, climbs + (lower is None)
             if _height(layout) < lowest:
                 lowest, climbs = _height(layout), 0
             if layout.peak < reviewed * (1 - _REVIEW):
                 yield layout
-                layout, reviewed = self.restored(layout), layout.peak
+                layout, reviewed = self.restored(layout, layout.peak), layout.peak
                 self._prices.clear()
 
-    def restored(self, layout: Layout) -> Layout:
-        """Takes back the recomputations that the peak no longer needs, dearest first."""
-        tables, ceiling = layout.tables, layout.peak
+    def restored(self, layout: Layout, ceiling: int) -> Layout:
+        """Takes back the recomputations that a peak of `ceiling` does not need, dearest first."""
+        tables = layout.tables
         for _ in range(_TRIES):
             kernel, room = layout.kernel, ceiling - layout.profile
             again = np.flatnonzero(layout.storage[1:] == layout.storage[:-1]) + 1
@@ -65,6 +69,7 @@ class Descent:
             first, stop = kernel[layout.last[again - 1]] + 1, kernel[layout.born[again]]
             worst = int(room.argmin())
             clear = (worst < first) | (worst >= stop)
+            clear |= tables.bytes[layout.storage[again]] <= room[worst]
             again, first, stop = again[clear], first[clear], stop[clear]
             gain = tables.op_cost[layout.sequence[layout.born[again]]]
             gain = (
@@ -86,7 +91,8 @@ class Descent:
 
     def _without(self, layout: Layout, positions: list[int], ceiling: int) -> Layout:
         """Drops as many of the runs as a few halvings show to be safe."""
-        best, dropped = layout, []  # type: Layout, list[int]
+        best = layout
+        dropped: list[int] = []
         groups, tries = [positions], 0
         while groups and positions and tries < 2 * _TRIES:
             group, tries = groups.pop(0), tries + 1
@@ -101,11 +107,9 @@ class Descent:
         """A layout with a lower peak, or failing that the least bad way to move the peak."""
         evictor = Evictor(layout, self._facts)
         keys = evictor.keys.tolist()
-        for index, key in enumerate(keys):
-            if key not in self._prices:
-                self._price(evictor, index)
+        prices = list(map(self._prices.get, keys, evictor.least_prices().tolist()))
         reach = _reach(layout, evictor)
-        ranks = _rank(np.array([self._prices[key] for key in keys]), reach)
+        ranks = _rank(np.array(prices), reach)
         higher = None
         for attempt in range(_TRIES):
             wanted = 0 if attempt else layout.peak * _STRIDE

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tightfit_remat._costs import Floats
 from tightfit_remat._layout import Layout
 from tightfit_remat._tables import Tables
 
@@ -65,6 +66,25 @@ class Evictor:
         self.keys = layout.storage[self.copies] * len(tables.reads) + reader
         """Names a move in a way that outlasts the layout."""
         self._keys, self._last = layout.keys.tolist(), layout.last.tolist()
+        self._makers = layout.sequence[layout.born[self.copies]]
+        self._overhead = self._beside_the_chain()
+
+    def least_prices(self) -> Floats:
+        """What each move would cost if all that its op reads were at hand."""
+        layout = self._layout
+        return (self._overhead + layout.tables.op_cost[self._makers]) / layout.size[self.copies]
+
+    def _beside_the_chain(self) -> Floats:
+        """Storing the new copy, less whatever the old one no longer costs."""
+        layout, tables, kernel = self._layout, self._layout.tables, self._layout.kernel
+        born, makers = layout.born[self.copies], self._makers
+        stays_fused = kernel[self.position] == kernel[layout.last[self.copies]]
+        stays_fused &= tables.fusible[layout.sequence[self.position]]
+        stores = 1 - stays_fused.astype(int) - (kernel[self.before] == kernel[born])
+        only_moves = (self.before == born) & (tables.all_makes.lengths[makers] == 1)
+        only_moves &= ~tables.random[makers]
+        storing = stores * tables.store_cost[layout.storage[self.copies]]
+        return storing - only_moves * tables.op_cost[makers]
 
     def move(self, index: int, stretch: bool = True) -> Move | None:
         """Grows the chain backward an op at a time, and takes the length with the best price.
@@ -76,19 +96,12 @@ class Evictor:
         copy, position = int(self.copies[index]), int(self.position[index])
         storage, size = int(layout.storage[copy]), int(layout.size[copy])
         length = len(layout.sequence)
-        stays_fused = layout.kernel[position] == layout.kernel[self._last[copy]]
-        stays_fused &= facts.fusible[layout.sequence[position]]
-        cost = 0.0 if stays_fused else facts.store_cost[storage]
-        if layout.kernel[self.before[index]] == layout.kernel[layout.born[copy]]:
-            cost -= facts.store_cost[storage]
-        root = tables.maker[storage]
-        if self.before[index] == layout.born[copy] and len(tables.makes[root]) == 1:
-            cost -= 0.0 if tables.random[root] else facts.op_cost[root]
-
+        root, cost = tables.maker[storage], float(self._overhead[index])
         freed, blocked = size, 0
         seen, relied = {storage}, [copy]
         chain: list[int] = []
-        # Latest maker first. Each entry is what keeping that input takes: bytes, and whether it may.
+        # Latest maker first.
+        # With each: the bytes that keeping it takes, and whether that is barred.
         missing: list[tuple[int, int, bool]] = [(-root, 0, False)]
         best: tuple[float, int, int, int] | None = None
         while missing and len(chain) < _LONGEST_CHAIN:

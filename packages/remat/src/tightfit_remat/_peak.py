@@ -6,6 +6,7 @@ budget, so more memory never gives a costlier plan. The result is not proven opt
 how far off it can be.
 """
 
+from bisect import insort
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,8 +23,8 @@ from tightfit_remat._tables import Tables
 
 _SEEDS = 12
 _TRIALS = 2500
-_BEHIND = 0.01
-"""A descent is abandoned once it costs this much more than a known plan of its peak."""
+_IDLE = 6
+"""A later descent is abandoned after this many steps in a row that add nothing to the frontier."""
 
 
 @dataclass(frozen=True)
@@ -85,25 +86,31 @@ def search(tables: Tables, policy: Peak) -> list[Point]:
     points: list[Point] = []
     for seed in seeds:
         _offer(points, seed)
-    for number, seed in enumerate(seeds):
-        allowed = descent.trials + (_TRIALS * policy.effort - descent.trials) / (
-            1 if number == len(seeds) - 1 else 2
-        )
+    for seed in seeds:
+        idle = 0
         for layout in descent.walk(seed):
-            rival = _offer(points, layout)
-            if descent.trials > allowed or layout.cost > rival * (1 + _BEHIND):
+            is_promising = _offer(points, layout) or _holds_less(points, layout)
+            idle = 0 if is_promising else idle + 1
+            if descent.trials > _TRIALS * policy.effort:
+                return points
+            if idle > _IDLE and seed is not plain:
                 break
     return points
 
 
-def _offer(points: list[Point], layout: Layout) -> float:
-    """Adds the layout to the frontier if it belongs there. Returns the best cost at its peak."""
-    rival = next((point.cost for point in points if point.peak <= layout.peak), np.inf)
-    if layout.cost < rival:
-        points[:] = [p for p in points if p.peak < layout.peak or p.cost < layout.cost]
-        points.append(Point.of(layout))
-        points.sort(key=lambda point: point.cost)
-    return min(rival, layout.cost)
+def _offer(points: list[Point], layout: Layout) -> bool:
+    """Adds the layout to the frontier, if no plan there is as good."""
+    if any(point.peak <= layout.peak and point.cost <= layout.cost for point in points):
+        return False
+    points[:] = [point for point in points if point.peak < layout.peak or point.cost < layout.cost]
+    insort(points, Point.of(layout), key=lambda point: point.cost)
+    return True
+
+
+def _holds_less(points: list[Point], layout: Layout) -> bool:
+    """It saves less than any plan as cheap, so it may join the frontier once its spikes are gone."""
+    held = layout.held_bytes
+    return all(point.held > held for point in points if point.cost <= layout.cost)
 
 
 def _seeds(tables: Tables) -> list[Layout]:
