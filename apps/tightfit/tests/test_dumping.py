@@ -75,12 +75,22 @@ def test_a_crash_leaves_the_graph_as_it_was_given():
     assert torch.equal(rerun(folder)[0], load_inputs(folder)[0].sin())
 
 
-def test_a_crash_in_inductor_repeats_in_a_new_process(tmp_path):
+@pytest.fixture
+def reproduction():
     spec = {"compile": {"inductor_configs": {"cpu_backend": "no_such_backend"}}}
-    with pytest.raises(Exception, match="crashed.*no_such_backend") as caught:
+    with pytest.raises(Exception, match=r"crashed.*no_such_backend") as caught:
         tightfit.compile(lambda x: x.relu() + 1, spec)(torch.ones(3, requires_grad=True))
-    script = re.search(r"run (\S+reproduce\.py)", str(caught.value))[1]
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    return re.search(r"run (\S+reproduce\.py)", str(caught.value))[1]
+
+
+def test_the_reproduction_repeats_a_crash_in_inductor(reproduction):
+    with pytest.raises(Exception, match="KeyError: 'no_such_backend'"):
+        runpy.run_path(reproduction)
+
+
+@pytest.mark.slow
+def test_it_repeats_in_a_new_process_too(reproduction):
+    done = subprocess.run([sys.executable, reproduction], capture_output=True, text=True)
     assert done.returncode
     assert "KeyError: 'no_such_backend'" in done.stderr
 
