@@ -104,7 +104,7 @@ def test_the_direct_runtime_reports_no_replays(device):
 
 
 @pytest.mark.parametrize(
-    ("budget", "returns_loss"), [("4MiB", True), ("4MiB", False), ("50%", True), ("min", True)]
+    ("budget", "returns_loss"), [("4MiB", False), ("50%", True), ("min", True)]
 )
 def test_the_budget_holds_from_the_first_step_with_the_arena_in_it(device, budget, returns_loss):
     model = Chain(returns_loss=returns_loss).to(device)

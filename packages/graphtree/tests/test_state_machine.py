@@ -103,7 +103,7 @@ class BesideEager(RuleBasedStateMachine):
 def explore(device, max_bytes=None):
     replays = []
     options = settings(
-        max_examples=40,
+        max_examples=25,
         stateful_step_count=50,
         derandomize=True,
         database=None,

@@ -18,6 +18,8 @@ REFUSED = {
     "resize_.* replaces a tensor's memory": lambda x: [x.clone().resize_(64)[:32]],
     "changes the shape of an input": lambda x: [x.t_() + 1],
     "resizes its out= argument": lambda x: [torch.sin(x, out=x.new_empty(0))],
+    "tensor_split makes the host wait": lambda x: x.tensor_split(x[0, :1].long().abs().cpu()),
+    "sets the state of a random": lambda x: [(torch.manual_seed(9), torch.rand_like(x))[1]],
     "conjugate": lambda x: [torch.complex(x, x).conj().imag * 2],
 }
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tightfit_graphtree import _torch
 from tightfit_graphtree._view import View, as_bytes, offset
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__dlpack__"}
@@ -55,6 +56,24 @@ def _checksum(storage: torch.UntypedStorage, start: int, stop: int) -> int:
     return zlib.crc32((ctypes.c_char * (stop - start)).from_address(address))
 
 
+class Seeds:
+    """Notices the default generators being seeded or restored, which a replay would not repeat."""
+
+    def __init__(self) -> None:
+        self.changed = False
+        self.note()
+
+    def note(self) -> None:
+        self._states = self._read()
+
+    def check(self) -> None:
+        self.changed |= not all(map(torch.equal, self._states, self._read()))
+
+    def _read(self) -> list[torch.Tensor]:
+        on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+        return [torch.get_rng_state(), *on_gpu]
+
+
 class DirectAccess(TorchFunctionMode):
     """Sees the tensor methods that reach memory with no operator."""
 
@@ -65,7 +84,9 @@ class DirectAccess(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _HOST_READS:
+        # `tensor_split` reads a tensor of indices in C++, before any operator is dispatched.
+        splits = name == "tensor_split" and len(_torch.tensors_in((args, kwargs))) > 1
+        if splits or name in _HOST_READS:
             self.host_read = f"Tensor.{name} makes the host wait for a tensor's value"
         self.took_address |= name == "data_ptr"
         return func(*args, **(kwargs or {}))

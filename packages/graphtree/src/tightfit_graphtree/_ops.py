@@ -40,6 +40,10 @@ def is_uninitialised(op: Op) -> bool:
     return op.namespace == "aten" and name(op) in _UNINITIALISED
 
 
+def may_draw(op: Op) -> bool:
+    return op.namespace != "aten" or torch.Tag.nondeterministic_seeded in _tags(op)
+
+
 def changes_metadata(op: Op) -> bool:
     return torch.Tag.inplace_view in _tags(op)
 

@@ -14,7 +14,7 @@ from tightfit_graphtree._arena import POISON
 from tightfit_graphtree._arguments import SCALARS, Arguments
 from tightfit_graphtree._borrow import Borrower
 from tightfit_graphtree._graph import Graph
-from tightfit_graphtree._hidden import Checksums, DirectAccess
+from tightfit_graphtree._hidden import Checksums, DirectAccess, Seeds
 from tightfit_graphtree._torch import Op
 from tightfit_graphtree._trace import (
     Alias,
@@ -57,6 +57,7 @@ class WarmUp(_torch.Interceptor):
         self._transient = self._incoming = 0
         self._objection: str | None = None
         self._checksums = Checksums() if graph.opaque is None else None
+        self._seeds = Seeds() if graph.opaque is None else None
 
     def run(
         self, arguments: Arguments, owner: Hashable, in_arena: Callable[[torch.Tensor], bool]
@@ -66,6 +67,8 @@ class WarmUp(_torch.Interceptor):
         with nullcontext() if self._graph.is_placed else access, self.active():
             outputs = self._graph.visible(arguments.take())
         self._object(access.host_read)
+        if self._seeds and self._seeds.changed:
+            self._object("it sets the state of a random number generator")
         leaves, structure = _torch.flatten(outputs)
         tensors = self._admit(_torch.tensors_in(leaves))
         self._check_outputs(leaves, tensors)
@@ -118,7 +121,12 @@ class WarmUp(_torch.Interceptor):
         shapes = tuple(tensor.shape for tensor in given)
         if self._checksums:
             self._checksums.check(given)
+        seeds = self._seeds if _ops.may_draw(op) else None
+        if seeds:
+            seeds.check()
         result = (self._borrower.run if self._borrower else _ops.run)(op, args, kwargs)
+        if seeds:
+            seeds.note()
         if shapes != tuple(tensor.shape for tensor in given):
             self._object(f"{op} resizes its out= argument")
         for tensor in written:
