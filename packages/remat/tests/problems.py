@@ -6,7 +6,7 @@ from tightfit_graph import Op, Problem, Schedule, Storage
 
 
 class Sketch:
-    """Each op makes one storage of its own name. Add the forward, then `turn`, then the backward."""
+    """Each op makes one storage of its own name. Add the forward, `turn`, then the backward."""
 
     def __init__(self):
         self.storages, self.ops, self.side = [], [], "forward"

@@ -48,7 +48,7 @@ def test_a_ratio_uses_the_room_that_it_is_given():
 
 
 def network(*layers, reader_flops=0):
-    """Backward reads the last layer. Each layer is a name, what it reads, its size and its FLOPs."""
+    """Backward reads the last layer. A layer is a name, what it reads, its size and its FLOPs."""
     sketch = Sketch()
     sketch.given("x")
     for name, reads, size, flops in layers:

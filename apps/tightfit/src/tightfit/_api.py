@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend import Backend
+from tightfit._max_sizes import declare
 from tightfit._report import Report
 from tightfit._spec import SpecError, SpecSource, load_spec
 from tightfit_remat import BudgetError, ScheduleError
@@ -21,7 +23,13 @@ _ATTRIBUTE = "tightfit_backend"
 
 def backend(spec: SpecSource = None, *, budget: object = None) -> Backend:
     """A backend for `torch.compile`. All the graphs that it compiles share its one budget."""
-    return Backend(load_spec(spec, budget=budget))
+    loaded = load_spec(spec, budget=budget)
+    if loaded.remat.max_sizes:
+        raise SpecError(
+            "remat.max_sizes names arguments, which a bare backend never sees. Use "
+            "tightfit.compile or tightfit.apply, or declare a range with mark_dynamic."
+        )
+    return Backend(loaded)
 
 
 def compile(model: Any, spec: SpecSource = None, *, budget: object = None, **options: Any) -> Any:
@@ -30,11 +38,11 @@ def compile(model: Any, spec: SpecSource = None, *, budget: object = None, **opt
     A step is one call of the result and its backward. A call raises `BudgetError`, before it runs,
     if the step cannot fit.
     """
-    owner = backend(spec, budget=budget)
+    owner = Backend(load_spec(spec, budget=budget))
     compiled = _torch_compile(model, owner, options)
     if not isinstance(compiled, torch.nn.Module):
-        return _as_step(compiled, owner)
-    compiled.forward = _as_step(compiled.forward, owner)
+        return _as_step(compiled, owner, model)
+    compiled.forward = _as_step(compiled.forward, owner, model.forward)
     return compiled
 
 
@@ -47,9 +55,9 @@ def apply(
             f"apply changes a torch.nn.Module in place, but got a {type(model).__name__}. "
             "Use tightfit.compile for a function."
         )
-    owner = backend(spec, budget=budget)
+    owner = Backend(load_spec(spec, budget=budget))
     _torch.compile_in_place(
-        model, lambda call: _as_step(_torch_compile(call, owner, options), owner)
+        model, lambda call: _as_step(_torch_compile(call, owner, options), owner, model.forward)
     )
 
 
@@ -116,13 +124,18 @@ def _torch_compile(model: Any, owner: Backend, options: Mapping[str, Any]) -> An
     return torch.compile(model, backend=owner, **options)
 
 
-def _as_step(compiled: Callable[..., Any], owner: Backend) -> Callable[..., Any]:
+def _as_step(
+    compiled: Callable[..., Any], owner: Backend, original: Callable[..., Any]
+) -> Callable[..., Any]:
     stay_compiled = _torch.never_eager(_COMPILATIONS) if owner.spec.remat.budget else None
 
     @functools.wraps(compiled, updated=())
     def step(*args: Any, **kwargs: Any) -> Any:
         if owner.caller is not None or _torch.in_backward():
             return compiled(*args, **kwargs)
+        max_sizes = owner.spec.remat.max_sizes
+        if max_sizes and torch.is_grad_enabled() and not owner.ledger.latest.calls:
+            owner.largest = declare(max_sizes, original, args, kwargs)
         owner.caller = sys._getframe()
         owner.ledger.begin((args, kwargs))
         undo = stay_compiled() if stay_compiled and torch.is_grad_enabled() else None
@@ -131,6 +144,12 @@ def _as_step(compiled: Callable[..., Any], owner: Backend) -> Callable[..., Any]
             owner.ledger.end(result)
             if torch.is_grad_enabled():
                 owner.check_patterns()
+            if owner.largest and not owner.has_tried_largest:
+                warnings.warn(
+                    "remat.max_sizes was not checked, because the model fixes those sizes while it "
+                    "is traced. Each larger batch is still planned or refused when it comes.",
+                    stacklevel=2,
+                )
         except _torch.BackendCompilerFailed as failure:
             if isinstance(failure.inner_exception, BudgetError | ScheduleError | SpecError):
                 raise failure.inner_exception.with_traceback(None) from None
@@ -142,7 +161,7 @@ def _as_step(compiled: Callable[..., Any], owner: Backend) -> Callable[..., Any]
                 f"torch._dynamo.config.recompile_limit above {_COMPILATIONS}."
             ) from failure
         finally:
-            owner.caller = None
+            owner.caller = owner.largest = None
             if undo:
                 undo()
         return result

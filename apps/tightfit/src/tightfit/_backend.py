@@ -34,7 +34,9 @@ class Backend:
         self._compiler = Watched(spec)
         self.check_patterns = self._compiler.check_patterns
         self._runtime = runtime = Runtime(spec)
-        self._planner = Planner(spec, self._compiler, runtime=runtime)
+        self.largest: dict[int, int] | None = None
+        """In the first step: for a side of the batch, the most that the spec lets it grow to."""
+        self.has_tried_largest = False
         self.ledger = Ledger(
             spec.remat.budget, spec.remat.reserve, runtime.allowance, runtime.gross
         )
@@ -59,18 +61,21 @@ class Backend:
         ) -> tuple[GraphModule, GraphModule]:
             is_nested = not joint_inputs  # The body of an `invoke_subgraph`: one op of the step.
             note_rereadable(joint, parameters=() if is_nested else parameters)
-            planned = self._planner.partition(
-                self._compiler.prepare(joint),
-                num_fwd_outputs,
-                static_lifetime_input_indices or (),
-                None
-                if is_nested or self.spec.remat.budget is None
-                else lambda key, device: self.ledger.aim(key, device, is_whole),
+            static = frozenset(static_lifetime_input_indices or ())
+            joint = self._compiler.prepare(joint)
+            planner = Planner(
+                self.spec, self._compiler, self._runtime, joint, num_fwd_outputs, static
+            )
+            if self.largest and not is_nested:
+                whole = partial(self.ledger.aim, is_whole=True)
+                self.has_tried_largest |= planner.try_largest(self.largest, whole)
+            has_budget = self.spec.remat.budget is not None and not is_nested
+            planned = planner.partition(
+                partial(self.ledger.aim, is_whole=is_whole) if has_budget else None
             )
             if not is_nested:
                 report = GraphReport.of(planned)
                 entry = Entry(planned.key, planned.plan, report, gradients, is_whole)
-                static = frozenset(static_lifetime_input_indices or ())
                 may_skip = bool(_torch.optional_tangents(planned.backward))
                 found.append((entry, static, may_skip))
             return planned.forward, planned.backward

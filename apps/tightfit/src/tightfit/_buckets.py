@@ -25,6 +25,7 @@ class Bucket:
         self.unbounded = tuple(s.name for s in symbols if s.hint is None and s.most is None)
         self._traced = {s.name: _ASSUMED for s in problem.symbols} | problem.sizes()
         self._tops: dict[str, int] = {}
+        self._hints = {s.name: s.hint for s in symbols if s.hint is not None}
         self._env = _torch.shape_env(joint)
         if not budgeted or not symbols:
             return
@@ -45,6 +46,11 @@ class Bucket:
         """The sizes to plan at: the bucket's top or, if that does not fit, just what was traced."""
         top = self._traced | self._tops
         return [top] if top == self._traced else [top, self._traced]
+
+    def grown(self, largest: Mapping[int, int]) -> dict[str, int] | None:
+        """The sizes at which each side has grown as `largest` says. None if no side does."""
+        grown = {name: largest[hint] for name, hint in self._hints.items() if hint in largest}
+        return self._traced | grown if grown else None
 
     def guard(self, sizes: Mapping[str, int], recomputes: bool) -> None:
         """A plan that pays for memory is not used on batches of under half its size."""

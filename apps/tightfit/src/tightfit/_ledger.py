@@ -62,7 +62,7 @@ class Ledger:
         allowance: Callable[[int], int],
         gross: Callable[[int], int] = int,
     ) -> None:
-        """`allowance` takes the runtime's own memory off a budget, and `gross` adds it to a peak."""
+        """`allowance` takes the runtime's own memory off a budget; `gross` adds it to a peak."""
         self._gross = gross
         self._budget, self._reserve, self._allowance = budget, reserve, allowance
         self.bytes = int(budget.value) if budget and budget.kind == "bytes" else None
@@ -124,8 +124,8 @@ class Ledger:
             self.latest = self._known[calls] = self._settle(calls, stretches)
             if self._budget and self.latest.uncompiled > _WORTH_A_WARNING * self.latest.peak:
                 warnings.warn(
-                    f"Code that Dynamo did not compile holds {self.latest.uncompiled} bytes of this "
-                    "step, which no plan can lower. Run with TORCH_LOGS=graph_breaks to find it.",
+                    f"Code that Dynamo did not compile holds {self.latest.uncompiled} bytes of "
+                    "this step, which no plan can lower. Run with TORCH_LOGS=graph_breaks to find it.",
                     stacklevel=1,
                 )
 

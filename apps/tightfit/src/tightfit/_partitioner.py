@@ -1,7 +1,8 @@
 """`tightfit.partitioner`: our planning inside somebody else's pipeline."""
 
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -9,7 +10,8 @@ from torch.fx import GraphModule
 from tightfit import _torch
 from tightfit._ledger import Ledger
 from tightfit._plan_cache import spec_key
-from tightfit._planner import Aim, Planner
+from tightfit._planner import Planner
+from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec, SpecSource, load_spec
 from tightfit_regional import compiler as build_compiler
 
@@ -17,7 +19,7 @@ from tightfit_regional import compiler as build_compiler
 class Partitioner(_torch.CustomPartitionerFn):
     def __init__(self, spec: PipelineSpec) -> None:
         self._spec = spec
-        # Nothing is known of a custom stage's code or of tomorrow's free memory, so those never hit.
+        # Nothing is known of a custom stage's code or of tomorrow's free memory: those never hit.
         is_auto = spec.remat.budget is not None and spec.remat.budget.kind == "auto"
         self._key = (None if is_auto else spec_key(spec)) or uuid.uuid4().hex
 
@@ -36,15 +38,11 @@ class Partitioner(_torch.CustomPartitionerFn):
         stage = build_compiler("inductor", stock=True) if is_inductor else build_compiler("eager")
         ledger = Ledger(remat.budget, remat.reserve, lambda budget: budget)
 
-        def aim(key: Hashable, device: str) -> Aim:
-            return ledger.aim(key, device, is_whole=True)
-
-        planned = Planner(spec, stage, cached=False).partition(
-            gm,
-            num_fwd_outputs,
-            static_lifetime_input_indices or (),
-            aim if remat.budget and joint_inputs else None,
-        )
+        static = static_lifetime_input_indices or ()
+        direct = Runtime(load_spec())
+        planner = Planner(spec, stage, direct, gm, num_fwd_outputs, static, cached=False)
+        has_budget = remat.budget is not None and joint_inputs
+        planned = planner.partition(partial(ledger.aim, is_whole=True) if has_budget else None)
         return planned.forward, planned.backward
 
     def uuid(self) -> str:

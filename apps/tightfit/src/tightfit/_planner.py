@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from torch.fx import GraphModule
 
@@ -17,6 +17,8 @@ from tightfit._stages import build_policy
 from tightfit_graph import Probe, Problem, Schedule, emit, extract
 from tightfit_regional import Compiler
 
+Sizes = Mapping[str, int]
+
 
 @dataclass(frozen=True)
 class Aim:
@@ -27,101 +29,116 @@ class Aim:
     most_held: int | None = None
 
 
+Aiming = Callable[[Hashable, str], Aim]
+"""From a graph's key and its device to its aim."""
+
+
 @dataclass(frozen=True)
 class Planned:
     forward: GraphModule
     backward: GraphModule
     key: Hashable
     plan: remat.Plan
-    sizes: Mapping[str, int]
+    sizes: Sizes
     unbounded: tuple[str, ...]
     seconds: float
 
 
 class Planner:
+    """Plans one joint graph, which it simplifies in place."""
+
     def __init__(
         self,
         spec: PipelineSpec,
         compiler: Compiler,
-        cached: bool = True,
-        runtime: Runtime | None = None,
-    ) -> None:
-        self._cached, self._runtime = cached, runtime
-        self._spec, self._compiler, self._policy = spec, compiler, build_policy(spec)
-
-    def partition(
-        self,
+        runtime: Runtime,
         joint: GraphModule,
         num_fwd_outputs: int,
         static_inputs: Collection[int],
-        aim: Callable[[Hashable, str], Aim] | None,
-    ) -> Planned:
-        """`aim` gets the graph's key and device, and is None if there is no budget."""
-        start = time.perf_counter()
-        split: dict[str, Any] = {"num_fwd_outputs": num_fwd_outputs, "static_inputs": static_inputs}
-        symbolic = extract(joint, **split, fusion=self._compiler.fusion)
-        graph_safe = symbolic.device == "cuda" and self._spec.runtime.kind == "graph_tree"
-        bucket = Bucket(joint, symbolic, budgeted=aim is not None)
-        limit = auto_budget(symbolic.device, reserve=0) // 2
-        cache = PlanCache(joint, self._spec if self._cached else None)
+        cached: bool = True,
+    ) -> None:
+        self._start = time.perf_counter()
+        self._spec, self._compiler, self._runtime = spec, compiler, runtime
+        self._joint, self._outputs, self._static = joint, num_fwd_outputs, static_inputs
+        self._problem = extract(
+            joint,
+            num_fwd_outputs=num_fwd_outputs,
+            static_inputs=static_inputs,
+            fusion=compiler.fusion,
+        )
+        self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
+        self._cache = PlanCache(joint, spec if cached else None)
 
-        def key(sizes: Mapping[str, int]) -> Hashable:
-            return hash((symbolic.storages, symbolic.ops, *sizes.items()))
-
-        def graphs(schedule: Schedule) -> tuple[GraphModule, GraphModule]:
-            return emit(joint, symbolic, schedule, **split, graph_safe_rng=graph_safe)
-
-        def plan_at(sizes: Mapping[str, int]) -> remat.Plan:
-            with Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile") as probe:
-
-                def timeline(schedule: Schedule) -> list[int] | None:
-                    held = self._compiler.timeline(
-                        *graphs(schedule),
-                        num_fwd_outputs=num_fwd_outputs,
-                        sizes=sizes,
-                        workspace=probe.workspace,
-                    )
-                    return None if held is None else [size for _, size in held]
-
-                problem = probe.refine(joint, symbolic)
-                if graph_safe:
-                    problem = _drawing_at_most_twice(problem)
-
-                def plan_for(aimed: Aim) -> remat.Plan:
-                    wanted = vars(aimed)
-                    return cache.get(
-                        problem,
-                        wanted,
-                        lambda: remat.plan(
-                            problem, policy=self._policy, timeline=timeline, **wanted
-                        ),
-                    )
-
-                if runtime := self._runtime:
-                    runtime.meet(joint, problem.at(sizes), static_inputs)
-                aimed = aim(key(sizes), problem.device) if aim else Aim()
-                if runtime and runtime.holds_memory and aimed.fraction is not None:
-                    unbudgeted = runtime.gross(plan_for(Aim()).peak)
-                    aimed = Aim(runtime.allowance(int(aimed.fraction * unbudgeted)))
-                return plan_for(aimed)
-
+    def partition(self, aiming: Aiming | None) -> Planned:
+        """`aiming` is None if there is no budget."""
+        bucket = Bucket(self._joint, self._problem, budgeted=aiming is not None)
         *larger, traced = bucket.candidates()
         for sizes in larger:
             try:
-                plan = plan_at(sizes)
+                plan = self._plan(sizes, aiming)
                 break
             except remat.BudgetError:
                 continue
         else:
-            sizes = traced
-            try:
-                plan = plan_at(sizes)
-            except remat.BudgetError as error:
-                raise (self._runtime.restated(error) if self._runtime else error) from None
+            sizes, plan = traced, self._plan(traced, aiming)
         bucket.guard(sizes, recomputes=plan.cost > plan.options[0].cost)
-        forward, backward = graphs(plan.schedule)
-        seconds = time.perf_counter() - start
-        return Planned(forward, backward, key(sizes), plan, sizes, bucket.unbounded, seconds)
+        forward, backward = self._graphs(plan.schedule)
+        seconds = time.perf_counter() - self._start
+        return Planned(forward, backward, self._key(sizes), plan, sizes, bucket.unbounded, seconds)
+
+    def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:
+        """Raises if the graph cannot fit once its sides have grown. False if it has none such."""
+        grown = Bucket(self._joint, self._problem, budgeted=False).grown(largest)
+        try:
+            return grown is not None and bool(self._plan(grown, aiming))
+        except remat.BudgetError as error:
+            message = f"A batch as large as remat.max_sizes allows would not fit. {error}"
+            raise remat.BudgetError(message, error.floor) from None
+
+    def _key(self, sizes: Sizes) -> Hashable:
+        return hash((self._problem.storages, self._problem.ops, *sizes.items()))
+
+    def _graphs(self, schedule: Schedule) -> tuple[GraphModule, GraphModule]:
+        return emit(
+            self._joint,
+            self._problem,
+            schedule,
+            num_fwd_outputs=self._outputs,
+            static_inputs=self._static,
+            graph_safe_rng=self._graph_safe,
+        )
+
+    def _plan(self, sizes: Sizes, aiming: Aiming | None) -> remat.Plan:
+        device, runtime = self._problem.device, self._runtime
+        limit = auto_budget(device, reserve=0) // 2
+        with Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile") as probe:
+            problem = probe.refine(self._joint, self._problem)
+            if self._graph_safe:
+                problem = _drawing_at_most_twice(problem)
+            runtime.meet(self._joint, problem, self._static)
+            aim = aiming(self._key(sizes), device) if aiming else Aim()
+            if runtime.holds_memory and aim.fraction is not None:
+                unbudgeted = runtime.gross(self._solve(problem, Aim(), sizes, probe).peak)
+                aim = Aim(runtime.allowance(int(aim.fraction * unbudgeted)))
+            try:
+                return self._solve(problem, aim, sizes, probe)
+            except remat.BudgetError as error:
+                raise runtime.restated(error) from None
+
+    def _solve(self, problem: Problem, aim: Aim, sizes: Sizes, probe: Probe) -> remat.Plan:
+        def timeline(schedule: Schedule) -> list[int] | None:
+            held = self._compiler.timeline(
+                *self._graphs(schedule),
+                num_fwd_outputs=self._outputs,
+                sizes=sizes,
+                workspace=probe.workspace,
+            )
+            return None if held is None else [size for _, size in held]
+
+        policy, wanted = build_policy(self._spec), vars(aim)
+        return self._cache.get(
+            problem, wanted, lambda: remat.plan(problem, policy=policy, timeline=timeline, **wanted)
+        )
 
 
 def _drawing_at_most_twice(problem: Problem) -> Problem:

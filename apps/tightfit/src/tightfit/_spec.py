@@ -18,7 +18,7 @@ __all__ = ["PipelineSpec", "SpecError", "SpecSource", "load_spec"]
 
 # Which built-in stages read which keys. Any other stage may read them all.
 POLICY_KEYS = {
-    "peak": ("budget", "reserve", "max_recompute", "effort", "cost"),
+    "peak": ("budget", "reserve", "max_sizes", "max_recompute", "effort", "cost"),
     "min_cut": (
         "cost",
         "saved_ratio",
@@ -38,6 +38,8 @@ COMPILER_KEYS = {
     "checked": (),
     "print": (),
     "torchscript": (),
+    "print": (),
+    "draw": (),
 }
 
 
@@ -69,6 +71,9 @@ class RematSpec(_Stage):
     (`50%`), `min` or `auto`. Left out, the plan is the fastest one."""
     reserve: values.Size = 0
     """With `budget: auto`, memory to leave free, such as optimizer state not yet allocated."""
+    max_sizes: dict[str, tuple[Annotated[int, Field(ge=1)] | None, ...]] = Field(default={})
+    """The largest shape of a tensor argument, such as `input_ids: [8, 512]`; `null` leaves a side
+    as it is. The first step then fails if a batch of that shape could not fit."""
     max_recompute: Annotated[values.Number, Field(ge=1), values.NOT_A_FLAG] = 2.0
     """The most FLOPs allowed, as a multiple of a plain step's."""
     effort: Annotated[values.Number, Field(gt=0), values.NOT_A_FLAG] = 1.0
@@ -94,6 +99,8 @@ class RematSpec(_Stage):
         unused = _unread_by(self.policy, "policy", POLICY_KEYS)
         if self.budget != Budget("auto"):
             unused.setdefault("reserve", "applies only to 'budget: auto'. Remove it, or use auto.")
+        if self.budget is None or self.budget.kind not in ("bytes", "auto"):
+            unused.setdefault("max_sizes", "applies only to a budget in bytes or auto. Remove it.")
         return unused
 
 

@@ -76,6 +76,10 @@ def is_last_compilation() -> bool:
     return bool(current and (current.frame_compile_id or 0) + 1 >= dynamo_config.recompile_limit)
 
 
+def may_vary(tensor: torch.Tensor, axis: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
 def untraced(function: Callable[..., Any]) -> Any:
     return torch._dynamo.disable(function)
 
@@ -173,7 +177,7 @@ def compiled_node(outputs: Iterable[Any], first_id: int) -> Any:
 
 
 def optional_tangents(graph: GraphModule) -> list[int]:
-    """Where a backward takes its incoming gradients, if it has several and all are plain tensors."""
+    """Where a backward takes its incoming gradients, if they are several plain tensors."""
     described = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
     plain = [i for i, what in enumerate(described) if isinstance(what, TangentAOTInput)]
     has_subclass = any(isinstance(what, SubclassGetAttrAOTInput) for what in described)

@@ -102,7 +102,7 @@ class Problem:
         )
 
     def sizes(self) -> dict[str, int]:
-        """Each symbol's traced value, or for a data-dependent one its upper bound, if it has one."""
+        """Each symbol's traced value, or a data-dependent one's upper bound, if it has one."""
         known = {s.name: s.most if s.hint is None else s.hint for s in self.symbols}
         return {name: value for name, value in known.items() if value is not None}
 

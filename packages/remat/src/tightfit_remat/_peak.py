@@ -108,7 +108,7 @@ def _offer(points: list[Point], layout: Layout) -> bool:
 
 
 def _holds_less(points: list[Point], layout: Layout) -> bool:
-    """It saves less than any plan as cheap, so it may join the frontier once its spikes are gone."""
+    """It saves less than any plan as cheap, so it may join the frontier with its spikes gone."""
     held = layout.held_bytes
     return all(point.held > held for point in points if point.cost <= layout.cost)
 

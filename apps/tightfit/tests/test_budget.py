@@ -1,0 +1,158 @@
+"""A step of one graph holds its budget, as measured."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from stack import EAGER, Stack, compiled, gradients, plain, rows, training
+from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+import tightfit
+from tightfit_measure import peak, read
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compiler):
+    model, batch = Stack(), rows()
+    before, flops = plain(model, batch), []
+    for share in (0.6, 0.4):
+        budget = int(share * before.peak)
+        loss = tightfit.compile(model, {"compile": {"compiler": compiler}}, budget=budget)
+        first = peak(training(model, loss, batch))
+        report = tightfit.report(loss)
+        assert 0.99 * report.predicted_peak <= first <= report.predicted_peak <= budget
+        flops.append(read(training(model, loss, batch)).flops)
+        assert flops[-1] == report.graphs[0].flops
+        torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
+    assert before.flops < flops[0] < flops[1]
+
+
+def test_convolution_workspace_and_dropout_replay_fit_the_floor():
+    layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.Dropout(0.2), nn.ReLU()) for _ in range(6)]
+    model, batch = (
+        nn.Sequential(*(part for layer in layers for part in layer)),
+        torch.randn(8, 8, 32, 32),
+    )
+    loss = compiled(lambda x: model(x).mean(), "min")
+    assert peak(training(model, loss, batch)) <= tightfit.report(loss).budget
+    assert tightfit.report(loss).graphs[0].saved_bytes < 3 * batch.nbytes
+
+
+def test_a_budget_below_the_floor_fails_before_the_step_and_the_floor_then_works():
+    model, batch = nn.Sequential(nn.BatchNorm1d(16), Stack()), rows()
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    with pytest.raises(tightfit.BudgetError, match=r"Live at that peak.*stack.py") as caught:
+        compiled(model, "10KiB")(batch)
+    torch.testing.assert_close(model.state_dict(), state)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    loss = compiled(model, caught.value.floor)
+    assert peak(training(model, loss, batch)) <= caught.value.floor
+
+
+def test_a_percentage_is_of_the_peak_with_no_budget():
+    model, batch = Stack(), rows()
+    whole, half = compiled(model, None), compiled(model, "50%")
+    unbudgeted = peak(training(model, whole, batch))
+    assert peak(training(model, half, batch)) <= tightfit.report(half).budget
+    assert tightfit.report(half).budget == pytest.approx(unbudgeted / 2, rel=1e-3)
+    assert json.loads(tightfit.report(whole).to_json())["budget"] is None
+
+
+def test_auto_is_what_is_free_less_the_reserve(monkeypatch):
+    monkeypatch.setattr("tightfit._free_memory.cgroup_room", lambda root: [10_000_000])
+    loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "8MB"}})
+    loss(rows())
+    assert tightfit.report(loss).predicted_peak <= tightfit.report(loss).budget == 1_000_000
+
+
+def test_a_graph_with_no_gradient_is_simply_compiled():
+    model, batch = Stack(), rows()
+    loss = compiled(model, "2KiB")
+    with torch.no_grad():
+        torch.testing.assert_close(loss(batch), model(batch))
+    assert tightfit.report(loss).graphs == ()
+
+
+@pytest.mark.parametrize("policy", ["save_all", "min_cut", "peak"])
+def test_a_checkpointed_region_is_recomputed_under_every_policy(policy):
+    model, batch = Stack(2), rows()
+
+    def function(x):
+        return checkpoint(model.stages[0], x, use_reentrant=False).mean()
+
+    loss = tightfit.compile(function, EAGER | {"remat": {"policy": policy}})
+    step = training(model, loss, batch)
+    step()
+    assert (
+        read(step).flops == read(training(model, function, batch)).flops > plain(model, batch).flops
+    )
+
+
+def test_profiled_costs_make_a_plan_that_fits():
+    model, batch = Stack(), rows()
+    loss = tightfit.compile(model, EAGER | {"remat": {"cost": "profile"}}, budget="1MiB")
+    assert peak(training(model, loss, batch)) <= 2**20
+
+
+def test_flex_attention_can_be_recomputed(monkeypatch):
+    # Its unfused backward runs on any device, though torch offers it only on a GPU.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    x = torch.randn(1, 2, 16, 16, requires_grad=True)
+
+    def function(attend, x):
+        return attend(x.sin(), x, x.cos()).square().sum()
+
+    spec = EAGER | {"remat": {"policy": "min_cut", "saved_ratio": 0}}
+    loss = tightfit.compile(function, spec, fullgraph=True)
+    expected = function(nn.functional.scaled_dot_product_attention, x)
+    got = torch.autograd.grad(loss(flex_attention, x), x)
+    torch.testing.assert_close(got, torch.autograd.grad(expected, x))
+    assert tightfit.report(loss).graphs[0].recomputed_flops > 0
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: tightfit.compile(Stack(), budget=0.5), tightfit.SpecError, "50%"),
+        (lambda: tightfit.compile(Stack(), mode="max-autotune"), TypeError, "no mode="),
+        (lambda: tightfit.compile("model"), TypeError, "module or a function"),
+        (lambda: tightfit.apply(torch.sin), TypeError, "tightfit.compile"),
+        (lambda: tightfit.report(Stack()), TypeError, "not compiled by tightfit"),
+        (
+            lambda: torch.compile(Stack(), backend="tightfit", options={"budgt": "1GB"})(rows()),
+            RuntimeError,
+            "does not take 'budgt'",
+        ),
+    ],
+)
+def test_misuse_gets_a_remedy(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+PROCESS = """
+import sys, torch, tightfit
+from stack import Stack, rows, training
+from tightfit_measure import peak
+model, budget = Stack(), int(sys.argv[1])
+stock = {"custom_partitioner_fn": tightfit.partitioner(budget=budget)}
+for loss in tightfit.compile(model, budget=budget), torch.compile(model, options=stock):
+    print(peak(training(model, loss, rows())))
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_with_a_warm_cache_gets_the_plan_for_its_own_budget():
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    for low, high in (1_200_000, 2_000_000), (0, 1_000_000), (1_200_000, 2_000_000):
+        command = [sys.executable, "-c", PROCESS, str(high)]
+        peaks = subprocess.check_output(command, env=environment, text=True).split()
+        assert [low < int(each) <= high for each in peaks] == [True, True]

@@ -1,0 +1,152 @@
+"""One budget over graph breaks, repeated blocks and changing shapes."""
+
+import inspect
+
+import pytest
+import torch
+from stack import EAGER, Stack, compiled, gradients, plain, rows, training
+from torch._dynamo.utils import counters
+
+import tightfit
+from tightfit._free_memory import cgroup_room
+from tightfit_measure import peak, read
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+def settled(model, loss, batch, budget):
+    """Holds the budget in the step that observes and in the one that compiles again."""
+    step = training(model, loss, batch)
+    assert peak(lambda: (step(), step())) <= budget
+    counters.clear()
+    reading = read(step)
+    assert reading.peak <= budget
+    assert not counters["stats"]["unique_graphs"]
+    return reading
+
+
+@pytest.mark.parametrize("share", [0.6, 0.4])
+def test_graph_breaks_share_the_budget_and_cost_little_more(share):
+    whole, broken, batch = Stack(15), Stack(15, breaks=(5, 10)), rows()
+    before = plain(whole, batch)
+    budget = int(share * before.peak)
+    alone = settled(whole, compiled(whole, budget), batch, budget)
+    loss = compiled(broken, budget)
+    shared = settled(broken, loss, batch, budget)
+    assert shared.peak <= tightfit.report(loss).predicted_peak <= budget
+    assert shared.flops - before.flops <= 1.1 * (alone.flops - before.flops)
+    torch.testing.assert_close(gradients(broken, loss, batch), gradients(broken, broken, batch))
+
+
+def test_a_step_of_one_graph_is_compiled_once():
+    model = Stack(3)
+    counters.clear()
+    settled_step = training(model, compiled(model, "60%"), rows())
+    for _ in range(3):
+        settled_step()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_blocks_compiled_one_by_one_share_their_backends_budget():
+    model, batch = Stack(8), rows()
+    before = plain(model, batch)
+    backend = tightfit.backend(EAGER, budget=int(0.6 * before.peak))
+    for block in model.stages[0]:
+        block.compile(backend=backend)
+    reading = settled(model, model, batch, int(0.6 * before.peak))
+    assert reading.flops == before.flops + 8 * tightfit.report(backend).graphs[0].recomputed_flops
+
+
+def test_by_name_it_starts_on_the_floor_and_then_uses_the_budget():
+    model, batch = Stack(), rows()
+    budget = int(0.7 * plain(model, batch).peak)
+    loss = torch.compile(model, backend="tightfit", options={"spec": EAGER, "budget": budget})
+    assert settled(model, loss, batch, budget).peak > 0.85 * budget
+
+
+def test_what_uncompiled_code_holds_is_counted_and_told():
+    model, batch = Stack(9, breaks=(3, 6)), rows()
+    model.stages[1].forward = torch.compiler.disable(model.stages[1].forward)
+    budget = int(0.8 * plain(model, batch).peak)
+    loss = compiled(model, budget)
+    with pytest.warns(UserWarning, match="Code that Dynamo did not compile holds"):
+        settled(model, loss, batch, budget)
+    assert tightfit.report(loss).uncompiled_bytes == 9 * batch.nbytes
+
+
+def test_a_later_graph_that_cannot_fit_is_refused_before_it_runs():
+    model, batch = Stack(9, breaks=(3, 6)), rows()
+    budget = 5 * batch.nbytes
+    with pytest.raises(tightfit.BudgetError, match="of this step needs") as caught:
+        compiled(model, budget)(batch)
+    assert caught.value.floor > budget
+
+
+def test_each_length_fits_and_short_ones_recompute_nothing():
+    model = Stack()
+    budget = plain(model, rows(4096)).peak // 2
+    loss = compiled(model, budget)
+    counters.clear()
+    for count in (512, 768, 1536, 4096, 1024, 3200):
+        batch = rows(count)
+        assert peak(training(model, loss, batch)) <= budget
+        assert (tightfit.report(loss).graphs[0].recomputed_flops > 0) == (count > 2000)
+    assert counters["stats"]["unique_graphs"] == 4
+    with pytest.raises(tightfit.BudgetError):
+        loss(rows(20_000))
+
+
+def test_a_range_declared_with_mark_dynamic_is_planned_at_its_top():
+    model, batch = Stack(2), rows(100)
+    torch._dynamo.mark_dynamic(batch, 0, min=2, max=50_000)
+    with pytest.raises(tightfit.BudgetError):
+        compiled(model, "1MiB")(batch)
+
+
+def test_max_sizes_make_an_impossible_budget_fail_at_the_start():
+    def spec(most):
+        return EAGER | {"remat": {"budget": "1MiB", "max_sizes": {"h": [most, None]}}}
+
+    with pytest.raises(tightfit.BudgetError, match="max_sizes"):
+        tightfit.compile(Stack(2), spec(50_000))(rows(100))
+    loss = tightfit.compile(Stack(2), spec(2500))
+    loss(rows(100))
+    assert tightfit.report(loss).graphs[0].recomputed_flops == 0
+    with pytest.raises(tightfit.SpecError, match=r"'x' is not a tensor argument.*\['h'\]"):
+        tightfit.compile(Stack(2), {"remat": {"budget": "1MiB", "max_sizes": {"x": [9]}}})(rows())
+
+
+def test_the_recompile_limit_is_an_error_and_not_a_return_to_eager(monkeypatch):
+    monkeypatch.setattr("tightfit._api._COMPILATIONS", 1)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        loss = compiled(Stack(1), "1MiB", dynamic=False)
+        loss(rows(10))
+        with pytest.raises(RuntimeError, match="would ignore the budget"):
+            loss(rows(20))
+
+
+def test_apply_changes_the_step_and_nothing_else():
+    model, batch = Stack(), rows()
+    keys, signature, before = (
+        list(model.state_dict()),
+        inspect.signature(model.forward),
+        plain(model, batch),
+    )
+    tightfit.apply(model, EAGER, budget=before.peak // 2)
+    assert peak(training(model, model, batch)) <= tightfit.report(model).budget == before.peak // 2
+    assert (type(model), list(model.state_dict())) == (Stack, keys)
+    assert inspect.signature(model.forward) == signature
+
+
+def test_a_parent_cgroups_limit_counts_and_file_cache_is_free(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/job/step",
+        "sys/fs/cgroup/job/memory.max": "1000",
+        "sys/fs/cgroup/job/memory.current": "700",
+        "sys/fs/cgroup/job/memory.stat": "anon 500\ninactive_file 200",
+        "sys/fs/cgroup/job/step/memory.max": "max",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_room(tmp_path) == [500]
