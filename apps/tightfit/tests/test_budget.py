@@ -68,9 +68,9 @@ def test_a_percentage_is_of_the_peak_with_no_budget():
 
 def test_auto_is_what_is_free_less_the_reserve(monkeypatch):
     monkeypatch.setattr("tightfit._free_memory.cgroup_room", lambda root: [10_000_000])
-    loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "8MB"}})
+    loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "7.8MB"}})
     loss(rows())
-    assert tightfit.report(loss).predicted_peak <= tightfit.report(loss).budget == 1_000_000
+    assert tightfit.report(loss).predicted_peak <= tightfit.report(loss).budget == 1_200_000
 
 
 def test_a_graph_with_no_gradient_is_simply_compiled():
@@ -91,15 +91,14 @@ def test_a_checkpointed_region_is_recomputed_under_every_policy(policy):
     loss = tightfit.compile(function, EAGER | {"remat": {"policy": policy}})
     step = training(model, loss, batch)
     step()
-    assert (
-        read(step).flops == read(training(model, function, batch)).flops > plain(model, batch).flops
-    )
+    product = 2 * 2048 * 16 * 32  # Backward needs three of the region's four.
+    assert read(step).flops == plain(model, batch).flops + 3 * product
 
 
 def test_profiled_costs_make_a_plan_that_fits():
     model, batch = Stack(), rows()
-    loss = tightfit.compile(model, EAGER | {"remat": {"cost": "profile"}}, budget="1MiB")
-    assert peak(training(model, loss, batch)) <= 2**20
+    loss = tightfit.compile(model, EAGER | {"remat": {"cost": "profile"}}, budget="1.2MB")
+    assert peak(training(model, loss, batch)) <= 1_200_000
 
 
 def test_flex_attention_can_be_recomputed(monkeypatch):
@@ -152,7 +151,7 @@ for loss in tightfit.compile(model, budget=budget), torch.compile(model, options
 @pytest.mark.slow
 def test_a_second_process_with_a_warm_cache_gets_the_plan_for_its_own_budget():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    for low, high in (1_200_000, 2_000_000), (0, 1_000_000), (1_200_000, 2_000_000):
+    for low, high in (1_500_000, 2_000_000), (0, 1_300_000), (1_500_000, 2_000_000):
         command = [sys.executable, "-c", PROCESS, str(high)]
         peaks = subprocess.check_output(command, env=environment, text=True).split()
         assert [low < int(each) <= high for each in peaks] == [True, True]

@@ -92,7 +92,7 @@ def test_lightning():
 
     ours, data = Task(Stack()), [rows(count) for count in (2048, 1024, 2000)]
     eager = copy.deepcopy(ours)
-    tightfit.apply(ours.model, EAGER, budget="1MiB")
+    tightfit.apply(ours.model, EAGER, budget="1.2MB")
     for task in ours, eager:
         settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         lightning.Trainer(max_epochs=1, accelerator="cpu", **settings).fit(task, iter(data))

@@ -3,8 +3,9 @@ from itertools import product
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from problems import chain
 
-from tightfit_remat import BudgetError, Call, Option, share
+from tightfit_remat import BudgetError, Call, Option, plan, share
 
 PLANS = [Option(peak=50, held=40, cost=0), Option(35, 20, 2), Option(25, 5, 5)]
 
@@ -52,3 +53,9 @@ def test_a_share_fits_whenever_any_choice_does(order, left, budget):
 def test_a_graph_that_is_never_called_is_refused():
     with pytest.raises(ValueError, match="at least one option and one call"):
         share([PLANS, PLANS], [Call(0)], 100)
+
+
+def test_a_graph_that_shares_its_step_can_hold_nothing_for_one_recomputation():
+    chosen = plan(chain(10), 10**6, most_held=0)
+    assert (chosen.held, chosen.recomputed_flops) == (0, 10 * 1000)
+    assert plan(chain(10), 10**6, most_held=400).recomputed_flops == 6 * 1000

@@ -82,8 +82,10 @@ class Ledger:
             return Aim()
         if self._budget.kind == "auto" and self.bytes is None:
             self.bytes = auto_budget(device, self._reserve)
-        if not is_whole or self._budget.kind == "min":
-            return self._aims.get(key, Aim("min"))
+        if not is_whole:
+            return self._aims.get(key, Aim("min", most_held=0))
+        if self._budget.kind == "min":
+            return Aim("min")
         if self.bytes is None:
             return Aim(fraction=self._budget.value)
         return Aim(self._allowance(self.bytes))
@@ -178,7 +180,7 @@ class Ledger:
         """Earlier graphs go back to their floors, on which the step may fit when it is repeated."""
         step, self._step = self._step, _Step(None)
         self._is_watching = True
-        loose = [e for e in (*step.calls, entry) if e.plan.cost < e.plan.options[-1].cost]
+        loose = [e for e in (*step.calls, entry) if e.plan.cost != e.plan.options[-1].cost]
         for each in loose:
             each.is_stale = True
             self._aims.pop(each.key, None)
@@ -199,7 +201,7 @@ def _running(plan: remat.Plan) -> remat.Option:
 
 def _calibrated(plan: remat.Plan) -> list[remat.Option]:
     """The simulated frontier, shifted by the error that the compiler found in the running plan."""
-    simulated = min(plan.options, key=lambda option: abs(option.cost - plan.cost))
+    simulated = min(plan.options, key=lambda o: (abs(o.cost - plan.cost), abs(o.held - plan.held)))
     return [
         replace(option, peak=option.peak + plan.peak - simulated.peak) for option in plan.options
     ]

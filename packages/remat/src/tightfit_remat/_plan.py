@@ -8,6 +8,7 @@ from tightfit_graph import Problem, Schedule
 from tightfit_remat._bound import lower_bound
 from tightfit_remat._check import check
 from tightfit_remat._errors import below_floor
+from tightfit_remat._holding import holding_at_most, search_holding
 from tightfit_remat._layout import Layout
 from tightfit_remat._peak import Peak, Point, search
 from tightfit_remat._share import Option
@@ -52,21 +53,22 @@ def plan(
 ) -> Plan:
     """The cheapest plan found within `budget` bytes. Raises `BudgetError` if none fits.
 
-    `fraction` gives the budget as a share of the peak with no budget. `most_held` also limits
-    `Plan.held`, as far as the floor allows. With a `timeline`, peaks are the compiler's, and the
-    choice is corrected against it a bounded number of times.
+    `fraction` gives the budget as a share of the peak with no budget. `most_held` is for a graph
+    that shares its step: it limits `Plan.held` as far as the floor allows, and widens the search to
+    plans that hold little. With a `timeline`, peaks are the compiler's, and the choice is corrected
+    against it a bounded number of times.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()
     tables = Tables(problem, getattr(policy, "cost", "roofline"))
     if isinstance(policy, Peak):
-        points = search(tables, policy)
+        points = (search if most_held is None else search_holding)(tables, policy)
     else:
         check(problem, schedule := policy(problem))
         points = [Point.of(Layout(tables, tables.sequence(schedule)))]
     options = tuple(Option(point.peak, point.held, point.cost) for point in points)
     if most_held is not None:
-        points = [*(point for point in points[:-1] if point.held <= most_held), points[-1]]
+        points = holding_at_most(points, most_held)
     chooser = _Chooser(problem, points, timeline)
     if fraction is not None:
         budget = int(fraction * chooser.peak(0))

@@ -49,7 +49,9 @@ def share(options: Sequence[Sequence[Option]], calls: Sequence[Call], budget: in
             f"The calls name the graphs {sorted({call.graph for call in calls})}, but there are "
             f"{len(options)} lists of options. Give each graph at least one option and one call."
         )
-    smallest = [min(range(len(plans)), key=lambda i: plans[i].peak) for plans in options]
+    smallest = [
+        min(range(len(plans)), key=lambda i: plans[i].peak + plans[i].held) for plans in options
+    ]
     allowed = [list(range(len(plans))) for plans in options]
     counts, last = Counter(call.graph for call in calls), calls[-1].graph
     capacity = budget
