@@ -178,6 +178,17 @@ def test_outputs_may_be_nested_empty_or_no_tensors(device, tree):
     assert tree.counters.replays == 3
 
 
+def test_each_output_has_a_version_of_its_own(device, tree):
+    run, x = wrap(boxed(lambda x: [x.sin(), x.cos()]), tree=tree), batch(device)
+    for _ in range(3):
+        sine, cosine = run([x])
+        version = cosine._version
+        sine.add_(1)
+        assert cosine._version == version
+        del sine, cosine
+    assert tree.counters.replays == 1
+
+
 def test_an_output_may_be_the_next_input(device, tree):
     run = wrap(boxed(lambda x: [x.sin() + 1]), tree=tree)
     ours = theirs = batch(device)

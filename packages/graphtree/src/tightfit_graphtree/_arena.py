@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from tightfit_graphtree import _torch
 from tightfit_graphtree._device import Device
 from tightfit_graphtree._packing import Range
 
@@ -65,7 +66,7 @@ class Arena:
     ) -> torch.UntypedStorage:
         index = bisect_right(self.ranges, (start + 1,)) - 1
         first = start - self.ranges[index][0]
-        storage: torch.UntypedStorage = self._storages[index][first : first + nbytes]
+        storage = _torch.storage_slice(self._storages[index], slice(first, first + nbytes))
         leases = self._leases
 
         def end(watch: object) -> None:

@@ -63,6 +63,11 @@ class Recording:
             and each.view.dtype.is_floating_point
             and each.view.span == self._buffers[each.buffer][1]
         }
+        # Making a tensor from one of these takes a quarter of the time of `torch.empty`.
+        self._blanks = {
+            each.view.dtype: torch.empty(0, dtype=each.view.dtype, device=trace.device)
+            for each in fresh
+        }
         aliased = {output.argument for output in captured.outputs if isinstance(output, Alias)}
         self._needed_after = aliased | (trace.written & self._copies.keys()) | trace.versioned
         first: dict[Any, int] = {}
@@ -139,7 +144,9 @@ class Recording:
             if first < len(outputs):
                 outputs.append(outputs[first])
             elif isinstance(output, Fresh):
-                outputs.append(output.view.on(storages[output.buffer]))
+                view = output.view
+                blank, start = self._blanks[view.dtype].data, view.offset // view.dtype.itemsize
+                outputs.append(blank.set_(storages[output.buffer], start, view.shape, view.stride))
             elif isinstance(output, Alias):
                 outputs.append(output.view.beside(values[output.argument]))
             elif isinstance(output, Hollow):

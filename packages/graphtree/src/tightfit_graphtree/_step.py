@@ -14,7 +14,6 @@ from tightfit_graphtree import _torch
 from tightfit_graphtree._graph import Role
 from tightfit_graphtree._layout import Hint
 from tightfit_graphtree._trace import Trace
-from tightfit_graphtree._view import is_plain
 
 _LONGEST = 1024
 
@@ -55,8 +54,8 @@ class Step:
             self._anchor = [
                 weakref.ref(leaf.untyped_storage())
                 for leaf in leaves
-                if isinstance(leaf, torch.Tensor)
-                and is_plain(leaf)
+                if type(leaf) is torch.Tensor
+                and leaf.layout is torch.strided
                 and leaf.data_ptr() not in given
             ]
         self._owners.append(owner)

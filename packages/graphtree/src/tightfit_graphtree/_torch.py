@@ -91,6 +91,12 @@ def storage_at(address: int, nbytes: int, device: torch.device) -> torch.Untyped
     return storage  # type: ignore[no-any-return]
 
 
+storage_slice: Callable[[torch.UntypedStorage, slice], torch.UntypedStorage] = (
+    torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+)
+"""Indexing, in a third of the time: a replay does it for each output."""
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
