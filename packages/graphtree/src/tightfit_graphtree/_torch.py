@@ -92,7 +92,7 @@ def storage_at(address: int, nbytes: int, device: torch.device) -> torch.Untyped
 
 
 storage_slice: Callable[[torch.UntypedStorage, slice], torch.UntypedStorage] = (
-    torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+    torch._C.StorageBase.__getitem__  # type: ignore[misc]
 )
 """Indexing, in a third of the time: a replay does it for each output."""
 
