@@ -2,7 +2,7 @@
 
 import typer
 
-from . import _draw, _frontier, _planning, _regions, _replay, _solvers, _summary
+from . import _draw, _frontier, _overhead, _planning, _regions, _replay, _solvers, _summary
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -15,6 +15,7 @@ def main() -> None:
 app.command("frontier")(_frontier.frontier)
 app.command("show")(_summary.show)
 app.command("draw")(_draw.draw)
+app.command("overhead")(_overhead.overhead)
 app.command("planning")(_planning.planning)
 app.command("regions")(_regions.regions)
 app.command("replay")(_replay.replay)

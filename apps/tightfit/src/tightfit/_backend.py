@@ -124,7 +124,7 @@ class Backend:
 
     def _accounted(
         self, compiled: Callable[..., Any], entry: Entry, static: frozenset[int], may_skip: bool
-    ) -> Any:
+    ) -> Callable[..., Any]:
         ledger = self.ledger
 
         def run(*inputs: Any) -> Any:

@@ -55,6 +55,10 @@ class Watched(Compiler):
     def fusion(self, joint: GraphModule) -> Any:
         return self._inner.fusion(joint)
 
+    @property
+    def has_timeline(self) -> bool:
+        return getattr(self._inner, "has_timeline", True)
+
     def timeline(self, forward: GraphModule, backward: GraphModule, **step: Any) -> Any:
         with self._reproducing(forward=forward, backward=backward):
             return self._inner.timeline(forward, backward, **step)

@@ -136,8 +136,9 @@ class Planner:
             return None if held is None else [size for _, size in held]
 
         policy, wanted = build_policy(self._spec), vars(aim)
+        asked = timeline if self._compiler.has_timeline else None
         return self._cache.get(
-            problem, wanted, lambda: remat.plan(problem, policy=policy, timeline=timeline, **wanted)
+            problem, wanted, lambda: remat.plan(problem, policy=policy, timeline=asked, **wanted)
         )
 
 

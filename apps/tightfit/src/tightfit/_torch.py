@@ -62,7 +62,7 @@ def donate_nothing() -> None:
 
 def never_eager(compilations: int) -> Callable[[], Callable[[], None]]:
     """Makes Dynamo raise where it would run a frame uncompiled. Call the result to undo that."""
-    patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(  # type: ignore[attr-defined]
+    patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(
         recompile_limit=max(compilations, dynamo_config.recompile_limit),
         fail_on_recompile_limit_hit=True,
         suppress_errors=False,
@@ -80,8 +80,9 @@ def may_vary(tensor: torch.Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
-def untraced(function: Callable[..., Any]) -> Any:
-    return torch._dynamo.disable(function)
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    disabled: Callable[..., Any] = torch._dynamo.disable(function)
+    return disabled
 
 
 def local_bytes(tensor: torch.Tensor) -> int:
@@ -99,7 +100,7 @@ def caches_disabled() -> bool:
 
 
 def inductor_settings() -> str:
-    settings = inductor_config.save_config_portable()  # type: ignore[attr-defined]
+    settings = inductor_config.save_config_portable()
     return repr({key: value for key, value in settings.items() if not callable(value)})
 
 

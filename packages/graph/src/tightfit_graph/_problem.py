@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tightfit_graph._sizes import Size, evaluate
 
 _FORMAT = 1
+_Sized = TypeVar("_Sized", "Storage", "Op", "Problem")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +92,9 @@ class Problem:
             return self
         values = self.sizes() | dict(sizes or {})
 
-        def fixed(item: Any, *fields: str) -> Any:
-            return replace(item, **{f: evaluate(getattr(item, f), values) for f in fields})
+        def fixed(item: _Sized, *fields: str) -> _Sized:
+            sizes: dict[str, Any] = {f: evaluate(getattr(item, f), values) for f in fields}
+            return replace(item, **sizes)
 
         return replace(
             fixed(self, "epilogue"),

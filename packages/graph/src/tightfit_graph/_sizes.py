@@ -49,7 +49,7 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
     try:
-        return math.ceil(_value(_parse(size), symbols))
+        return math.ceil(float(_value(_parse(size), symbols)))
     except KeyError as missing:
         raise ValueError(
             f"The size {size!r} uses {missing}, which is neither plain arithmetic nor one of the "

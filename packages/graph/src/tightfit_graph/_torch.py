@@ -157,7 +157,8 @@ def symbols_in(values: Iterable[Any]) -> set[sympy.Symbol]:
         is_tensor = isinstance(item, torch.Tensor)
         for scalar in (*item.shape, *item.stride(), item.storage_offset()) if is_tensor else [item]:
             if isinstance(scalar, torch.SymInt | torch.SymFloat | torch.SymBool):
-                found |= scalar.node.expr.free_symbols | scalar.node._expr.free_symbols
+                node: Any = scalar.node
+                found |= node.expr.free_symbols | node._expr.free_symbols
     return found
 
 

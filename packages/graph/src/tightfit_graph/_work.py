@@ -99,9 +99,9 @@ def scalar_ops(node: Node) -> Any:
     touched = results if _picks_elements(name) else [*results, *operands(node)]
     elements = largest(*(math.prod(shape(tensor)) for tensor in touched))
     if _nodes.is_random(node) or "rand" in name:
-        return 60 * elements
+        return (200 if results[0].is_cpu else 40) * elements
     costly = any(word in name for word in _COSTLY) and not any(word in name for word in _CHEAP)
-    return (10 if costly else 4 if "norm" in name or "pool" in name else 1) * elements
+    return (20 if costly else 4 if "norm" in name or "pool" in name else 1) * elements
 
 
 def traffic(node: Node) -> Any:

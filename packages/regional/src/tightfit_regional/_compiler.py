@@ -38,6 +38,11 @@ class Compiler(ABC):
         """The nodes, by name, that share a kernel with their fusible neighbours."""
         return {}
 
+    @property
+    def has_timeline(self) -> bool:
+        """Whether it is worth building graphs to ask `timeline` about."""
+        return type(self).timeline is not Compiler.timeline
+
     def timeline(
         self,
         forward: GraphModule,

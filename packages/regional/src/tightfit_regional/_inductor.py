@@ -37,7 +37,7 @@ class Inductor(Compiler):
             near = " or ".join(map(repr, difflib.get_close_matches(key, known)))
             remedy = f"Did you mean {near}?" if near else "See torch._inductor.config."
             raise ValueError(f"Inductor has no setting {key!r}. {remedy}")
-        shaping = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
+        shaping: Any = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
         source = "".join(map(inspect.getsource, shaping))
         store = _torch.graph_pass(
             _inductor_fusion.store_across_library_calls, hashlib.sha256(source.encode()).hexdigest()

@@ -72,7 +72,8 @@ class Evictor:
     def least_prices(self) -> Floats:
         """What each move would cost if all that its op reads were at hand."""
         layout = self._layout
-        return (self._overhead + layout.tables.op_cost[self._makers]) / layout.size[self.copies]
+        cost: Floats = self._overhead + layout.tables.op_cost[self._makers]
+        return cost / layout.size[self.copies]
 
     def _beside_the_chain(self) -> Floats:
         """Storing the new copy, less whatever the old one no longer costs."""
@@ -83,8 +84,8 @@ class Evictor:
         stores = 1 - stays_fused.astype(int) - (kernel[self.before] == kernel[born])
         only_moves = (self.before == born) & (tables.all_makes.lengths[makers] == 1)
         only_moves &= ~tables.random[makers]
-        storing = stores * tables.store_cost[layout.storage[self.copies]]
-        return storing - only_moves * tables.op_cost[makers]
+        storing: Floats = stores * tables.store_cost[layout.storage[self.copies]]
+        return storing - np.where(only_moves, tables.op_cost[makers], 0)
 
     def move(self, index: int, stretch: bool = True) -> Move | None:
         """Grows the chain backward an op at a time, and takes the length with the best price.
