@@ -35,13 +35,16 @@ def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compi
     assert before.flops < flops[0] < flops[1]
 
 
-def test_convolution_workspace_and_dropout_replay_fit_the_floor():
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_convolution_workspace_and_dropout_replay_fit_the_floor(compiler):
     layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.Dropout(0.2), nn.ReLU()) for _ in range(6)]
     model, batch = (
         nn.Sequential(*(part for layer in layers for part in layer)),
         torch.randn(8, 8, 32, 32),
     )
-    loss = compiled(lambda x: model(x).mean(), "min")
+    loss = tightfit.compile(
+        lambda x: model(x).mean(), {"compile": {"compiler": compiler}}, budget="min"
+    )
     assert peak(training(model, loss, batch)) <= tightfit.report(loss).budget
     assert tightfit.report(loss).graphs[0].saved_bytes < 3 * batch.nbytes
 
@@ -55,6 +58,13 @@ def test_a_budget_below_the_floor_fails_before_the_step_and_the_floor_then_works
     assert all(parameter.grad is None for parameter in model.parameters())
     loss = compiled(model, caught.value.floor)
     assert peak(training(model, loss, batch)) <= caught.value.floor
+
+
+def test_what_tracing_leaves_behind_counts_against_the_first_step():
+    model, batch = nn.Sequential(Stack(1), *(nn.LeakyReLU(i / 9) for i in range(9))), rows()
+    offsets = [float(i) for i in range(2048)]
+    loss = compiled(lambda x: model(x + torch.tensor(offsets)[:, None]), "min")
+    assert peak(training(model, loss, batch)) <= tightfit.report(loss).budget
 
 
 def test_a_percentage_is_of_the_peak_with_no_budget():

@@ -77,4 +77,4 @@ def generated(seed, layers, plain=False):
         reads = [gradients[-1], "loss", values[i + rng.randint(0, 1)]]
         reads += [] if plain else [rng.choice(gradients)]
         gradients.append(sketch.op(f"b{i}", reads, rng.randint(1, 4) * 4, **traits(False)))
-    return sketch.done(gradients[-1], rng_state=0 if plain else 1)
+    return sketch.done(gradients[-1], rng_state=int(not plain), constants=int(not plain))

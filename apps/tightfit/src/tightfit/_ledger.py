@@ -127,7 +127,7 @@ class Ledger:
             if self._budget and self.latest.uncompiled > _WORTH_A_WARNING * self.latest.peak:
                 warnings.warn(
                     f"Code that Dynamo did not compile holds {self.latest.uncompiled} bytes of "
-                    "this step, which no plan can lower. Run with TORCH_LOGS=graph_breaks to find it.",
+                    "this step, which no plan can lower. TORCH_LOGS=graph_breaks finds it.",
                     stacklevel=1,
                 )
 

@@ -38,7 +38,6 @@ COMPILER_KEYS = {
     "checked": (),
     "print": (),
     "torchscript": (),
-    "print": (),
     "draw": (),
 }
 

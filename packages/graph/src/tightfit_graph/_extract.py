@@ -17,6 +17,8 @@ from tightfit_graph._values import Values
 
 Fusion = Mapping[str, Literal["inline", "loop"]]
 
+_PER_FLOAT = 16
+
 
 def extract(
     joint: GraphModule,
@@ -45,6 +47,7 @@ def extract(
         gradients=rules.gradients,
         device=device,
         epilogue=_size(_epilogue(joint, values, num_fwd_outputs)),
+        constants=_constants(joint),
         rng_state=_torch.rng_state_size(torch.device(device)) if device == "cpu" else 0,
         symbols=_symbols(values),
     )
@@ -92,6 +95,15 @@ def _size(size: Any) -> Size:
 def _device(values: Values) -> str:
     kinds = {tensor.device.type for tensor in _work.tensors([root.value for root in values.roots])}
     return min(kinds - {"cpu", "meta"}, default="cpu")
+
+
+def _constants(joint: GraphModule) -> int:
+    """The graph's own tensors, and room for the one in which Dynamo wraps each float it reads."""
+    attributes = {
+        node.target: _nodes.attribute(node) for node in joint.graph.find_nodes(op="get_attr")
+    }
+    floats = sum(isinstance(arg, float) for node in joint.graph.nodes for arg in node.args)
+    return int(sum(map(_work.storage_bytes, attributes.values()))) + _PER_FLOAT * floats
 
 
 def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:

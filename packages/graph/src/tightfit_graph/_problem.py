@@ -82,6 +82,8 @@ class Problem:
     device: str = "cpu"
     epilogue: Size = 0
     """Bytes that autograd adds when it copies the gradients that it cannot adopt."""
+    constants: int = 0
+    """Bytes that tracing leaves behind, and that so count against the first step."""
     rng_state: int = 0
     """Bytes of one saved generator state."""
     symbols: tuple[Symbol, ...] = ()

@@ -129,7 +129,7 @@ def library_workspace(name: str, inputs: list[torch.Tensor], result: Any) -> Any
         return sum(map(storage_bytes, [*inputs, *tensors(result)]))
     if name in _PRODUCTS:
         return sum(storage_bytes(tensor) for tensor in inputs if not _has_unit_stride(tensor))
-    return 0
+    return sum(map(storage_bytes, tensors(result)))  # It may build its result, then copy it.
 
 
 def _has_unit_stride(tensor: torch.Tensor) -> bool:

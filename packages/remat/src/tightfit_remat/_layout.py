@@ -53,7 +53,7 @@ class Layout:
         np.add.at(changes, kernel[self.born], self.size)
         np.subtract.at(changes, kernel[self.last] + 1, self.size)
         np.add.at(changes, kernel[self.born[held]], tables.bytes[self.storage[held]])
-        profile = np.cumsum(changes[:-1])
+        profile = np.cumsum(changes[:-1]) + tables.problem.constants
         np.add.at(profile, kernel, tables.workspace[self.sequence])
         draws = np.bincount(self.sequence[tables.random[self.sequence]])
         if replayed := int(np.count_nonzero(draws > 1)):

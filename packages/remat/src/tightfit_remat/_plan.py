@@ -124,7 +124,8 @@ class _Chooser:
             schedule = self._points[index].schedule
             check(self._problem, schedule)
             if held := self._timeline(schedule):
-                self.corrected[index] = max(*held, held[-1] + int(self._problem.epilogue))
+                end = held[-1] + int(self._problem.epilogue)
+                self.corrected[index] = max(*held, end) + self._problem.constants
             else:
                 self._timeline = None
         return self.corrected.get(index, self._points[index].peak)

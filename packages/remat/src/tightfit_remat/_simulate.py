@@ -98,6 +98,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
                 latest[index] = hold(held, now, now, op.fusion == "inline")
 
     hold(Held(int(problem.epilogue), "copies of gradients"), end, end)
+    hold(Held(problem.constants, "constants"), 0, end)
     runs = Counter(schedule.ops)
     if replayed := sum(problem.ops[index].random and n > 1 for index, n in runs.items()):
         # A replay also sets the current state aside.
