@@ -127,6 +127,33 @@ def ordered_effects(compile):
 
 
 @case
+def unused_output_of_a_transpose(compile):
+    """The zeros that stand in for a missing gradient have other strides than a view expects."""
+    torch.manual_seed(39)
+    ws = weights(1)
+
+    def forward(x):
+        h = (x @ ws[0]).transpose(1, 2)
+        return h.cos(), h.sin()
+
+    score(compile(forward, fullgraph=True)(batch().view(4, -1, WIDTH))[0]).backward()
+    return grads(ws)
+
+
+@case
+def input_addressed_by_offset(compile):
+    """`as_strided` on a snapshot reads other elements than on the slice that it copies."""
+    torch.manual_seed(40)
+    ws = weights(1)
+
+    def forward(x):
+        return ((x.as_strided((4, WIDTH), (2, 1), 24).repeat(16, 1) + 1) @ ws[0]).sin()
+
+    score(compile(forward, fullgraph=True)(torch.randn(100)[20:])).backward()
+    return grads(ws)
+
+
+@case
 def nested_region(compile):
     """The body of an `invoke_subgraph` is partitioned with the whole step's budget or inputs."""
     torch.manual_seed(37)

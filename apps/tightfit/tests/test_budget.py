@@ -67,6 +67,12 @@ def test_what_tracing_leaves_behind_counts_against_the_first_step():
     assert peak(training(model, loss, batch)) <= tightfit.report(loss).budget
 
 
+def test_a_scatter_into_a_slice_of_a_larger_tensor_is_counted_at_its_real_size():
+    model, batch = Stack(1), rows(20_000)[:64]
+    loss = compiled(lambda x: model(x.slice_scatter(x[:4] * 2, 0, 0, 4)), "min")
+    assert peak(training(model, loss, batch)) <= tightfit.report(loss).budget
+
+
 def test_a_percentage_is_of_the_peak_with_no_budget():
     model, batch = Stack(), rows()
     whole, half = compiled(model, None), compiled(model, "50%")
@@ -156,6 +162,16 @@ stock = {"custom_partitioner_fn": tightfit.partitioner(budget=budget)}
 for loss in tightfit.compile(model, budget=budget), torch.compile(model, options=stock):
     print(peak(training(model, loss, rows())))
 """
+
+
+@pytest.mark.slow
+def test_pooling_compiles_in_a_process_that_has_not_used_inductor():
+    pool = "lambda x: torch.nn.functional.max_pool2d(x, 2).sum()"
+    program = f"""import torch, tightfit
+x = torch.randn(1, 1, 4, 4, requires_grad=True)
+tightfit.compile({pool})(x).backward()
+print(x.grad.sum().item())"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4.0\n"
 
 
 @pytest.mark.slow

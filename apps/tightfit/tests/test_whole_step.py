@@ -1,11 +1,13 @@
 """One budget over graph breaks, repeated blocks and changing shapes."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
 from stack import EAGER, Stack, compiled, gradients, plain, rows, training
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import tightfit
 from tightfit._free_memory import cgroup_room
@@ -94,6 +96,70 @@ def test_each_length_fits_and_short_ones_recompute_nothing():
     assert counters["stats"]["unique_graphs"] == 4
     with pytest.raises(tightfit.BudgetError):
         loss(rows(20_000))
+
+
+def test_a_frozen_graph_before_a_break_is_counted():
+    frozen, model = Stack(1, width=16).stages[0].requires_grad_(False), Stack(1)
+
+    def function(x):
+        h = frozen(x.repeat(8, 1))[:2048].clone()
+        torch._dynamo.graph_break()
+        return model(h)
+
+    loss, batch = compiled(function, "min"), rows()
+    assert peak(training(model, loss, batch)) <= tightfit.report(loss).budget
+    with pytest.raises(tightfit.BudgetError):
+        compiled(function, "2MiB")(batch)
+
+
+def test_a_step_of_which_nothing_is_compiled_is_not_passed_in_silence():
+    model = Stack(3)
+    with pytest.raises(tightfit.BudgetError, match="Dynamo did not compile"):
+        compiled(lambda x: torch.compiler.disable(model)(x), "100KiB")(rows())
+
+
+@pytest.mark.filterwarnings("ignore:Code that Dynamo")
+def test_uncompiled_code_is_checked_again_when_the_batch_grows():
+    model = Stack(9, breaks=(1, 8))
+    model.stages[1].forward = torch.compiler.disable(model.stages[1].forward)
+    loss = compiled(model, "1MiB")
+    for _ in range(3):
+        training(model, loss, rows(16))()
+    with pytest.raises(tightfit.BudgetError):
+        loss(rows(1024))
+
+
+def test_checkpointing_around_a_step_repeats_the_plan_that_it_ran():
+    model, batch = Stack(3, breaks=(1, 2)), rows()
+    loss = partial(checkpoint, compiled(model, "1GiB"), use_reentrant=False)
+    torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
+
+
+def test_a_size_that_makes_a_tensor_smaller_is_not_rounded_up():
+    model, batch = Stack(1), rows(3000)
+    loss = compiled(lambda x, prompt: model(x[len(prompt) :]), "min", dynamic=True)
+    for prompt in torch.empty(2100), torch.empty(1700):
+        step = training(model, partial(loss, prompt=prompt), batch)
+        assert peak(step) <= tightfit.report(loss).budget
+
+
+def test_lengths_near_the_limit_do_not_each_compile():
+    model = Stack(1)
+    loss = compiled(model, plain(model, rows(1100)).peak, dynamic=True)
+    counters.clear()
+    for count in range(1025, 1035):
+        loss(rows(count))
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_evaluation_does_not_turn_the_budget_off():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        loss = compiled(Stack(1), "100KiB", dynamic=False)
+        loss(rows(10))
+        with torch.no_grad():
+            loss(rows(10))
+        with pytest.raises(tightfit.BudgetError):
+            loss(rows())
 
 
 def test_a_range_declared_with_mark_dynamic_is_planned_at_its_top():

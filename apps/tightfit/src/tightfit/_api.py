@@ -136,13 +136,13 @@ def _as_step(
         max_sizes = owner.spec.remat.max_sizes
         if max_sizes and torch.is_grad_enabled() and not owner.ledger.latest.calls:
             owner.largest = declare(max_sizes, original, args, kwargs)
-        owner.caller = sys._getframe()
+        owner.caller, owner.is_training = sys._getframe(), torch.is_grad_enabled()
         owner.ledger.begin((args, kwargs))
-        undo = stay_compiled() if stay_compiled and torch.is_grad_enabled() else None
+        undo = stay_compiled() if stay_compiled else None
         try:
             result = compiled(*args, **kwargs)
             owner.ledger.end(result)
-            if torch.is_grad_enabled():
+            if owner.is_training:
                 owner.check_patterns()
             if owner.largest and not owner.has_tried_largest:
                 warnings.warn(

@@ -14,7 +14,7 @@ from tightfit import _torch
 from tightfit._dumping import Watched
 from tightfit._ledger import Entry, Ledger
 from tightfit._outputs import shield_outputs
-from tightfit._planner import Planner
+from tightfit._planner import Planner, as_traced
 from tightfit._report import GraphReport, Report
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
@@ -31,6 +31,7 @@ class Backend:
         self.spec = spec
         self.caller: FrameType | None = None
         """The frame that is running a step, if steps are marked out by `compile` or `apply`."""
+        self.is_training = False
         self._compiler = Watched(spec)
         self.check_patterns = self._compiler.check_patterns
         self._runtime = runtime = Runtime(spec)
@@ -80,12 +81,20 @@ class Backend:
                 found.append((entry, static, may_skip))
             return planned.forward, planned.backward
 
+        def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+            """A frozen part of a training step takes memory too, though no plan can lower it."""
+            if self.caller is not None and self.spec.remat.budget and not is_whole:
+                planned = as_traced(self.spec, graph)
+                entry = Entry(planned.key, planned.plan, None, gradients=0, is_whole=False)
+                found.append((entry, frozenset(parameters), False))
+            return self._stage("inference")(graph, inputs)
+
         shield_outputs(graph)
         with self._compiler.tracing(), _torch.like_eager():
             compiled: Callable[..., Any] = _torch.aot_autograd(
                 fw_compiler=self._stage("forward"),
                 bw_compiler=partial(skipping_unused, compile_graph=self._stage("backward")),
-                inference_compiler=self._stage("inference"),
+                inference_compiler=compile_inference,
                 partition_fn=partition,
                 decompositions=dict(self._compiler.decompositions()),
                 keep_inference_input_mutations=True,
@@ -94,7 +103,10 @@ class Backend:
             return compiled
         entry, static, may_skip = found[0]
         if not is_whole:
-            _torch.recompile_unless(lambda: not entry.is_stale, "tightfit has a new plan")
+            # Checkpointing outside the graph must repeat the very plan that its forward ran.
+            _torch.recompile_unless(
+                lambda: not entry.is_stale or _torch.in_backward(), "tightfit has a new plan"
+            )
         if self.caller is None and self.spec.remat.budget and _torch.is_last_compilation():
             warnings.warn(
                 "This function has reached Dynamo's recompile limit. The next new shape or plan "
@@ -109,7 +121,7 @@ class Backend:
         return Report(
             budget=latest.budget,
             predicted_peak=latest.peak,
-            graphs=tuple(entry.report for entry in dict.fromkeys(latest.calls)),
+            graphs=tuple(entry.report for entry in dict.fromkeys(latest.calls) if entry.report),
             uncompiled_bytes=latest.uncompiled,
             replays=self._runtime.replays,
         )
@@ -130,6 +142,8 @@ class Backend:
         def run(*inputs: Any) -> Any:
             first_id = _torch.next_node_id()
             if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
+                return compiled(*inputs)
+            if entry.report is None and not (self.caller and self.is_training):
                 return compiled(*inputs)
             # With no marks, a step runs from a forward until any backward, or until it is dropped.
             is_first = self.caller is None and not (ledger.has_calls and self._first_node())

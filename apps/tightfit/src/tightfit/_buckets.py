@@ -7,6 +7,7 @@ planned at the top of a bucket, and guarded so that Dynamo compiles again outsid
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch.fx import GraphModule
 
@@ -35,6 +36,8 @@ class Bucket:
                 self._traced[symbol.name] = symbol.most
             elif symbol.hint is not None:
                 self._tops[symbol.name] = min(_round_up(symbol.hint), symbol.most or 2**62)
+        self._pinned = {name for name in self._tops if self._ever_shrinks(problem, name)}
+        self._tops |= {name: self._traced[name] for name in self._pinned}
         if self.unbounded:
             warnings.warn(
                 f"The data decides the size {', '.join(self.unbounded)}, which has no upper bound. "
@@ -43,9 +46,23 @@ class Bucket:
             )
 
     def candidates(self) -> list[dict[str, int]]:
-        """The sizes to plan at: the bucket's top or, if that does not fit, just what was traced."""
-        top = self._traced | self._tops
-        return [top] if top == self._traced else [top, self._traced]
+        """The sizes to plan at: the bucket's top and then, if need be, nearer the traced ones."""
+        gaps = {name: top - self._traced[name] for name, top in self._tops.items()}
+        found: list[dict[str, int]] = []
+        for part in (1, 2, 8, 2**62):
+            sizes = self._traced | {n: self._traced[n] + gap // part for n, gap in gaps.items()}
+            found += [sizes] * (sizes not in found)
+        return found
+
+    def _ever_shrinks(self, problem: Problem, name: str) -> bool:
+        """Whether some value is larger at a smaller size, as `x[k:]` is. No top covers that."""
+        hint, top = self._traced[name], self._tops[name]
+        sketch = replace(
+            problem, ops=(), storages=tuple({s.bytes: s for s in problem.storages}.values())
+        )
+        samples = sorted({min(2, hint), hint // 2 + 1, hint, top})
+        sizes = [[s.bytes for s in sketch.at(self._traced | {name: n}).storages] for n in samples]
+        return any(list(row) != sorted(row) for row in zip(*sizes, strict=True))
 
     def grown(self, largest: Mapping[int, int]) -> dict[str, int] | None:
         """The sizes at which each side has grown as `largest` says. None if no side does."""
@@ -56,6 +73,7 @@ class Bucket:
         """A plan that pays for memory is not used on batches of under half its size."""
         for name in self._tops:
             low = min(sizes[name] // 2 + 1, self._traced[name]) if recomputes else 0
+            low = sizes[name] if name in self._pinned else low
             _torch.guard_range(self._env, name, low, sizes[name])
 
 

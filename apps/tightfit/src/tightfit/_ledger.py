@@ -26,16 +26,18 @@ _WORTH_A_WARNING = 0.25
 
 @dataclass(eq=False)
 class Entry:
-    """One compiled training graph."""
+    """One compiled graph of a training step."""
 
     key: Hashable
     """The same for each compilation of the same graph."""
     plan: remat.Plan
-    report: GraphReport
+    report: GraphReport | None
+    """None if it needs no gradient."""
     gradients: int
     """Bytes of the parameter gradients that it makes."""
     is_whole: bool
     is_stale: bool = False
+    has_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,21 @@ class Totals:
     budget: int | None = None
     peak: int = 0
     uncompiled: int = 0
+    outside: int = 0
+    """What uncompiled code holds, with its temporaries."""
 
 
 @dataclass
 class _Step:
-    walker: Walker | None
+    arguments: object = ()
+    walker: Walker | None = None
     calls: list[Entry] = field(default_factory=list)
     held: int = 0
     stretches: list[Stretch] = field(default_factory=list)
+
+    def watch(self) -> Walker:
+        self.walker = self.walker or Walker(self.arguments)
+        return self.walker
 
 
 class Ledger:
@@ -71,7 +80,7 @@ class Ledger:
         self._aims: dict[Hashable, Aim] = {}
         self._known: dict[tuple[Entry, ...], Totals] = {}
         self._is_watching = True
-        self._step = _Step(None)
+        self._step = _Step()
 
     @property
     def has_calls(self) -> bool:
@@ -91,18 +100,20 @@ class Ledger:
         return Aim(self._allowance(self.bytes))
 
     def begin(self, arguments: object = ()) -> None:
-        self._step = _Step(Walker(arguments) if self._is_watching else None)
+        self._step = _Step(arguments, Walker(arguments) if self._is_watching else None)
 
     def enter(self, entry: Entry, inputs: Iterable[Any]) -> None:
         """Before each forward. Raises if the graph cannot fit beside what is already held."""
         step = self._step
-        if step.walker and not entry.is_whole:
-            step.stretches.append(step.walker.reach(list(inputs)))
+        if not entry.is_whole and (step.walker or not entry.has_run):
+            step.stretches += [Stretch()] * (len(step.calls) - len(step.stretches))
+            step.stretches.append(step.watch().reach(list(inputs)))
             step.held += step.stretches[-1].held
         if self.bytes is not None and step.held + entry.plan.peak > self.bytes:
             self._refuse(entry, self.bytes)
         step.calls.append(entry)
         step.held += entry.plan.held
+        entry.has_run = True
 
     def leave(self, outputs: Sequence[Any]) -> None:
         if self._step.walker:
@@ -111,25 +122,32 @@ class Ledger:
     def end(self, results: object = ()) -> None:
         """After the last forward, and before any backward."""
         step, calls = self._step, tuple(self._step.calls)
-        self._step = _Step(None)
-        if not calls:
-            return
-        self._is_watching = calls not in self._known
-        if calls in self._known:
-            self.latest = self._known[calls]
-        elif calls[0].is_whole:
+        self._step = _Step()
+        known = self._known.get(calls)
+        if calls and calls[0].is_whole:
             plan = calls[0].plan
             budget = self.bytes or (plan.budget and self._gross(plan.budget))
-            self.latest = self._known[calls] = Totals(calls, budget, self._gross(plan.peak))
-        elif step.walker:
-            stretches = [*step.stretches, step.walker.reach(results)]
-            self.latest = self._known[calls] = self._settle(calls, stretches)
-            if self._budget and self.latest.uncompiled > _WORTH_A_WARNING * self.latest.peak:
-                warnings.warn(
-                    f"Code that Dynamo did not compile holds {self.latest.uncompiled} bytes of "
-                    "this step, which no plan can lower. TORCH_LOGS=graph_breaks finds it.",
-                    stacklevel=1,
+            self.latest, self._is_watching = Totals(calls, budget, self._gross(plan.peak)), False
+        elif calls and not step.walker:
+            self.latest, self._is_watching = known or self.latest, known is None
+        else:
+            stretches = [*step.stretches, step.watch().reach(results)]
+            outside = sum(stretch.held + stretch.scratch for stretch in stretches)
+            if not outside and not any(call.report for call in calls):
+                return  # Nothing in it needs a gradient.
+            # Uncompiled code may grow with no graph changing, so it is read again in every step.
+            self._is_watching = outside > 0
+            if known is None or outside > known.outside:
+                known = self._known[calls] = replace(
+                    self._settle(calls, stretches), outside=outside
                 )
+                if self._budget and known.uncompiled > _WORTH_A_WARNING * known.peak:
+                    warnings.warn(
+                        f"Code that Dynamo did not compile holds {known.uncompiled} bytes of this "
+                        "step, which no plan can lower. TORCH_LOGS=graph_breaks finds it.",
+                        stacklevel=1,
+                    )
+            self.latest = known
 
     def _settle(self, calls: tuple[Entry, ...], stretches: list[Stretch]) -> Totals:
         if len(calls) > 1:  # With one graph, inputs that need no gradient are the batch.
@@ -159,7 +177,11 @@ class Ledger:
             unbudgeted = share([_calibrated(entry.plan)[:1] for entry in entries]).peak
             budget = int(self._budget.value * self._gross(unbudgeted))
         options = [self._options(entry) for entry in entries]
-        shares = share(options, max(self._allowance(budget), min(peak, budget)))
+        try:
+            shares = share(options, max(self._allowance(budget), min(peak, budget)))
+        except remat.BudgetError as error:
+            held = f"Code that Dynamo did not compile holds {totals.uncompiled} bytes of that."
+            raise remat.BudgetError(f"{error}\n{held}", self._gross(error.floor)) from None
         for entry in calls:
             graph = keys.index(entry.key)
             chosen, room = options[graph][shares.chosen[graph]], shares.room[graph]
@@ -178,7 +200,7 @@ class Ledger:
 
     def _refuse(self, entry: Entry, budget: int) -> None:
         """Earlier graphs go back to their floors, on which the step may fit when it is repeated."""
-        step, self._step = self._step, _Step(None)
+        step, self._step = self._step, _Step()
         self._is_watching = True
         loose = [e for e in (*step.calls, entry) if e.plan.cost != e.plan.options[-1].cost]
         for each in loose:

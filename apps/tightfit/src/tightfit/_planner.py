@@ -1,5 +1,6 @@
 """One partition call: joint graph -> Problem -> checked plan -> forward and backward graphs."""
 
+import copy
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
 from tightfit._stages import build_policy
 from tightfit_graph import Probe, Problem, Schedule, emit, extract
-from tightfit_regional import Compiler
+from tightfit_regional import Compiler, compiler
 
 Sizes = Mapping[str, int]
 
@@ -140,6 +141,19 @@ class Planner:
         return self._cache.get(
             problem, wanted, lambda: remat.plan(problem, policy=policy, timeline=asked, **wanted)
         )
+
+
+def as_traced(spec: PipelineSpec, graph: GraphModule) -> Planned:
+    """The memory of a graph that needs no gradient, run op by op. Fusion mostly lowers it."""
+
+    def policy(problem: Problem) -> Schedule:
+        return Schedule(tuple(range(len(problem.ops))), problem.boundary)
+
+    spec = spec.model_copy(update={"remat": spec.remat.model_copy(update={"policy": policy})})
+    graph = GraphModule(graph, copy.deepcopy(graph.graph))
+    outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    planner = Planner(spec, compiler("eager"), Runtime(PipelineSpec()), graph, outputs, ())
+    return planner.partition(lambda key, device: Aim())
 
 
 def _drawing_at_most_twice(problem: Problem) -> Problem:

@@ -40,7 +40,9 @@ def extract(
     fused = fusion(joint) if fusion else {}
     device = _device(values)
     return Problem(
-        storages=tuple(_storage(values, rules, i, i in volatile) for i in range(len(rules.root))),
+        storages=tuple(
+            _storage(values, rules, i, i in volatile, fused) for i in range(len(rules.root))
+        ),
         ops=tuple(_op(node, rules, fused) for node in (*rules.forward, *rules.backward)),
         boundary=len(rules.forward),
         outputs=rules.outputs,
@@ -53,10 +55,12 @@ def extract(
     )
 
 
-def _storage(values: Values, rules: Rules, index: int, volatile: bool) -> Storage:
+def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fusion) -> Storage:
     root = values.roots[rules.root[index]]
     name = root.node.name + "".join(f"[{i}]" for i in root.path)
-    size = _size(_work.storage_bytes(root.value))
+    inherited = 0 if root.node.name in fused else _work.inherited_bytes(root.node)
+    size = _work.storage_bytes(root.value)
+    size = _size(size if inherited == 0 else _work.largest(size, inherited))
     if root.node.op != "placeholder":
         return Storage(name, size, volatile=volatile)
     if rules.root[index] != index:  # The new contents of an input, which take no new memory.

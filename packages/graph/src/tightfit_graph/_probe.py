@@ -30,6 +30,7 @@ class _Dummy:
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    is_conjugate: bool
 
     @property
     def length(self) -> int:
@@ -40,7 +41,8 @@ class _Dummy:
         # Zero is a valid index, and one a valid probability, divisor and mask.
         is_index = self.dtype in (torch.int32, torch.int64)
         flat = torch.full((self.length,), int(not is_index), dtype=self.dtype, device=self.device)
-        return flat.as_strided(self.shape, self.stride)
+        tensor = flat.as_strided(self.shape, self.stride)
+        return tensor.conj() if self.is_conjugate else tensor
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Probe:
         if argument.layout != torch.strided or argument.is_meta:
             raise TypeError("it has no dummy")
         shape, stride = self._describe(argument.shape), self._describe(argument.stride())
-        return _Dummy(shape, stride, argument.dtype, argument.device)
+        return _Dummy(shape, stride, argument.dtype, argument.device, argument.is_conj())
 
     def _integer(self, size: Any) -> int:
         size = _torch.expression(size)

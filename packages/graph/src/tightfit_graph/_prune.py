@@ -56,8 +56,12 @@ def _zeros(graph: Graph, like: Node, copies: dict[Node, Node]) -> Node:
         for node, copy in copies.items()
         if isinstance(_nodes.value(node), torch.SymInt)
     }
-    shape = [_torch.size_node(graph, side, scalars) for side in value.shape]
+    order = _torch.outermost_first(value)  # Later views rely on the traced layout.
+    shape = [_torch.size_node(graph, value.shape[axis], scalars) for axis in order]
     options = {"dtype": value.dtype, "device": value.device}
     node = graph.call_function(torch.ops.aten.full.default, (shape, 0), options)
-    node.meta["val"] = value.new_zeros(value.shape)
+    node.meta["val"] = zeros = value.new_zeros([value.shape[axis] for axis in order])
+    back = [order.index(axis) for axis in range(value.dim())]
+    node = graph.call_function(torch.ops.aten.permute.default, (node, back))
+    node.meta["val"] = zeros.permute(back)
     return node

@@ -103,6 +103,8 @@ class Rules:
             return "its result is not a tensor"
         if not self._changing.isdisjoint((*self.reads[node], *self.makes[node])):
             return "it touches a tensor that is written in place"
+        if self._addresses_an_input(node):
+            return "it depends on where an input lies in memory"
         if asked == "MUST_SAVE":
             return "it is tagged MUST_SAVE"
         if _nodes.is_random(node) and not _is_replayable(node):
@@ -110,6 +112,12 @@ class Rules:
         if _nodes.is_opaque(node) and not (asked.endswith("RECOMPUTE") and _is_replayable(node)):
             return "it is opaque, and may not give the same result twice"
         return None
+
+    def _addresses_an_input(self, node: Node) -> bool:
+        values = self._values
+        is_direct = "as_strided" in _nodes.name(node.target)
+        direct = [arg for arg in node.all_input_nodes if is_direct or arg in values.addressed]
+        return any(values.roots[root].node.op == "placeholder" for root in values.held_by(direct))
 
     def _draws(self, node: Node) -> bool:
         if node in self.once or _nodes.is_collective(node):

@@ -238,3 +238,10 @@ def size_node(graph: Graph, size: Any, known: Mapping[sympy.Expr, Node]) -> Node
     node: Node = sympy_interp(PythonReferenceAnalysis, symbols, wanted).node
     node.meta["val"] = size
     return node
+
+
+def outermost_first(tensor: torch.Tensor) -> list[int]:
+    """Its axes by falling stride, found without a guard."""
+    strides = [sympy.sympify(expression(step)) for step in tensor.stride()]
+    typical = [step.subs(dict.fromkeys(step.free_symbols, 64)) for step in strides]
+    return sorted(range(tensor.dim()), key=lambda axis: -typical[axis])

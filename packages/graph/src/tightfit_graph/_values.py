@@ -34,6 +34,8 @@ class Values:
         self.made: dict[Node, list[int]] = {}
         """The roots that an input or a call brings into being."""
         self.rebuilt: set[Node] = set()
+        self.addressed: set[Node] = set()
+        """The views that address their base's memory directly, and so are wrong on a copy."""
         for node in graph.nodes:
             if node.op != "output":
                 self._add(node)
@@ -70,6 +72,8 @@ class Values:
 
     def _derive(self, node: Node, held: Any) -> None:
         self.rebuilt.add(node)
+        if "as_strided" in _nodes.name(node.target) or self.addressed & set(node.all_input_nodes):
+            self.addressed.add(node)
         self.holds[node], self.needs[node] = held, self.reads(node)
 
     def _hold(self, node: Node, held: Any) -> None:

@@ -22,6 +22,12 @@ _PRODUCTS = {
     "aten.baddbmm": 1,
 }
 """Matrix products, with the position of the left operand."""
+_CLONE_THEIR_BASE = frozenset(
+    {
+        "aten.copy",
+        *(f"aten.{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")),
+    }
+)
 _COSTLY = ("exp", "log", "tanh", "sin", "cos", "erf", "sigmoid", "gelu", "silu", "elu", "soft")
 _CHEAP = ("expand", "logical", "select")
 
@@ -46,6 +52,13 @@ def storage_bytes(tensor: Any) -> Any:
         last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
         size = largest(size, (last + 1) * tensor.element_size())
     return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if tensor.is_cuda else size
+
+
+def inherited_bytes(node: Node) -> Any:
+    """ATen's `copy` and view scatters clone all the storage behind their first operand."""
+    if _nodes.name(node.target) not in _CLONE_THEIR_BASE:
+        return 0
+    return _torch.expression(operands(node)[0].untyped_storage().nbytes())
 
 
 def largest(*sizes: Any) -> Any:

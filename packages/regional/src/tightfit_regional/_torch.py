@@ -128,6 +128,7 @@ def region_scope(values: Sequence[Any], configs: Mapping[str, Any]) -> Iterator[
 
 
 def inductor_decompositions() -> Any:
+    import torch._inductor.lowering  # noqa: F401  Some of them use it without importing it.
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
