@@ -175,7 +175,7 @@ def test_max_sizes_make_an_impossible_budget_fail_at_the_start():
 
     with pytest.raises(tightfit.BudgetError, match="max_sizes"):
         tightfit.compile(Stack(2), spec(50_000))(rows(100))
-    loss = tightfit.compile(Stack(2), spec(2500))
+    loss = tightfit.compile(Stack(2), spec(2000))
     loss(rows(100))
     assert tightfit.report(loss).graphs[0].recomputed_flops == 0
     with pytest.raises(tightfit.SpecError, match=r"'x' is not a tensor argument.*\['h'\]"):

@@ -52,8 +52,9 @@ class Rules:
         if not asked.endswith("RECOMPUTE") or self.side[node] == "backward":
             return None
         if node in self.once:
-            is_size = not _work.tensors(_nodes.value(node))
-            return "recompute" if asked == "MUST_RECOMPUTE" and not is_size else None
+            # Sizes and Inductor's seeds inherit a region's tag, but are no values of the user's.
+            is_ours = not _work.tensors(_nodes.value(node)) or "seeds" in _nodes.name(node.target)
+            return "recompute" if asked == "MUST_RECOMPUTE" and not is_ours else None
         # What leaves a region may be kept: the next region starts from it.
         region = _torch.checkpoint_region(node)
         for storage in self.makes[node]:
@@ -181,8 +182,11 @@ class Rules:
 
 
 def _is_replayable(node: Node) -> bool:
-    """Restoring the global generator repeats its draws."""
-    return _torch.is_op(node.target) and _torch.arguments(node).get("generator") is None
+    """Restoring the global generator repeats its draws, and its arguments say on which device."""
+    has_device = bool(_work.operands(node)) or "device" in node.kwargs
+    return (
+        has_device and _torch.is_op(node.target) and _torch.arguments(node).get("generator") is None
+    )
 
 
 def _traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
