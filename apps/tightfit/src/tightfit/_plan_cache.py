@@ -52,8 +52,7 @@ def spec_key(spec: PipelineSpec) -> str | None:
 class PlanCache:
     def __init__(self, joint: GraphModule, spec: PipelineSpec | None) -> None:
         key = None if spec is None or _torch.caches_disabled() else spec_key(spec)
-        machine = torch.__version__, torch.get_num_threads(), _torch.inductor_settings()
-        self._context = key and repr((key, machine, _describe(joint)))
+        self._context = key and repr((key, _machine(), _describe(joint)))
 
     def get(
         self, problem: Problem, aim: Mapping[str, Any], make: Callable[[], remat.Plan]
@@ -71,6 +70,10 @@ class PlanCache:
         with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
             _write(path, key, plan)
         return plan
+
+
+def _machine() -> object:
+    return torch.__version__, torch.get_num_threads(), _torch.inductor_settings()
 
 
 def _describe(graph: GraphModule) -> str:

@@ -100,7 +100,7 @@ def caches_disabled() -> bool:
 
 
 def inductor_settings() -> str:
-    settings = inductor_config.save_config_portable()
+    settings = inductor_config.get_config_copy()
     return repr({key: value for key, value in settings.items() if not callable(value)})
 
 

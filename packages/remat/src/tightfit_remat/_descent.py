@@ -15,7 +15,9 @@ from tightfit_remat._layout import Layout
 _STRIDE = 0.004
 """Moves are made together until they free this share of the peak."""
 _REVIEW = 0.05
-"""Each time the peak has fallen by this share, old prices are dropped and old moves questioned."""
+"""Each time the peak has fallen by this share, old prices and old moves are questioned."""
+_DOUBT = 0.8
+"""Lowering a stored price gets it checked again sooner."""
 _LEAP = 0.03
 """A move that frees this share of the peak may make several smaller ones needless."""
 _NEAR_PEAK = 0.02
@@ -57,7 +59,8 @@ class Descent:
             if layout.peak < reviewed * (1 - _REVIEW):
                 yield layout
                 layout, reviewed = self.restored(layout, layout.peak), layout.peak
-                self._prices.clear()
+                known = self._prices.items()
+                self._prices = {key: price * _DOUBT for key, price in known if 0 < price < np.inf}
 
     def restored(self, layout: Layout, ceiling: int) -> Layout:
         """Takes back the recomputations that a peak of `ceiling` does not need, dearest first."""
