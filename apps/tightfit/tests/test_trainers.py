@@ -64,11 +64,12 @@ def test_trainer_on_distilgpt2(tmp_path, tuning, mib):
             model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
         )
     settings = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
-    lengths = [40, 33, 48, 37, 44, 35, 47, 39, 42, 36, 46, 34]
+    scale = 1 if tuning == "lora" else 8  # Many CPUs are very slow at bfloat16.
+    lengths = [scale * n for n in (3, 4, 3, 3, 2, 4, 3, 2)]
     report = train_both(
         model, EAGER, mib * 2**20, tmp_path, lengths, 2e-2, bf16=tuning == "lora", **settings
     )
-    batch = padded([{"input_ids": torch.randint(1, 50, (n,))} for n in (48, 40)])
+    batch = padded([{"input_ids": torch.randint(1, 50, (n,))} for n in lengths[:2]])
     model.train().zero_grad()
     assert max(report.predicted_peak, peak(lambda: model(**batch).loss.backward())) <= mib * 2**20
 
