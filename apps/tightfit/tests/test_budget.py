@@ -18,6 +18,8 @@ from tightfit_measure import peak, read
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
+DECLARED = {"remat": {"budget": "1GiB", "max_sizes": {"h": [8, 16]}}}
+
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compiler):
@@ -140,6 +142,8 @@ def test_flex_attention_can_be_recomputed(monkeypatch):
         (lambda: tightfit.compile(Stack(), mode="max-autotune"), TypeError, "no mode="),
         (lambda: tightfit.compile("model"), TypeError, "module or a function"),
         (lambda: tightfit.apply(torch.sin), TypeError, "tightfit.compile"),
+        (lambda: tightfit.backend(DECLARED), tightfit.SpecError, "never sees"),
+        (lambda: tightfit.partitioner(DECLARED), tightfit.SpecError, "never sees"),
         (lambda: tightfit.report(Stack()), TypeError, "not compiled by tightfit"),
         (
             lambda: torch.compile(Stack(), backend="tightfit", options={"budgt": "1GB"})(rows()),

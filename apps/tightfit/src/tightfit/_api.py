@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend import Backend
-from tightfit._max_sizes import declare
+from tightfit._max_sizes import declare, without_max_sizes
 from tightfit._report import Report
 from tightfit._spec import SpecError, SpecSource, load_spec
 from tightfit_remat import BudgetError, ScheduleError
@@ -23,13 +23,7 @@ _ATTRIBUTE = "tightfit_backend"
 
 def backend(spec: SpecSource = None, *, budget: object = None) -> Backend:
     """A backend for `torch.compile`. All the graphs that it compiles share its one budget."""
-    loaded = load_spec(spec, budget=budget)
-    if loaded.remat.max_sizes:
-        raise SpecError(
-            "remat.max_sizes names arguments, which a bare backend never sees. Use "
-            "tightfit.compile or tightfit.apply, or declare a range with mark_dynamic."
-        )
-    return Backend(loaded)
+    return Backend(without_max_sizes(load_spec(spec, budget=budget)))
 
 
 def compile(model: Any, spec: SpecSource = None, *, budget: object = None, **options: Any) -> Any:

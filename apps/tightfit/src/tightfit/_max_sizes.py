@@ -7,7 +7,17 @@ from typing import Any
 import torch
 
 from tightfit import _torch
-from tightfit._spec import SpecError
+from tightfit._spec import PipelineSpec, SpecError
+
+
+def without_max_sizes(spec: PipelineSpec) -> PipelineSpec:
+    """For the ways in that never see the step's arguments."""
+    if spec.remat.max_sizes:
+        raise SpecError(
+            "remat.max_sizes names arguments, which a bare backend or partitioner never sees. Use "
+            "tightfit.compile or tightfit.apply, or declare a range with mark_dynamic."
+        )
+    return spec
 
 
 def declare(

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._ledger import Ledger
+from tightfit._max_sizes import without_max_sizes
 from tightfit._plan_cache import spec_key
 from tightfit._planner import Planner
 from tightfit._runtime import Runtime
@@ -64,7 +65,7 @@ def partitioner(spec: SpecSource = None, *, budget: object = None) -> Partitione
 
     It reads the spec's `remat` section. A budget applies to each graph alone.
     """
-    return Partitioner(load_spec(spec, budget=budget))
+    return Partitioner(without_max_sizes(load_spec(spec, budget=budget)))
 
 
 def _restore(spec: str | None, key: str) -> Partitioner:
