@@ -74,6 +74,13 @@ def trainers(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def deepspeed(session: nox.Session) -> None:
+    """ZeRO-3 on two CPU ranks."""
+    install(session, [MEMBERS["tightfit"]], "deepspeed", "ninja", "setuptools")
+    run_tests(session, MEMBERS["tightfit"], "-m", "deepspeed")
+
+
+@nox.session(default=False)
 @nox.parametrize("torch", SUPPORTED_TORCH, ids=SUPPORTED_TORCH)
 def versions(session: nox.Session, torch: str) -> None:
     """The members' default tests on each supported torch."""

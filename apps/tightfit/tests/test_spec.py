@@ -22,6 +22,7 @@ def test_every_key_is_optional():
             "budget": None,
             "max_recompute": 2.0,
             "effort": 1.0,
+            "split_loss": True,
             "cost": "roofline",
         },
         "compile": {"compiler": "inductor", "inductor_configs": {}},

@@ -55,16 +55,20 @@ class PlanCache:
         self._context = key and repr((key, _machine(), _describe(joint)))
 
     def get(
-        self, problem: Problem, aim: Mapping[str, Any], make: Callable[[], remat.Plan]
+        self,
+        variant: Callable[[int], Problem],
+        aim: Mapping[str, Any],
+        make: Callable[[], remat.Plan],
     ) -> remat.Plan:
         if not self._context:
             return make()
+        problem = variant(0)
         untimed = [replace(op, seconds=None) if op.seconds else op for op in problem.ops]
         key = _digest(repr((self._context, replace(problem, ops=tuple(untimed)), aim)))
         path = Path(_torch.cache_dir(), "tightfit", f"{key}.json")
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             plan = _parse(path.read_text(encoding="utf-8"), key)
-            remat.check(problem, plan.schedule, plan.budget, peak=plan.peak)
+            remat.check(variant(plan.variant), plan.schedule, plan.budget, peak=plan.peak)
             return plan
         plan = make()
         with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.

@@ -2,23 +2,26 @@
 
 import copy
 import time
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import islice
+from typing import Literal, TypeVar
 
 from torch.fx import GraphModule
 
 import tightfit_remat as remat
 from tightfit._buckets import Bucket
+from tightfit._forms import Form, Forms
 from tightfit._free_memory import auto_budget
 from tightfit._plan_cache import PlanCache
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
 from tightfit._stages import build_policy
-from tightfit_graph import Probe, Problem, Schedule, emit, extract
+from tightfit_graph import Probe, Problem, Schedule
 from tightfit_regional import Compiler, compiler
 
 Sizes = Mapping[str, int]
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Planned:
     backward: GraphModule
     key: Hashable
     plan: remat.Plan
+    problem: Problem
+    """The one that the plan's schedule runs, at `sizes`."""
     sizes: Sizes
     unbounded: tuple[str, ...]
     seconds: float
@@ -57,16 +62,16 @@ class Planner:
         num_fwd_outputs: int,
         static_inputs: Collection[int],
         cached: bool = True,
+        probed: bool = True,
     ) -> None:
+        """Without `probed` no op is run, and workspace is estimated."""
         self._start = time.perf_counter()
         self._spec, self._compiler, self._runtime = spec, compiler, runtime
-        self._joint, self._outputs, self._static = joint, num_fwd_outputs, static_inputs
-        self._problem = extract(
-            joint,
-            num_fwd_outputs=num_fwd_outputs,
-            static_inputs=static_inputs,
-            fusion=compiler.fusion,
-        )
+        self._joint, self._static, self._probed = joint, static_inputs, probed
+        self._policy = build_policy(spec)
+        may_split = spec.remat.split_loss and isinstance(self._policy, remat.Peak)
+        self._forms = Forms(joint, compiler, num_fwd_outputs, static_inputs, may_split)
+        self._problem = self._forms.traced.problem
         self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
         self._cache = PlanCache(joint, spec if cached else None)
 
@@ -76,16 +81,18 @@ class Planner:
         *larger, traced = bucket.candidates()
         for sizes in larger:
             try:
-                plan = self._plan(sizes, aiming)
+                plan, problem = self._plan(sizes, aiming)
                 break
             except remat.BudgetError:
                 continue
         else:
-            sizes, plan = traced, self._plan(traced, aiming)
-        bucket.guard(sizes, recomputes=plan.cost > plan.options[0].cost)
-        forward, backward = self._graphs(plan.schedule)
+            sizes, (plan, problem) = traced, self._plan(traced, aiming)
+        bucket.guard(sizes, recomputes=plan.variant > 0 or plan.cost > plan.options[0].cost)
+        form = _nth(self._forms, plan.variant)
+        forward, backward = self._forms.graphs(form, plan.schedule, self._graph_safe)
         seconds = time.perf_counter() - self._start
-        return Planned(forward, backward, self._key(sizes), plan, sizes, bucket.unbounded, seconds)
+        key = self._key(sizes)
+        return Planned(forward, backward, key, plan, problem, sizes, bucket.unbounded, seconds)
 
     def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:
         """Raises if the graph cannot fit once its sides have grown. False if it has none such."""
@@ -99,48 +106,59 @@ class Planner:
     def _key(self, sizes: Sizes) -> Hashable:
         return hash((self._problem.storages, self._problem.ops, *sizes.items()))
 
-    def _graphs(self, schedule: Schedule) -> tuple[GraphModule, GraphModule]:
-        return emit(
-            self._joint,
-            self._problem,
-            schedule,
-            num_fwd_outputs=self._outputs,
-            static_inputs=self._static,
-            graph_safe_rng=self._graph_safe,
-        )
-
-    def _plan(self, sizes: Sizes, aiming: Aiming | None) -> remat.Plan:
+    def _plan(self, sizes: Sizes, aiming: Aiming | None) -> tuple[remat.Plan, Problem]:
         device, runtime = self._problem.device, self._runtime
-        limit = auto_budget(device, reserve=0) // 2
+        limit = auto_budget(device, reserve=0) // 2 if self._probed else -1
         with Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile") as probe:
-            problem = probe.refine(self._joint, self._problem)
-            if self._graph_safe:
-                problem = _drawing_at_most_twice(problem)
-            runtime.meet(self._joint, problem, self._static)
+            made: dict[int, remat.Variant] = {}
+
+            def variants() -> Iterator[remat.Variant]:
+                for index, form in enumerate(self._forms):
+                    if index not in made:
+                        made[index] = self._variant(form, sizes, probe)
+                    yield made[index]
+
+            if runtime.holds_memory:
+                met = zip(self._forms if aiming else [self._forms.traced], variants(), strict=False)
+                runtime.meet([(form.joint, each.problem) for form, each in met], self._static)
             aim = aiming(self._key(sizes), device) if aiming else Aim()
             if runtime.holds_memory and aim.fraction is not None:
-                unbudgeted = runtime.gross(self._solve(problem, Aim(), sizes, probe).peak)
+                unbudgeted = runtime.gross(self._solve(variants, Aim()).peak)
                 aim = Aim(runtime.allowance(int(aim.fraction * unbudgeted)))
             try:
-                return self._solve(problem, aim, sizes, probe)
+                plan = self._solve(variants, aim)
             except remat.BudgetError as error:
                 raise runtime.restated(error) from None
+            return plan, _nth(variants(), plan.variant).problem
 
-    def _solve(self, problem: Problem, aim: Aim, sizes: Sizes, probe: Probe) -> remat.Plan:
+    def _variant(self, form: Form, sizes: Sizes, probe: Probe) -> remat.Variant:
+        """One form as the policy sees it: with integer sizes, and all its constraints."""
+
         def timeline(schedule: Schedule) -> list[int] | None:
-            held = self._compiler.timeline(
-                *self._graphs(schedule),
-                num_fwd_outputs=self._outputs,
-                sizes=sizes,
-                workspace=probe.workspace,
-            )
-            return None if held is None else [size for _, size in held]
+            graphs = self._forms.graphs(form, schedule, self._graph_safe)
+            return self._forms.timeline(graphs, sizes, probe)
 
-        policy, wanted = build_policy(self._spec), vars(aim)
-        asked = timeline if self._compiler.has_timeline else None
-        return self._cache.get(
-            problem, wanted, lambda: remat.plan(problem, policy=policy, timeline=asked, **wanted)
-        )
+        problem = probe.refine(form.joint, form.problem)
+        if self._graph_safe:
+            problem = _drawing_at_most_twice(problem)
+        return remat.Variant(problem, timeline if self._compiler.has_timeline else None)
+
+    def _solve(self, variants: Callable[[], Iterator[remat.Variant]], aim: Aim) -> remat.Plan:
+        def make() -> remat.Plan:
+            first = next(rest := variants())
+            return remat.plan(
+                first.problem,
+                policy=self._policy,
+                timeline=first.timeline,
+                variants=rest,
+                **vars(aim),
+            )
+
+        return self._cache.get(lambda index: _nth(variants(), index).problem, vars(aim), make)
+
+
+def _nth(items: Iterable[_Item], index: int) -> _Item:
+    return list(islice(items, index + 1))[index]
 
 
 def as_traced(spec: PipelineSpec, graph: GraphModule) -> Planned:

@@ -54,6 +54,8 @@ class Report:
     uncompiled_bytes: int
     """What code outside the graphs keeps for backward. It counts, but no plan can lower it."""
     replays: int
+    engine_bytes: int = 0
+    """What a distributed engine holds during the step, outside every plan."""
 
     def to_json(self) -> str:
         return json.dumps({"version": _FORMAT, **asdict(self)}, indent=2)

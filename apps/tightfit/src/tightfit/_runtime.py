@@ -71,10 +71,13 @@ class Runtime:
             if budget is not None:
                 self._tree.max_bytes = max(1, budget - uncompiled - self._overhead.workspace)
 
-    def meet(self, joint: GraphModule, problem: Problem, static_inputs: Collection[int]) -> None:
-        """Before `problem`, with integer sizes, is planned."""
-        if self._tree is not None:
-            self._overhead = self._compiled | _overhead(joint, problem, static_inputs)
+    def meet(
+        self, forms: Sequence[tuple[GraphModule, Problem]], static_inputs: Collection[int]
+    ) -> None:
+        """Before one of the problems, which have integer sizes, is planned."""
+        self._overhead = self._compiled
+        for joint, problem in forms:
+            self._overhead |= _overhead(joint, problem, static_inputs)
 
     def allowance(self, budget: int) -> int:
         """The bytes that plans may use, so that the runtime's own memory still fits."""

@@ -18,7 +18,7 @@ __all__ = ["PipelineSpec", "SpecError", "SpecSource", "load_spec"]
 
 # Which built-in stages read which keys. Any other stage may read them all.
 POLICY_KEYS = {
-    "peak": ("budget", "reserve", "max_sizes", "max_recompute", "effort", "cost"),
+    "peak": ("budget", "reserve", "max_sizes", "max_recompute", "effort", "split_loss", "cost"),
     "min_cut": (
         "cost",
         "saved_ratio",
@@ -77,6 +77,8 @@ class RematSpec(_Stage):
     """The most FLOPs allowed, as a multiple of a plain step's."""
     effort: Annotated[values.Number, Field(gt=0), values.NOT_A_FLAG] = 1.0
     """Scales how many moves the planner may try."""
+    split_loss: bool = True
+    """Let the planner run a wide loss head in chunks of rows, where the budget needs it."""
     cost: values.CostModel = "roofline"
     """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
     saved_ratio: Annotated[values.Number, Field(ge=0, le=1), values.NOT_A_FLAG] = 1.0

@@ -7,7 +7,7 @@ import tightfit_regional
 from tightfit._spec import COMPILER_KEYS, POLICY_KEYS, PipelineSpec
 from tightfit_regional import Compiler
 
-_READ_BY_THE_APP = ("budget", "reserve", "max_sizes")
+_READ_BY_THE_APP = ("budget", "reserve", "max_sizes", "split_loss")
 
 
 def build_policy(spec: PipelineSpec) -> Any:

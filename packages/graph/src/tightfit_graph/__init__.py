@@ -9,6 +9,7 @@ from tightfit_graph._probe import Probe
 from tightfit_graph._problem import Op, Problem, Schedule, Storage
 from tightfit_graph._prune import without_tangents
 from tightfit_graph._rereading import note_rereadable
+from tightfit_graph._split import split_loss
 
 __all__ = [
     "Dumper",
@@ -23,5 +24,6 @@ __all__ = [
     "extract",
     "load_inputs",
     "note_rereadable",
+    "split_loss",
     "without_tangents",
 ]

@@ -89,6 +89,7 @@ def _op(node: Node, rules: Rules, fused: Fusion) -> Op:
         tag=rules.tag(node),
         module=_nodes.module_path(node),
         source=_nodes.source_line(node),
+        chunk=node.meta.get(_nodes.CHUNK),
     )
 
 

@@ -11,6 +11,8 @@ from torch.fx import GraphModule, Node
 from tightfit_graph import _torch
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CHUNK = "tightfit_chunk"
+"""The key in `Node.meta` for which chunk of a split loss head a node works on."""
 
 _UNDECLARED_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.lift_fresh"})
 _SIZE_QUERIES = frozenset(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from tightfit_graph._sizes import Size, evaluate
 
 _FORMAT = 1
+_OP_SIZES = ("flops", "scalar_ops", "traffic", "workspace", "gathers")
 _Sized = TypeVar("_Sized", "Storage", "Op", "Problem")
 
 
@@ -58,6 +59,10 @@ class Op:
     """What the user's checkpointing asks for its results."""
     module: str = ""
     source: str = ""
+    gathers: Size = 0
+    """Bytes of a sharded parameter that it gathers from the ranks."""
+    chunk: int | None = None
+    """Which chunk of rows it works on, if it is part of a split loss head."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +106,7 @@ class Problem:
         return replace(
             fixed(self, "epilogue"),
             storages=tuple(fixed(storage, "bytes") for storage in self.storages),
-            ops=tuple(fixed(op, "flops", "scalar_ops", "traffic", "workspace") for op in self.ops),
+            ops=tuple(fixed(op, *_OP_SIZES) for op in self.ops),
             symbols=(),
         )
 

@@ -1,6 +1,6 @@
 """From a policy and a budget to one checked plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +24,14 @@ _CLOSE_ENOUGH = 0.98
 
 
 @dataclass(frozen=True)
+class Variant:
+    """A rewritten problem that computes the same step."""
+
+    problem: Problem
+    timeline: Timeline | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
     schedule: Schedule
     budget: int | None
@@ -40,6 +48,8 @@ class Plan:
     recomputed_flops: int
     options: tuple[Option, ...]
     """The simulated frontier that it was chosen from, fastest first. The last is the floor."""
+    variant: int = 0
+    """What the schedule runs: 0 for the problem itself, 1 for its first variant, and so on."""
 
 
 def plan(
@@ -50,6 +60,7 @@ def plan(
     fraction: float | None = None,
     most_held: int | None = None,
     timeline: Timeline | None = None,
+    variants: Iterable[Variant] = (),
 ) -> Plan:
     """The cheapest plan found within `budget` bytes. Raises `BudgetError` if none fits.
 
