@@ -1,10 +1,12 @@
 """Every private torch name that this package uses."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd import descriptors
 from torch._ops import OpOverload
 from torch._prims import rng_prims
@@ -22,6 +24,9 @@ __all__ = ["BackwardState", "tree_leaves", "tree_map"]
 
 UNCHECKED = "saved_tensor_with_no_vc_check"
 
+convert_element_type = torch.ops.prims.convert_element_type.default
+iota = torch.ops.prims.iota.default
+to_copy = torch.ops.aten._to_copy.default
 run_and_save_rng_state = rng_prims.run_and_save_rng_state
 run_with_rng_state = rng_prims.run_with_rng_state
 graphsafe_run_with_rng_state = rng_prims.graphsafe_run_with_rng_state
@@ -48,6 +53,14 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     declared = op._schema.arguments
     defaults = {argument.name: argument.default_value for argument in declared}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `named_arguments`."""
+    declared = op._schema.arguments
+    args = [named[argument.name] for argument in declared if not argument.kwarg_only]
+    keywords = [a for a in declared if a.kwarg_only and named[a.name] != a.default_value]
+    return args, {argument.name: named[argument.name] for argument in keywords}
 
 
 def written(node: Node) -> list[Node]:
@@ -184,6 +197,27 @@ def upper_bound(env: Any, symbol: sympy.Symbol) -> int | None:
 
 def surely(condition: Any) -> bool:
     return bool(symbolic_shapes.statically_known_true(condition))
+
+
+def surely_contiguous(tensor: torch.Tensor) -> bool:
+    step: Any = 1
+    for side, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+        if not (surely(side == 1) or surely(stride == step)):
+            return False
+        step *= side
+    return True
+
+
+def traced_size(size: Any) -> Any:
+    """What a size was when traced, found without a guard. None if the data decides it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+@contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Runs ops on fake tensors exactly as a graph has them."""
+    with mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
 
 
 def cuda_generator(index: int) -> torch.Generator:

@@ -19,6 +19,7 @@ _PRODUCTS = {
     "aten._int_mm": 0,
     "aten._scaled_mm": 0,
     "aten.addmm": 1,
+    "aten.addmm_": 1,
     "aten.baddbmm": 1,
 }
 """Matrix products, with the position of the left operand."""
@@ -142,6 +143,8 @@ def library_workspace(name: str, inputs: list[torch.Tensor], result: Any) -> Any
         return sum(map(storage_bytes, [*inputs, *tensors(result)]))
     if name in _PRODUCTS:
         return sum(storage_bytes(tensor) for tensor in inputs if not _has_unit_stride(tensor))
+    if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
+        return 2 * sum(map(storage_bytes, inputs[1:]))
     return sum(map(storage_bytes, tensors(result)))  # It may build its result, then copy it.
 
 

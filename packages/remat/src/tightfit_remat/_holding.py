@@ -14,10 +14,7 @@ from tightfit_remat._tables import Tables
 
 
 def search_holding(tables: Tables, policy: Peak) -> list[Point]:
-    """The plans that none beats in peak, held bytes and cost at once.
-
-    The first is the cheapest. The last is the floor: it has the least sum of peak and held bytes.
-    """
+    """The `unbeaten` plans, the cheapest first."""
     points = search(tables, policy)
     top, low = points[0].peak, points[-1].peak
     for ballast in sorted({low, (low + top) // 2, top}):
@@ -26,7 +23,15 @@ def search_holding(tables: Tables, policy: Peak) -> list[Point]:
         weighed.workspace[tables.turn] = ballast
         found = search(weighed, policy)
         points += [Point.of(Layout(tables, tables.sequence(point.schedule))) for point in found]
-    points.sort(key=lambda point: (point.cost, point.peak, point.held))
+    return unbeaten(sorted(points, key=_rank))
+
+
+def unbeaten(points: list[Point]) -> list[Point]:
+    """The first plan, and those that none beats in peak, held bytes and cost at once.
+
+    The last is the floor: it has the least sum of peak and held bytes.
+    """
+    points = [points[0], *sorted(points[1:], key=_rank)]
     sizes = np.array([(point.peak, point.held) for point in points])
     points = [p for i, p in enumerate(points) if not (sizes[:i] <= sizes[i]).all(axis=1).any()]
     floor = min(points, key=lambda point: point.peak + point.held)
@@ -41,3 +46,7 @@ def holding_at_most(points: list[Point], most_held: int) -> list[Point]:
         if point.held <= most_held and is_lower:
             frontier.append(point)
     return [*frontier, points[-1]]
+
+
+def _rank(point: Point) -> tuple[float, int, int]:
+    return point.cost, point.peak, point.held

@@ -51,7 +51,7 @@ class Layout:
         held = self.held[self.born[self.held] > 0]
         changes = np.zeros(count + 1, np.int64)
         np.add.at(changes, kernel[self.born], self.size)
-        np.subtract.at(changes, kernel[self.last] + 1, self.size)
+        np.subtract.at(changes, kernel[self.last] + ~tables.overwritten[self.storage], self.size)
         np.add.at(changes, kernel[self.born[held]], tables.bytes[self.storage[held]])
         profile = np.cumsum(changes[:-1]) + tables.problem.constants
         np.add.at(profile, kernel, tables.workspace[self.sequence])

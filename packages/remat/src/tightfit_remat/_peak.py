@@ -27,7 +27,7 @@ _IDLE = 6
 """A later descent is abandoned after this many steps in a row that add nothing to the frontier."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Point:
     """One plan of a frontier. `cost` is in seconds, or in FLOPs under the `flops` model."""
 
@@ -35,8 +35,8 @@ class Point:
     held: int
     """What stays from forward to backward: saved values and outputs."""
     cost: float
-    _tables: Tables = field(repr=False, compare=False)
-    _sequence: NDArray[np.int32] = field(repr=False, compare=False)
+    tables: Tables = field(repr=False)
+    _sequence: NDArray[np.int32] = field(repr=False)
 
     @staticmethod
     def of(layout: Layout) -> "Point":
@@ -45,7 +45,7 @@ class Point:
 
     @property
     def schedule(self) -> Schedule:
-        return self._tables.schedule(self._sequence)
+        return self.tables.schedule(self._sequence)
 
 
 @dataclass(frozen=True, kw_only=True)

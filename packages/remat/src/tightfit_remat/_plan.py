@@ -7,28 +7,16 @@ from typing import Literal
 from tightfit_graph import Problem, Schedule
 from tightfit_remat._bound import lower_bound
 from tightfit_remat._check import check
-from tightfit_remat._errors import below_floor
+from tightfit_remat._chooser import Chooser
 from tightfit_remat._holding import holding_at_most, search_holding
 from tightfit_remat._layout import Layout
 from tightfit_remat._peak import Peak, Point, search
 from tightfit_remat._share import Option
 from tightfit_remat._simulate import simulate
 from tightfit_remat._tables import Tables
+from tightfit_remat._variants import Timeline, Variant, widened
 
 Policy = Callable[[Problem], Schedule]
-Timeline = Callable[[Schedule], Sequence[int] | None]
-"""A compiler's account of the bytes that a schedule holds over time, ending after backward."""
-
-_CORRECTIONS = 3
-_CLOSE_ENOUGH = 0.98
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A rewritten problem that computes the same step."""
-
-    problem: Problem
-    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +30,7 @@ class Plan:
     cost: float
     """In seconds, or in FLOPs under the `flops` model."""
     lower_bound: float
-    """No schedule of this joint graph within the budget costs less, in the same model."""
+    """No schedule of the joint graphs considered, within the budget, costs less, in the same model."""
     saved_bytes: int
     flops: int
     recomputed_flops: int
@@ -67,7 +55,8 @@ def plan(
     `fraction` gives the budget as a share of the peak with no budget. `most_held` is for a graph
     that shares its step: it limits `Plan.held` as far as the floor allows, and widens the search to
     plans that hold little. With a `timeline`, peaks are the compiler's, and the choice is corrected
-    against it a bounded number of times.
+    against it a bounded number of times. The `peak` policy also chooses among `variants`, which it
+    reads only if the problem's fastest plan does not fit.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()
@@ -77,20 +66,23 @@ def plan(
     else:
         check(problem, schedule := policy(problem))
         points = [Point.of(Layout(tables, tables.sequence(schedule)))]
+    chooser = Chooser({tables: timeline})
+    if fraction is not None:
+        budget = int(fraction * chooser.peak(points[0]))
+    if isinstance(policy, Peak) and (most_held is not None or chooser.is_tight(points[0], budget)):
+        points, read = widened(points, variants, policy, most_held is not None)
+        chooser.timelines |= read
     options = tuple(Option(point.peak, point.held, point.cost) for point in points)
     if most_held is not None:
         points = holding_at_most(points, most_held)
-    chooser = _Chooser(problem, points, timeline)
-    if fraction is not None:
-        budget = int(fraction * chooser.peak(0))
     if budget == "min":
-        index = len(points) - 1
-        budget = chooser.peak(index)
+        point = points[-1]
+        budget = chooser.peak(point)
     else:
-        index = 0 if budget is None else chooser.within(budget)
+        point = points[0] if budget is None else chooser.within(points, budget)
 
-    point, schedule = points[index], points[index].schedule
-    check(problem, schedule, budget, peak=chooser.corrected.get(index))
+    tables, problem, schedule = point.tables, point.tables.problem, point.schedule
+    check(problem, schedule, budget, peak=chooser.corrected.get(point))
     simulation = simulate(problem, schedule)
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less
     # is compared at the simulated peak of the plan that it allowed.
@@ -98,14 +90,15 @@ def plan(
     return Plan(
         schedule=schedule,
         budget=budget,
-        peak=chooser.peak(index),
+        peak=chooser.peak(point),
         held=point.held,
         cost=point.cost,
-        lower_bound=lower_bound(tables, room),
+        lower_bound=min(lower_bound(each, room) for each in chooser.timelines),
         saved_bytes=simulation.saved_bytes,
         flops=simulation.flops,
         recomputed_flops=simulation.flops - int(tables.flops[list(set(schedule.ops))].sum()),
         options=options,
+        variant=list(chooser.timelines).index(tables),
     )
 
 
@@ -121,48 +114,3 @@ def _validate(budget: object, fraction: float | None) -> None:
             f"The fraction is {fraction} and the budget {budget!r}. "
             "Give either a budget, or a fraction above 0."
         )
-
-
-class _Chooser:
-    def __init__(
-        self, problem: Problem, points: Sequence[Point], timeline: Timeline | None
-    ) -> None:
-        self.corrected: dict[int, int] = {}
-        self._problem, self._points, self._timeline = problem, points, timeline
-
-    def peak(self, index: int) -> int:
-        if self._timeline and index not in self.corrected:
-            schedule = self._points[index].schedule
-            check(self._problem, schedule)
-            if held := self._timeline(schedule):
-                end = held[-1] + int(self._problem.epilogue)
-                self.corrected[index] = max(*held, end) + self._problem.constants
-            else:
-                self._timeline = None
-        return self.corrected.get(index, self._points[index].peak)
-
-    def within(self, budget: int) -> int:
-        """Aims by the model, and shifts its aim by each error that the compiler reveals."""
-        points, floor = self._points, len(self._points) - 1
-        over, fits, aim = -1, floor + 1, budget
-        for _ in range(_CORRECTIONS):
-            index = next((i for i, point in enumerate(points) if point.peak <= aim), floor)
-            if index >= fits or over + 1 >= fits:
-                break
-            index = max(index, over + 1)
-            peak = self.peak(index)
-            over, fits = (over, index) if peak <= budget else (index, fits)
-            if budget * _CLOSE_ENOUGH <= peak <= budget:
-                break
-            aim = points[index].peak + budget - peak
-        # Still over: leave a margin that grows fourfold, which reaches the floor in a few rounds.
-        margin = 0.01
-        while fits > floor and over < floor:
-            lower = (i for i in range(over + 1, floor) if points[i].peak <= aim * (1 - margin))
-            index = next(lower, floor)
-            over, fits = (over, index) if self.peak(index) <= budget else (index, fits)
-            aim, margin = points[index].peak + budget - self.peak(index), margin * 4
-        if fits > floor:
-            live = simulate(self._problem, points[floor].schedule).live
-            raise below_floor(budget, self.peak(floor), live)
-        return fits

@@ -6,6 +6,7 @@ own fast version of it.
 - A kernel is one op, or a run of fusible ops. All that it reads and makes is held while it runs.
 - A copy of a storage lives from the kernel that makes it to the last kernel that reads it.
 - An `inline` result that only its own kernel reads takes no memory.
+- An op that overwrites a value takes over its memory.
 - Inputs are free. Outputs, incoming gradients and new gradients live until the step ends.
 - A volatile storage that backward reads is held a second time, as a snapshot.
 """
@@ -92,6 +93,9 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
             hold(
                 Held(int(op.workspace), f"workspace of {op.target}", op.module, op.source), now, now
             )
+            for index in op.overwrites:
+                if index not in exposed and problem.storages[index].role == "value":
+                    latest[index].last, latest[index].inline = now - 1, False
             for index in op.makes:
                 what = "gradient" if index in problem.gradients else op.target
                 held = Held(int(problem.storages[index].bytes), what, op.module, op.source)

@@ -72,6 +72,9 @@ class Tables:
         self.never_saved = per_op([op.tag == "recompute" for op in ops])[self.maker]
         self.exposed = np.zeros(len(storages), bool)
         self.exposed[[*inputs, *problem.outputs]] = True
+        self.overwritten = np.zeros(len(storages), bool)
+        self.overwritten[[storage for op in ops for storage in op.overwrites]] = True
+        self.overwritten[[*inputs, *tangents, *problem.outputs]] = False
         self.saving_bytes = np.where(self.exposed & ~self.volatile, 0, self.bytes)
         """What it adds to keep a storage for backward."""
 

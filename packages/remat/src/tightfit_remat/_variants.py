@@ -1,0 +1,53 @@
+"""One frontier over a problem and its rewrites."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from tightfit_graph import Problem, Schedule
+from tightfit_remat._holding import search_holding, unbeaten
+from tightfit_remat._layout import Layout
+from tightfit_remat._peak import Peak, Point, search
+from tightfit_remat._tables import Tables
+
+Timeline = Callable[[Schedule], Sequence[int] | None]
+"""A compiler's account of the bytes that a schedule holds over time, ending after backward."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A rewritten problem that computes the same step."""
+
+    problem: Problem
+    timeline: Timeline | None = None
+
+
+def widened(
+    points: list[Point], variants: Iterable[Variant], policy: Peak, is_holding: bool
+) -> tuple[list[Point], dict[Tables, Timeline | None]]:
+    """`points` with the variants' plans, and the variants that were read.
+
+    The first point stays first, so nothing is rewritten without need. Each variant is taken to have
+    smaller chunks than the one before, and so is read only if a chunk sets the floor.
+    """
+    read: dict[Tables, Timeline | None] = {}
+    for variant in variants:
+        tables = Tables(variant.problem.at(), policy.cost)
+        read[tables] = variant.timeline
+        found = (search_holding if is_holding else search)(tables, policy)
+        rest = [*points[1:], *found]
+        if is_holding:
+            points = unbeaten([points[0], *rest])
+        else:
+            points = points[:1]
+            for point in sorted(rest, key=lambda point: (point.cost, point.peak)):
+                points += [point] * (point.peak < points[-1].peak)
+        if not _peaks_in_a_chunk(found[-1]):
+            break
+    return points, read
+
+
+def _peaks_in_a_chunk(point: Point) -> bool:
+    tables = point.tables
+    layout = Layout(tables, tables.sequence(point.schedule))
+    worst = layout.sequence[layout.profile[layout.kernel] == layout.peak]
+    return any(tables.problem.ops[op].chunk is not None for op in worst[worst < tables.start])
