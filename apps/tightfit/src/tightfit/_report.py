@@ -1,61 +1,50 @@
-"""What was planned for a step."""
+"""Gathers what `tightfit_report` needs to explain a step."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
 
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+import tightfit_report
+from tightfit import _torch
 from tightfit._planner import Planned
+from tightfit_report import Report
 
-_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class GraphReport:
-    """One training graph. Sizes are bytes; `cost` is seconds, or FLOPs under `cost: flops`."""
-
-    predicted_peak: int
-    floor: int
-    """The lowest simulated peak. A fusing compiler's may differ: `budget="min"` gives that."""
-    saved_bytes: int
-    flops: int
-    recomputed_flops: int
-    cost: float
-    lower_bound: float
-    planning_seconds: float
-    sizes: Mapping[str, int]
-    """The value of each symbolic size that the figures hold for."""
-    unbounded: tuple[str, ...]
-    """The sizes that the data decides and nothing bounds."""
-
-    @staticmethod
-    def of(planned: Planned) -> "GraphReport":
-        plan = planned.plan
-        return GraphReport(
-            predicted_peak=plan.peak,
-            floor=plan.options[-1].peak,
-            saved_bytes=plan.saved_bytes,
-            flops=plan.flops,
-            recomputed_flops=plan.recomputed_flops,
-            cost=plan.cost,
-            lower_bound=plan.lower_bound,
-            planning_seconds=planned.seconds,
-            sizes=dict(planned.sizes),
-            unbounded=planned.unbounded,
-        )
+__all__ = ["GraphReport", "Parameters", "Report", "explained"]
 
 
-@dataclass(frozen=True)
-class Report:
-    """The latest training step. Before the first one, `graphs` is empty."""
+def explained(planned: Planned) -> tightfit_report.GraphReport:
+    return tightfit_report.explain(
+        planned.problem,
+        planned.plan,
+        planning_seconds=planned.seconds,
+        sizes=planned.sizes,
+        unbounded=planned.unbounded,
+    )
 
-    budget: int | None
-    predicted_peak: int
-    graphs: tuple[GraphReport, ...]
-    uncompiled_bytes: int
-    """What code outside the graphs keeps for backward. It counts, but no plan can lower it."""
-    replays: int
-    engine_bytes: int = 0
-    """What a distributed engine holds during the step, outside every plan."""
 
-    def to_json(self) -> str:
-        return json.dumps({"version": _FORMAT, **asdict(self)}, indent=2)
+class GraphReport(tightfit_report.GraphReport):
+    of = staticmethod(explained)
+
+
+class Parameters:
+    """The parameters that a step's graphs read, each once. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._seen = WeakIdKeyDictionary()
+
+    def note(self, inputs: Iterable[object]) -> None:
+        self._seen.update((x, None) for x in inputs if isinstance(x, torch.nn.Parameter))
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(_resting_bytes, self._seen))
+
+    @property
+    def trained_bytes(self) -> int:
+        return sum(_resting_bytes(each) for each in self._seen if each.requires_grad)
+
+
+def _resting_bytes(parameter: torch.Tensor) -> int:
+    """A sharding engine empties a gathered parameter between steps, and we never see its shard."""
+    return min(_torch.local_bytes(parameter), parameter.untyped_storage().nbytes())

@@ -1,0 +1,124 @@
+"""What a schedule keeps, computes again, splits and gathers again, and why."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tightfit_graph import Op, Problem, Schedule
+from tightfit_report._units import format_flops
+
+Action = Literal["kept", "recomputed", "split", "gathered again"]
+ACTIONS: tuple[Action, ...] = ("kept", "recomputed", "split", "gathered again")
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """The values of one op, module and source line that are treated alike."""
+
+    action: Action
+    what: str
+    module: str
+    source: str
+    why: str
+    count: int
+    """Values kept, or runs of the op."""
+    bytes: int
+    """Kept from forward to backward, made again, made in all the chunks, or gathered again."""
+    flops: int = 0
+    """What the repeated runs add to the step."""
+
+
+def decisions(problem: Problem, schedule: Schedule) -> tuple[Decision, ...]:
+    """In the order of `ACTIONS`, and largest first."""
+    merged: dict[Decision, Decision] = {}
+    for row in (*_kept(problem, schedule), *_repeated(problem, schedule), *_split(problem)):
+        key = replace(row, count=0, bytes=0, flops=0)
+        old = merged.get(key, key)
+        merged[key] = replace(
+            old,
+            count=old.count + row.count,
+            bytes=old.bytes + row.bytes,
+            flops=old.flops + row.flops,
+        )
+    return tuple(sorted(merged.values(), key=lambda row: (ACTIONS.index(row.action), -row.bytes)))
+
+
+def _kept(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
+    forward = set(schedule.ops[: schedule.boundary])
+    makers = {made: problem.ops[i] for i in forward for made in problem.ops[i].makes}
+    readers: dict[int, str] = {}
+    remade: set[int] = set()
+    for index in schedule.ops[schedule.boundary :]:
+        op = problem.ops[index]
+        reader = f"{'the repeated' if index in forward else 'the backward'} {op.target} reads it"
+        readers |= {read: reader for read in op.reads if read not in remade and read not in readers}
+        remade.update(op.makes)
+    readers |= {g: "backward returns it" for g in problem.gradients if g not in remade}
+
+    for index, reader in readers.items():
+        storage, maker = problem.storages[index], makers.get(index)
+        is_callers = storage.role == "input" or index in problem.outputs
+        if is_callers and storage.volatile:
+            what = f"snapshot of {storage.name}"
+            why = f"{reader}, and the caller may write to the original first"
+        elif maker and not is_callers:
+            what, why = maker.target, reader + _obstacle(maker)
+        else:
+            continue
+        module, source = (maker.module, maker.source) if maker else ("", "")
+        if storage.bytes:
+            yield Decision("kept", what, module, source, why, 1, int(storage.bytes))
+
+
+def _obstacle(op: Op) -> str:
+    """What stands against computing an op's result again."""
+    if op.once:
+        return f", and its op runs once: {op.once}"
+    if op.tag == "save":
+        return ", and your checkpoint policy saves it"
+    if op.gathers:
+        return ", and keeping it saves a second gather"
+    if op.flops:
+        return f", and making it again would take {format_flops(int(op.flops))}"
+    return ", and the plan has room for it"
+
+
+def _repeated(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
+    seen: Counter[int] = Counter()
+    repeats: dict[int, int] = {}  # for each storage whose latest copy is a repeat's, that op
+    needed_by: dict[int, str] = {}
+    for index in schedule.ops:
+        op = problem.ops[index]
+        if not seen[index]:
+            for read in repeats.keys() & op.reads:
+                needed_by.setdefault(repeats[read], op.target)
+        else:
+            repeats |= dict.fromkeys(op.makes, index)
+        seen[index] += 1
+
+    for index, runs in seen.items():
+        if runs == 1:
+            continue
+        op = problem.ops[index]
+        why = "a step on the way to another recomputed value"
+        if op.tag == "recompute":
+            why = "your code checkpoints it"
+        elif index in needed_by:
+            why = f"its memory is free until {needed_by[index]} needs it"
+        why += "; the same random numbers are replayed" if op.random else ""
+        size, again = int(op.gathers) or _result_bytes(problem, op), runs - 1
+        action: Action = "gathered again" if op.gathers else "recomputed"
+        flops = again * int(op.flops)
+        yield Decision(action, op.target, op.module, op.source, why, again, again * size, flops)
+
+
+def _split(problem: Problem) -> Iterator[Decision]:
+    ops = [op for op in problem.ops if op.chunk is not None]
+    why = f"the loss head runs in {len({op.chunk for op in ops})} chunks of rows, one at a time"
+    for op in ops:
+        yield Decision("split", op.target, op.module, op.source, why, 1, _result_bytes(problem, op))
+
+
+def _result_bytes(problem: Problem, op: Op) -> int:
+    return sum(int(problem.storages[made].bytes) for made in op.makes)

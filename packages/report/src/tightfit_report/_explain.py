@@ -1,0 +1,123 @@
+"""One graph's plan as plain data, in rows that sum to their totals."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from tightfit_graph import Problem, Schedule
+from tightfit_remat import Option, Plan, simulate
+from tightfit_report._decisions import Decision, decisions
+
+CORRECTION = "the compiler's correction"
+_SCALAR = 512
+"""The most bytes that a loss takes: one block of CUDA's allocator."""
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    """Values of one kind, module and source line that are held at the peak."""
+
+    what: str
+    module: str
+    source: str
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphReport:
+    """One training graph. Sizes are bytes; `cost` is seconds, or FLOPs under `cost: flops`."""
+
+    device: str
+    budget: int | None
+    """What this graph was planned for: the step's budget, or its share of that."""
+    predicted_peak: int
+    floor: int
+    """The frontier's lowest peak. A fusing compiler's may differ: `budget="min"` gives that."""
+    saved_bytes: int
+    gathered_again_bytes: int
+    returned_bytes: int
+    """The outputs that are no scalars, and their incoming gradients."""
+    flops: int
+    recomputed_flops: int
+    cost: float
+    lower_bound: float
+    planning_seconds: float = field(compare=False)
+    sizes: Mapping[str, int]
+    """The value of each symbolic size that the figures hold for."""
+    unbounded: tuple[str, ...]
+    """The sizes that the data decides and nothing bounds."""
+    frontier: tuple[Option, ...] = field(repr=False)
+    """The simulated plans, from the fastest to the smallest."""
+    live: tuple[Live, ...] = field(repr=False)
+    """Sums to `predicted_peak`."""
+    decisions: tuple[Decision, ...] = field(repr=False)
+    """The kept sum to `saved_bytes`, and all the FLOPs to `recomputed_flops`."""
+    timeline: tuple[int, ...] = field(repr=False)
+    """The simulated bytes before the step, during each kernel, and as the gradients are stored."""
+    backward_starts: int
+    """An index into `timeline`."""
+
+
+def explain(
+    problem: Problem,
+    plan: Plan,
+    *,
+    planning_seconds: float = 0.0,
+    sizes: Mapping[str, int] | None = None,
+    unbounded: Iterable[str] = (),
+) -> GraphReport:
+    """`problem` is the one that the plan's schedule runs, and `sizes` those it was planned at."""
+    problem = problem.at(sizes)
+    simulation = simulate(problem, plan.schedule)
+    live = grouped(Live(h.what, h.module, h.source, 1, h.bytes) for h in simulation.live)
+    if plan.peak != simulation.peak:
+        live.append(Live(CORRECTION, "", "", 0, plan.peak - simulation.peak))
+    rows = decisions(problem, plan.schedule)
+    return GraphReport(
+        device=problem.device,
+        budget=plan.budget,
+        predicted_peak=plan.peak,
+        floor=plan.options[-1].peak,
+        saved_bytes=plan.saved_bytes,
+        gathered_again_bytes=sum(row.bytes for row in rows if row.action == "gathered again"),
+        returned_bytes=_returned_bytes(problem),
+        flops=plan.flops,
+        recomputed_flops=plan.recomputed_flops,
+        cost=plan.cost,
+        lower_bound=plan.lower_bound,
+        planning_seconds=planning_seconds,
+        sizes=dict(sizes or {}),
+        unbounded=tuple(unbounded),
+        frontier=plan.options,
+        live=tuple(live),
+        decisions=rows,
+        timeline=simulation.timeline,
+        backward_starts=1 + _forward_kernels(problem, plan.schedule),
+    )
+
+
+def grouped(rows: Iterable[Live]) -> list[Live]:
+    """One row for each kind, module and source line, largest first."""
+    sizes: Counter[tuple[str, str, str]] = Counter()
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for row in rows:
+        sizes[row.what, row.module, row.source] += row.bytes
+        counts[row.what, row.module, row.source] += row.count
+    return [Live(*key, counts[key], size) for key, size in sizes.most_common()]
+
+
+def _returned_bytes(problem: Problem) -> int:
+    outputs = set(problem.outputs)
+    sizes = (
+        int(storage.bytes)
+        for index, storage in enumerate(problem.storages)
+        if storage.role == "tangent" or (storage.role == "value" and index in outputs)
+    )
+    return sum(size for size in sizes if size > _SCALAR)
+
+
+def _forward_kernels(problem: Problem, schedule: Schedule) -> int:
+    fuses = [problem.ops[index].fusion is not None for index in schedule.ops[: schedule.boundary]]
+    return len(fuses) - sum(one and other for one, other in pairwise(fuses))

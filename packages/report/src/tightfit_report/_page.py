@@ -1,0 +1,40 @@
+"""A report as one web page that needs no network."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from tightfit_report import _summary
+from tightfit_report._decisions import ACTIONS
+from tightfit_report._units import format_flops, format_size, share
+
+if TYPE_CHECKING:
+    from tightfit_report._report import Report
+
+
+def page(report: "Report", title: str, subtitle: str) -> str:
+    if find_spec("matplotlib") is None:
+        raise ModuleNotFoundError(
+            "The web page needs matplotlib (the html extra), which is not installed. "
+            'Run: pip install "matplotlib>=3.8" (with uv: uv pip install "matplotlib>=3.8")',
+            name="matplotlib",
+        )
+    from tightfit_report import _plots
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tightfit_report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(size=format_size, flops=format_flops, share=share)
+    return environment.get_template("_page.html").render(
+        report=report,
+        title=title,
+        subtitle=subtitle,
+        summary=_summary,
+        plots=_plots,
+        actions=ACTIONS,
+    )

@@ -1,0 +1,71 @@
+"""The page's two plots, as SVG. None of their text is the user's."""
+
+import io
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tightfit_report._explain import GraphReport
+from tightfit_report._summary import relative_cost
+from tightfit_report._units import size_unit
+
+_FORWARD, _BACKWARD, _BUDGET, _INK = "#0072b2", "#e69f00", "#c0392b", "#222222"
+
+
+def timeline(graph: GraphReport, step_budget: int | None) -> str:
+    unit, scale, _ = size_unit(graph.predicted_peak)
+    held, turn = [size / scale for size in graph.timeline], graph.backward_starts
+    axes = _axes("Kernel", f"Held ({unit})")
+    sides = ("forward", _FORWARD, 0, turn), ("backward", _BACKWARD, turn, len(held))
+    for label, color, start, stop in sides:
+        axes.stairs(held[start:stop], range(start, stop + 1), fill=True, color=color, label=label)
+    if graph.predicted_peak != max(graph.timeline):
+        peak = graph.predicted_peak / scale
+        axes.axhline(peak, color=_INK, linestyle=":", label="the compiler's peak")
+    if line := _budget(graph, step_budget):
+        axes.axhline(line[0] / scale, color=_BUDGET, linestyle="--", label=line[1])
+    axes.set_xlim(0, len(held))
+    axes.set_ylim(
+        0, 1.08 * max(*graph.timeline, graph.predicted_peak, line[0] if line else 1) / scale
+    )
+    return _svg(axes)
+
+
+def frontier(graph: GraphReport, step_budget: int | None) -> str:
+    unit, scale, _ = size_unit(graph.frontier[0].peak)
+    axes = _axes(f"Peak ({unit})", "Cost, times the fastest plan's")
+    peaks = [plan.peak / scale for plan in graph.frontier]
+    costs = [relative_cost(graph, plan.cost) for plan in graph.frontier]
+    axes.step(peaks, costs, ".-", where="pre", color=_FORWARD, markersize=4, label="plans found")
+    chosen = graph.predicted_peak / scale
+    axes.plot(chosen, relative_cost(graph, graph.cost), "o", color=_BACKWARD, ms=9, label="chosen")
+    axes.plot(chosen, relative_cost(graph, graph.lower_bound), "^", color=_INK, label="lower bound")
+    if line := _budget(graph, step_budget):
+        axes.axvline(line[0] / scale, color=_BUDGET, linestyle="--", label=line[1])
+    axes.set_xlim(left=0)
+    return _svg(axes)
+
+
+def _budget(graph: GraphReport, step_budget: int | None) -> tuple[int, str] | None:
+    if step_budget is None:
+        return None
+    if graph.budget is None or graph.budget >= step_budget:
+        return step_budget, "budget"
+    return graph.budget, "this graph's share of the budget"
+
+
+def _axes(x: str, y: str) -> Axes:
+    axes = Figure(figsize=(7, 3.4), layout="constrained").add_subplot(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
+    figure, file = axes.get_figure(), io.StringIO()
+    assert isinstance(figure, Figure)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tightfit"}):
+        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(file, format="svg", metadata=unsigned)
+    return "<svg" + file.getvalue().partition("<svg")[2]

@@ -1,0 +1,40 @@
+"""A step's report, and its three forms."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from tightfit_report._explain import GraphReport
+from tightfit_report._page import page
+from tightfit_report._text import text
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    """One training step. Sizes are bytes. `str(report)` gives tables."""
+
+    budget: int | None
+    predicted_peak: int
+    graphs: tuple[GraphReport, ...]
+    uncompiled_bytes: int = 0
+    """What code outside the graphs keeps for backward. It counts, but no plan can lower it."""
+    replays: int = 0
+    engine_bytes: int = 0
+    """What a distributed engine holds during the step, outside every plan."""
+    parameter_bytes: int = 0
+    """Held beside the budget."""
+    trained_bytes: int = 0
+    """The parameters that get gradients. Adam's state, also beside the budget, is twice this."""
+    floor: int | None = None
+    """The lowest budget that works, if the whole step has been planned for it."""
+
+    def __str__(self) -> str:
+        return text(self)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": _FORMAT, **asdict(self)}, indent=2)
+
+    def to_html(self, title: str = "tightfit plan", subtitle: str = "") -> str:
+        """One page that needs no network. Raises `ImportError` without the `html` extra."""
+        return page(self, title, subtitle)

@@ -1,0 +1,92 @@
+"""The facts that the tables and the page both state, in words."""
+
+from typing import TYPE_CHECKING
+
+from tightfit_report._explain import CORRECTION, GraphReport
+from tightfit_report._units import format_flops, format_size, share
+
+if TYPE_CHECKING:
+    from tightfit_report._report import Report
+
+NO_STEP = "No training step has run yet."
+_WORTH_SAYING = 0.1
+"""The share of the peak that returned outputs may hold before the remedy is named."""
+
+
+def step_facts(report: "Report") -> dict[str, str]:
+    budget, peak = report.budget, report.predicted_peak
+    devices = " and ".join(sorted({graph.device for graph in report.graphs}))
+    facts = {"Kernels": f"those of {devices}; another device has others, and other figures"}
+    if budget is not None:
+        facts["Budget"] = format_size(budget)
+    facts["Predicted peak"] = format_size(peak)
+    if budget is not None:
+        verdict = "fits, with {} to spare" if peak <= budget else "DOES NOT FIT, by {}"
+        facts["Predicted peak"] += f": {verdict.format(format_size(abs(budget - peak)))}"
+    if report.floor is not None:
+        facts["Floor"] = f"{format_size(report.floor)} ({report.floor} bytes)"
+    largest = max(graph.predicted_peak for graph in report.graphs)
+    if peak > largest:
+        facts["Outside the graph"] = (
+            f"{format_size(peak - largest)} of that peak is above the largest graph's own: "
+            "other graphs, uncompiled code, the runtime"
+        )
+    if report.uncompiled_bytes:
+        facts["Uncompiled code"] = f"{format_size(report.uncompiled_bytes)}, kept for backward"
+    if report.engine_bytes:
+        facts["Distributed engine"] = f"{format_size(report.engine_bytes)}, outside every plan"
+    if report.parameter_bytes:
+        state = 2 * report.trained_bytes
+        facts["Parameters"] = f"{format_size(report.parameter_bytes)}, beside the budget"
+        facts["Optimizer state"] = (
+            f"{format_size(state)} for Adam in the parameters' dtype, beside the budget"
+        )
+        total = format_size(peak + report.parameter_bytes + state)
+        facts["With both"] = f"{total} at the peak"
+    return facts
+
+
+def graph_facts(graph: GraphReport) -> dict[str, str]:
+    plain = graph.flops - graph.recomputed_flops
+    gap = share(graph.cost - graph.lower_bound, graph.lower_bound)
+    facts = {
+        "Chosen plan": f"{format_size(graph.predicted_peak)}, at "
+        f"{relative_cost(graph, graph.cost):.3f}x the fastest plan's cost",
+        "Gap to the bound": f"its cost is {gap} above a lower bound on any plan's",
+        "Kept": f"{format_size(graph.saved_bytes)}, from forward to backward",
+        "Recomputed": f"{format_flops(graph.recomputed_flops)}, "
+        f"{share(graph.recomputed_flops, plain)} on top of {format_flops(plain)}",
+    }
+    if split := next((row for row in graph.decisions if row.action == "split"), None):
+        facts["Split"] = split.why
+    if graph.gathered_again_bytes:
+        facts["Gathered again"] = f"{format_size(graph.gathered_again_bytes)} of parameters"
+    if graph.sizes:
+        facts["Sizes"] = ", ".join(
+            f"{name} = {size}" + (" (assumed)" if name in graph.unbounded else "")
+            for name, size in graph.sizes.items()
+        )
+    return facts
+
+
+def notes(report: "Report") -> list[str]:
+    found = []
+    returned = report.graphs[-1].returned_bytes  # Earlier graphs return activations to later ones.
+    if returned > _WORTH_SAYING * report.predicted_peak:
+        found.append(
+            f"Returned outputs other than the loss, such as logits, and their incoming gradients "
+            f"hold {format_size(returned)}: {share(returned, report.predicted_peak)} of the peak. "
+            'If the loss is among the outputs, pass outputs=["loss"]. If it is not, compute it in '
+            "the compiled code and return only that."
+        )
+    if any(row.what == CORRECTION for graph in report.graphs for row in graph.live):
+        found.append(
+            "The predicted peak is read from the compiler's own buffers. The frontier, the "
+            f"timeline and the rows are simulated, and {CORRECTION} is the difference at the peak."
+        )
+    return found
+
+
+def relative_cost(graph: GraphReport, cost: float) -> float:
+    fastest = graph.frontier[0].cost
+    return cost / fastest if fastest else 1.0

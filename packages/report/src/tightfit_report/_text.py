@@ -1,0 +1,109 @@
+"""A report as plain text for a terminal."""
+
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tightfit_report import _summary
+from tightfit_report._explain import CORRECTION, GraphReport, Live, grouped
+from tightfit_report._units import format_size, share
+
+if TYPE_CHECKING:
+    from tightfit_report._report import Report
+
+_WIDTH = 140
+_WHAT = 32
+_PLANS = 8
+_ROWS = 12
+_UNDERLINED = box.Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
+"""ASCII only, so that any terminal's encoding can print it."""
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
+
+
+def text(report: "Report") -> str:
+    if not report.graphs:
+        return _summary.NO_STEP
+    parts = [_facts(_summary.step_facts(report))]
+    for number, graph in enumerate(report.graphs, start=1):
+        if len(report.graphs) > 1:
+            parts.append(f"Graph {number} of {len(report.graphs)}")
+        parts += [_facts(_summary.graph_facts(graph)), _frontier(graph), _live(graph)]
+    return "\n\n".join([*parts, *map(_rendered, _summary.notes(report))])
+
+
+def _facts(facts: Mapping[str, str]) -> str:
+    return "\n".join(f"{label:<20}{fact}" for label, fact in facts.items())
+
+
+def _frontier(graph: GraphReport) -> str:
+    """The plans nearest to evenly spaced peaks, with the chosen one among them."""
+    top, floor = graph.frontier[0].peak, graph.frontier[-1].peak
+    aims = [floor + (top - floor) * step / (_PLANS - 1) for step in range(_PLANS)]
+    nearest = [min(graph.frontier, key=lambda plan: abs(plan.peak - aim)) for aim in aims]
+    peaks = {plan.cost: plan.peak for plan in nearest} | {graph.cost: graph.predicted_peak}
+    marks = {"fastest": graph.frontier[0].cost, "chosen": graph.cost}
+    marks["floor"] = graph.frontier[-1].cost
+    rows = [
+        (
+            format_size(peak),
+            f"{_summary.relative_cost(graph, cost):.3f}x",
+            ", ".join(mark for mark, marked in marks.items() if marked == cost),
+        )
+        for cost, peak in sorted(peaks.items())
+    ]
+    title = f"Frontier ({len(graph.frontier)} found)"
+    return _table(title, ("Peak", "Cost"), ("",), rows)
+
+
+def _live(graph: GraphReport) -> str:
+    values = [row for row in graph.live if row.what != CORRECTION]
+    rows = grouped(replace(row, module=_LAYER.sub("*", row.module)) for row in values)
+    if rest := rows[_ROWS:]:
+        rows[_ROWS:] = grouped(Live("others", "", "", row.count, row.bytes) for row in rest)
+    rows += graph.live[len(values) :]
+    rows.append(Live("total", "", "", sum(row.count for row in rows), graph.predicted_peak))
+    cells = [
+        (
+            format_size(row.bytes),
+            share(row.bytes, graph.predicted_peak),
+            str(row.count or ""),
+            _short(row.what),
+            row.module,
+            row.source,
+        )
+        for row in rows
+    ]
+    return _table("Live at the peak", ("Size", "Share", "Count"), ("What", "Module", "Line"), cells)
+
+
+def _short(what: str) -> str:
+    what = re.sub(r"\b(aten|prims)\._?", "", what)
+    return what if len(what) <= _WHAT else f"{what[: _WHAT - 3]}..."
+
+
+def _table(
+    title: str, figures: Sequence[str], words: Sequence[str], rows: Iterable[Sequence[str]]
+) -> str:
+    table = Table(box=_UNDERLINED, show_edge=False, pad_edge=False)
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return f"{title}\n{_rendered(table)}"
+
+
+def _rendered(content: Table | str) -> str:
+    """Names and paths are the user's, so none of their characters is markup."""
+    file = io.StringIO()
+    Console(
+        file=file, width=_WIDTH, markup=False, emoji=False, color_system=None, force_jupyter=False
+    ).print(content)
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
