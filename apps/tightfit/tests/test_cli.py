@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -68,10 +69,53 @@ def mismatched():
     return Net(), torch.randn(8, 3)
 
 
+def huge():
+    model = nn.Sequential(*(nn.Sequential(Layer(2**18, 2**18)) for _ in range(4)))
+    net = Net()
+    net.layers = model
+    return net.to(torch.bfloat16), torch.randn(2**21, 2**18).bfloat16()
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Net().layers, Net()
+
+    def forward(self, x):
+        x = self.first(x)
+        torch._dynamo.graph_break()
+        return self.second(x)
+
+
+def broken():
+    return Broken(), torch.randn(4096, 16)
+
+
+class Branching(Net):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def branching():
+    return Branching(), torch.randn(8, 16)
+
+
 def stuck():
     print("waiting", file=sys.stderr, flush=True)
     time.sleep(120)
 """
+BRANCH = WORKLOADS[: WORKLOADS.index("x.sum() > 0")].count("\n") + 1
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "dtype": "bfloat16",
+}
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +191,10 @@ def test_the_help_names_every_built_in_workload(tightfit):
         ("run lama", "WorkloadError", "Did you mean 'llama'"),
         ("run --device tpu", "WorkloadError", "Use cpu"),
         ("run net.py:mismatched", "WorkloadError", "fails without tightfit"),
+        ("plan net.py:mismatched", "WorkloadError", "fails without tightfit"),
+        ("plan net.py:branching", "WorkloadError", f"net.py:{BRANCH}: "),
+        ("plan --html absent/plan.html", "OutputError", "cannot be written"),
+        ("plan --html .", "OutputError", "not a plain file"),
     ],
 )
 def test_bad_input_exits_with_2_and_its_cause(tightfit, line, kind, cause):
@@ -227,6 +275,74 @@ def test_compare_measures_each_peer_on_the_same_step(tightfit):
     assert found["eager"]["flops"] == stock["flops"] < dial["flops"]
     assert blocks["peak"] < found["eager"]["peak"]
     assert all(row["time_ratio"] > 0 for row in [*found["peers"], found["tightfit"]])
+
+
+@pytest.mark.parametrize("workload", ["plain", "broken"])
+def test_plan_predicts_what_run_then_holds(tightfit, workload):
+    line = f"net.py:{workload} --spec eager.yaml --budget 70% --json"
+    planned, ran = (json.loads(tightfit(f"{verb} {line}").stdout) for verb in ("plan", "run"))
+    assert (planned["ok"], planned["workspace"]) == (True, "measured")
+    for key in "budget", "predicted_peak":
+        assert planned[key] == ran[key]
+    assert planned["report"]["parameter_bytes"] == ran["report"]["parameter_bytes"] > 0
+    assert planned["floor"] < ran["tightfit"]["peak"] <= planned["budget"]
+
+
+def test_plan_allocates_nothing_and_writes_the_page(tightfit, tmp_path):
+    page = tmp_path / "plan.html"
+    result = tightfit("plan net.py:huge --spec eager.yaml --budget 80% --html", str(page))
+    assert result.exit_code == 0
+    for fact in "those of cpu", "512.00 GiB, beside", "estimated", "Floor", "Gap", "net.py:":
+        assert fact in result.stdout
+        assert fact in page.read_text()
+    assert list(tmp_path.iterdir()) == [page]
+
+
+def test_plan_shows_the_floor_when_the_budget_is_below_it_and_the_floor_then_fits(tightfit):
+    line = "plan net.py:plain --spec eager.yaml --json --budget"
+    refused = tightfit(line, "2KiB")
+    found = json.loads(refused.stdout)
+    assert (refused.exit_code, found["ok"], found["budget"]) == (1, False, 2048)
+    assert found["broken"][0] in refused.stderr
+    assert found["predicted_peak"] == found["floor"]
+    assert tightfit(line, str(found["floor"])).exit_code == 0
+
+
+def test_ctrl_c_while_the_page_is_written_leaves_the_old_one(tightfit, tmp_path, monkeypatch):
+    page, write = tmp_path / "plan.html", Path.write_text
+    page.write_text("old")
+
+    def interrupted(path, text, **options):
+        write(path, text[: len(text) // 2] if path.name == page.name else text, **options)
+        if path.name == page.name:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_text", interrupted)
+    result = tightfit("plan net.py:plain --spec eager.yaml --budget min --html", str(page))
+    assert (result.exit_code, result.stdout) == (130, "")
+    assert (list(tmp_path.iterdir()), page.read_text()) == ([page], "old")
+
+
+def test_the_page_asks_for_its_extra_before_any_work(tightfit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = tightfit("plan net.py:stuck --html plan.html")
+    assert result.exit_code == 2
+    assert 'pip install "matplotlib' in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_an_8b_llama_is_planned_in_under_4_gib(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    line = "--batch-size 1 --length 8192 --budget 24GiB --device cpu --json"
+    at_exit = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    output = subprocess.check_output(
+        command("plan", f"hf:{tmp_path}", *line.split(), prelude=at_exit), text=True
+    )
+    found, _ = json.JSONDecoder().raw_decode(output)
+    assert found["report"]["parameter_bytes"] == 2 * 8_030_261_248
+    assert found["report"]["parameter_bytes"] < found["floor"] < found["predicted_peak"]
+    assert int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) < 4 * 2**20
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)

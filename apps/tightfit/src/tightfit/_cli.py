@@ -7,13 +7,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from tightfit._spec import PipelineSpec, SpecError, load_spec
+from tightfit._cli_page import OutputError, check_page, check_page_extra, write_page
+from tightfit._cli_pipeline import pipeline
+from tightfit._spec import PipelineSpec, SpecError
 
 if TYPE_CHECKING:
     from tightfit._cli_results import Comparison, Progress, Trial
@@ -64,6 +66,10 @@ Dials = Annotated[
         help="Also run stock torch.compile at this activation_memory_budget. May be repeated.",
     ),
 ]
+Page = Annotated[
+    Path | None,
+    typer.Option("--html", metavar="FILE", help="Also write the plan as one web page."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -80,12 +86,45 @@ def run(
 ) -> None:
     """Train a few steps, and measure the peak, the time and the gradients against eager."""
     with _exit_statuses(as_json):
-        pipeline = _pipeline(spec, budget)
+        given = pipeline(spec, budget)
         with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
             from tightfit._cli_trial import try_out
 
-            trial = try_out(loaded, pipeline, steps, progress)
+            trial = try_out(loaded, given, steps, progress)
     _finish(trial, as_json)
+
+
+@app.command()
+def plan(
+    workload: WorkloadName = "transformer",
+    spec: SpecFile = None,
+    budget: BudgetText = None,
+    html: Page = None,
+    device: Device = None,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a step will fit and at what cost, without allocating or running the model."""
+    with _exit_statuses(as_json):
+        given = pipeline(spec, budget)
+        if html:
+            check_page(html)
+            check_page_extra()
+        working = _working(workload, device, batch_size, length, as_json, allocate=False)
+        with working as (loaded, progress):
+            from tightfit._cli_plan import forecast
+
+            found = forecast(loaded, given, progress)
+        from tightfit._cli_output import assumptions, print_forecast
+
+        if html:
+            subtitle = " ".join(
+                f"{k}: {v}." for k, v in assumptions(found).items() if k != "Workload"
+            )
+            write_page(html, found.report.to_html(f"tightfit plan {workload}", subtitle))
+    print_forecast(found, as_json)
+    _judge(found.broken)
 
 
 @app.command()
@@ -102,11 +141,11 @@ def compare(
 ) -> None:
     """Run beside eager, stock torch.compile and block checkpointing."""
     with _exit_statuses(as_json):
-        pipeline = _pipeline(spec, budget)
+        given = pipeline(spec, budget)
         with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
             from tightfit._cli_compare import compare_with_peers
 
-            comparison = compare_with_peers(loaded, pipeline, steps, dials or [], progress)
+            comparison = compare_with_peers(loaded, given, steps, dials or [], progress)
     _finish(comparison, as_json)
 
 
@@ -124,18 +163,11 @@ def main() -> None:
     app(prog_name="tightfit")
 
 
-def _pipeline(file: Path | None, budget: str | None) -> PipelineSpec:
-    spec = load_spec(file, budget=budget)
-    if spec.remat.policy == "peak" and "budget" not in spec.remat.model_fields_set:
-        return load_spec(spec, budget="50%")
-    return spec
-
-
 @contextmanager
 def _exit_statuses(as_json: bool) -> Iterator[None]:
     try:
         yield
-    except SpecError as error:
+    except (SpecError, OutputError) as error:
         _fail(error, BAD_INPUT, as_json)
     except KeyboardInterrupt:
         typer.echo("Interrupted.", err=True)
@@ -144,7 +176,12 @@ def _exit_statuses(as_json: bool) -> Iterator[None]:
 
 @contextmanager
 def _working(
-    name: str, device: str | None, batch_size: int | None, length: int | None, as_json: bool
+    name: str,
+    device: str | None,
+    batch_size: int | None,
+    length: int | None,
+    as_json: bool,
+    allocate: bool = True,
 ) -> Iterator[tuple["Workload", "Progress"]]:
     """Shows progress, keeps the workload's own prints out of the result, and loads it."""
     from tightfit._cli_output import showing_progress
@@ -154,11 +191,12 @@ def _working(
         import torch
 
         from tightfit import BudgetError
-        from tightfit_measure import WorkloadError, load_workload
+        from tightfit_measure import WorkloadError, load_workload, shapes_only
 
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
-            yield load_workload(name, device, batch_size=batch_size, length=length), progress
+            with nullcontext() if allocate else shapes_only():
+                yield load_workload(name, device, batch_size=batch_size, length=length), progress
             return
         except (BudgetError, WorkloadError) as error:
             failure = error
@@ -180,7 +218,11 @@ def _finish(result: "Trial | Comparison", as_json: bool) -> None:
     from tightfit._cli_output import print_result
 
     print_result(result, as_json)
-    for promise in result.broken:
+    _judge(result.broken)
+
+
+def _judge(broken: list[str]) -> None:
+    for promise in broken:
         typer.echo(promise, err=True)
-    if result.broken:
+    if broken:
         raise typer.Exit(BROKEN_PROMISE)

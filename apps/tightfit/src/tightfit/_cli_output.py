@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tightfit._cli_results import Comparison, Gradients, Progress, Row, Trial
+from tightfit._cli_results import Comparison, Forecast, Gradients, Progress, Row, Trial
 
 
 @contextmanager
@@ -45,6 +45,33 @@ def print_result(trial: Trial, as_json: bool) -> None:
     for row in rows:
         if row.note:
             console.print(f"{row.name}: {row.note}.")
+
+
+def print_forecast(forecast: Forecast, as_json: bool) -> None:
+    report = forecast.report
+    if as_json:
+        totals = {"budget": report.budget, "predicted_peak": report.predicted_peak}
+        found = vars(forecast) | totals | {"floor": report.floor}
+        found["report"] = json.loads(report.to_json())
+        print(json.dumps({"ok": not forecast.broken, **found}, indent=2))
+        return
+    lines = [f"{label:<20}{fact}" for label, fact in assumptions(forecast).items()]
+    _console(stderr=False).print(*lines, str(report), sep="\n", soft_wrap=True)
+
+
+def assumptions(forecast: Forecast) -> dict[str, str]:
+    remat = forecast.spec["remat"]
+    written = f", budget {remat['budget']}" if remat.get("budget") else ""
+    facts = {
+        "Workload": forecast.workload,
+        "Pipeline": f"{remat['policy']}, {forecast.spec['compile']['compiler']}{written}",
+        "Op workspace": "measured on dummy tensors"
+        if forecast.workspace == "measured"
+        else "estimated generously, since the tensors are too large to try",
+    }
+    if forecast.broken:
+        facts["Verdict"] = "DOES NOT FIT; the floor plan is shown instead"
+    return facts
 
 
 def _console(stderr: bool) -> Console:
@@ -101,9 +128,6 @@ def _figures(value: float) -> str:
 
 
 def _size(size: int | None) -> str:
-    if size is None:
-        return "-"
-    for unit, scale, digits in (("GiB", 2**30, 2), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
-        if size >= scale:
-            return f"{size / scale:.{digits}f} {unit}"
-    return f"{size} B"
+    from tightfit_report import format_size  # It imports torch, and progress starts before that.
+
+    return "-" if size is None else format_size(size)

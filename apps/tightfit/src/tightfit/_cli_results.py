@@ -1,8 +1,11 @@
-"""What ``run`` and ``compare`` found, as plain data. ``--json`` prints these fields."""
+"""What a command found, as plain data. ``--json`` prints these fields."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from tightfit_report import Report
 
 Progress = Callable[[str], None]  # told what is about to start
 
@@ -71,3 +74,15 @@ class Comparison(Trial):
     """A trial, and the same step as its peers run it."""
 
     peers: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A step that was planned and not run."""
+
+    workload: str
+    device: str
+    spec: dict[str, Any]
+    workspace: Literal["measured", "estimated"]
+    broken: list[str]
+    report: "Report"  # of the floor plan, if the budget is below that

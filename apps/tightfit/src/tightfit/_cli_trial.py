@@ -2,18 +2,17 @@
 
 import json
 import math
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
 import tightfit
 import tightfit_measure as measure
+from tightfit._cli_pipeline import at_floor, compiler_refusals
 from tightfit._cli_results import Gradients, Progress, Row, Trial
-from tightfit._spec import PipelineSpec, SpecError, load_spec
-from tightfit_measure import Workload, WorkloadError
+from tightfit._spec import PipelineSpec
+from tightfit_measure import Workload
 
 Step = Callable[[], None]
 Loss = Callable[..., torch.Tensor]
@@ -47,7 +46,7 @@ def try_out(
             losses.append(float(workload.backward(loss)))
             _descend(workload.model)
 
-    with _compiler_refusals():
+    with compiler_refusals():
         loss = tightfit.compile(workload.loss_function(), spec)
         first_peak = measure.peak(train, workload.device)
     report = tightfit.report(loss)
@@ -76,18 +75,12 @@ def try_out(
 def run_eager(workload: Workload, progress: Progress) -> Baseline:
     progress("Running eager")
     try:
-        step = measure.peer_step(workload, "uncompiled")
-        reading = measure.read(step, workload.device)
+        with workload.blamed():
+            step = measure.peer_step(workload, "uncompiled")
+            reading = measure.read(step, workload.device)
     except torch.OutOfMemoryError:
         workload.model.zero_grad(set_to_none=True)
         return Baseline(Row("eager", note=OUT_OF_MEMORY), None)
-    except WorkloadError:
-        raise
-    except Exception as error:
-        raise WorkloadError(
-            f"{workload.name} fails without tightfit. Check that model(batch) trains in eager. "
-            f"{type(error).__name__}: {error}"
-        ) from error
     return Baseline(Row("eager", reading.peak, reading.flops, time_ratio=1.0), step)
 
 
@@ -101,23 +94,6 @@ def measure_row(
     if eager.step is None:
         return row, None
     return replace(row, time_ratio=timing.ratio), timing.theirs
-
-
-@contextmanager
-def _compiler_refusals() -> Iterator[None]:
-    """Some faults of a spec show only once torch is loaded, and they too are bad input.
-
-    They are an unknown Inductor setting, a pattern that matches nothing, and no C++ compiler.
-    """
-    try:
-        yield
-    except (ValueError, RuntimeError) as error:
-        cause = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's errors
-        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-        from_compiler = frames and frames[-1].f_globals.get("__package__") == "tightfit_regional"
-        if from_compiler and (isinstance(cause, ValueError) or "C++ compiler" in str(cause)):
-            raise SpecError(f"compile: {cause}") from None
-        raise
 
 
 def _descend(model: torch.nn.Module) -> None:
@@ -137,8 +113,8 @@ def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseli
         check = measure.check_gradients(workload, loss)
     except tightfit.BudgetError:  # without dropout it is another graph, with a floor of its own
         note = "with dropout off, at that graph's floor"
-        at_floor = tightfit.compile(workload.loss_function(), load_spec(spec, budget="min"))
-        check = measure.check_gradients(workload, at_floor)
+        lowest = tightfit.compile(workload.loss_function(), at_floor(spec))
+        check = measure.check_gradients(workload, lowest)
     if check is None:
         return Gradients(None, note="the step draws random numbers even with dropout off")
     return Gradients(

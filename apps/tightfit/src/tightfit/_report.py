@@ -5,26 +5,19 @@ from collections.abc import Iterable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-import tightfit_report
 from tightfit import _torch
 from tightfit._planner import Planned
-from tightfit_report import Report
-
-__all__ = ["GraphReport", "Parameters", "Report", "explained"]
+from tightfit_report import GraphReport, explain
 
 
-def explained(planned: Planned) -> tightfit_report.GraphReport:
-    return tightfit_report.explain(
+def explained(planned: Planned) -> GraphReport:
+    return explain(
         planned.problem,
         planned.plan,
         planning_seconds=planned.seconds,
         sizes=planned.sizes,
         unbounded=planned.unbounded,
     )
-
-
-class GraphReport(tightfit_report.GraphReport):
-    of = staticmethod(explained)
 
 
 class Parameters:

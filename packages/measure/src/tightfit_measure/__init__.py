@@ -4,6 +4,7 @@ from tightfit_measure._catalog import WORKLOADS, load_workload
 from tightfit_measure._gradients import check_gradients
 from tightfit_measure._meters import Reading, peak, read, time_pairs
 from tightfit_measure._peers import peer_step
+from tightfit_measure._torch import shapes_only
 from tightfit_measure._workload import Workload, WorkloadError
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "peak",
     "peer_step",
     "read",
+    "shapes_only",
     "time_pairs",
 ]

@@ -1,7 +1,8 @@
 """A model with one batch, and the training step that they make."""
 
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,9 +45,12 @@ class Workload:
         code = loss.__code__.replace(co_name=f"loss_of_{''.join(filter(str.isalnum, self.name))}")
         return types.FunctionType(code, loss.__globals__, closure=loss.__closure__)
 
+    def forward(self, loss: Loss) -> torch.Tensor:
+        return loss(**self.batch) if isinstance(self.batch, Mapping) else loss(*self.batch)
+
     def backward(self, loss: Loss) -> torch.Tensor:
         """Runs forward and backward, leaves the gradients on the model, and returns the loss."""
-        value = loss(**self.batch) if isinstance(self.batch, Mapping) else loss(*self.batch)
+        value = self.forward(loss)
         value.backward()
         return value.detach()
 
@@ -58,6 +62,19 @@ class Workload:
             self.model.zero_grad(set_to_none=True)
 
         return step
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Around an uncompiled run: any error but a lack of memory becomes ``WorkloadError``."""
+        try:
+            yield
+        except (WorkloadError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise WorkloadError(
+                f"{self.name} fails without tightfit. Check that model(batch) trains in eager. "
+                f"{type(error).__name__}: {error}"
+            ) from error
 
 
 def _loss_in(output: Any) -> torch.Tensor:
