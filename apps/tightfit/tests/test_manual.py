@@ -1,19 +1,55 @@
+"""Runs the manual's examples, which assert what their pages claim."""
+
 import re
+import runpy
 from pathlib import Path
 
+import pytest
 import yaml
 
 import tightfit
 
-PAGE = (Path(__file__).parents[3] / "docs" / "budgets.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
+# The other pages' examples run beside the tests of their subjects.
+PAGES = ["budgets", "getting-started", "migrating", "policies", "reports", "stages"]
 
 
-def test_the_budgets_page_runs(fresh):
-    namespace = {}
-    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0], namespace)
-    assert namespace["report"].graphs[0].recomputed_flops > 0
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
 
 
-def test_its_spec_loads():
-    (text,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-    assert tightfit.PipelineSpec(**yaml.safe_load(text)).remat.max_sizes == {"input_ids": (8, 512)}
+@pytest.fixture
+def run(fresh, tmp_path, monkeypatch):
+    """Runs examples as one script, so that a failure shows its line."""
+
+    def run(*examples):
+        assert examples
+        script = tmp_path / "example.py"
+        script.write_text("\n".join(examples))
+        return runpy.run_path(str(script))
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_examples_run_in_order(run, page):
+    run(*blocks(page, "python"))
+
+
+@pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.trainers)])
+def test_each_training_loop_runs(run, index):
+    run(blocks("trainers", "python")[index])
+
+
+@pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md")))
+def test_a_pages_specs_load_and_its_links_lead_somewhere(page):
+    for text in blocks(page, "yaml"):
+        tightfit.PipelineSpec(**yaml.safe_load(text))
+    prose = re.sub(r"```.*?```", "", (DOCS / f"{page}.md").read_text(), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = DOCS / (file or f"{page}.md")
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
