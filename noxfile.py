@@ -1,7 +1,10 @@
 """`uv run nox` runs the default sessions; `uv run nox --list` shows the longer ones too."""
 
+import re
+import tempfile
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -19,16 +22,24 @@ PINS = ("--constraint", "ci/constraints.txt")
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
 
 
-def install(session: nox.Session, members: list[Path], *more: str, torch: str = TORCH) -> None:
-    """The members, what they declare, and nothing else. Torch is pinned but not asked for."""
+def manifest(member: Path) -> dict[str, Any]:
+    return tomllib.loads((member / "pyproject.toml").read_text())
+
+
+def pins(session: nox.Session, torch: str = TORCH) -> tuple[str, ...]:
     pin = Path(session.create_tmp(), "torch.txt")
     pin.write_text(f"torch=={torch}.*\n")
+    return *PINS, "--constraint", str(pin)
+
+
+def install(session: nox.Session, members: list[Path], *more: str, torch: str = TORCH) -> None:
+    """The members, what they declare, and nothing else. Torch is pinned but not asked for."""
     editable = [part for member in members for part in ("--editable", str(member))]
-    session.install(*PINS, "--constraint", str(pin), *editable, *more)
+    session.install(*pins(session, torch), *editable, *more)
 
 
 def run_tests(session: nox.Session, member: Path, *options: str, torch: str = TORCH) -> None:
-    needs = tomllib.loads((member / "pyproject.toml").read_text())["dependency-groups"]["test"]
+    needs = manifest(member)["dependency-groups"]["test"]
     install(session, [member], *needs, "pytest-xdist", torch=torch)
     with session.chdir(member):
         parallel = ("--numprocesses", "2", "--dist", "worksteal")
@@ -78,6 +89,62 @@ def deepspeed(session: nox.Session) -> None:
     """ZeRO-3 on two CPU ranks."""
     install(session, [MEMBERS["tightfit"]], "deepspeed", "ninja", "setuptools")
     run_tests(session, MEMBERS["tightfit"], "-m", "deepspeed")
+
+
+@nox.session(default=False)
+def browser(session: nox.Session) -> None:
+    """The report's page in headless Chromium, which must be on PATH or named by CHROMIUM."""
+    session.install(*PINS, "playwright")
+    run_tests(session, MEMBERS["report"], "-m", "browser")
+
+
+@nox.session(default=False)
+def wheels(session: nox.Session) -> None:
+    """Outside the checkout: each package's wheel alone, then the app by pip and from git."""
+    built = build_wheels(session)
+    with tempfile.TemporaryDirectory() as outside:
+        for member in (each for each in MEMBERS.values() if each.parent.name == "packages"):
+            session.install("--exact", *pins(session), *with_siblings(member, built))
+            readme = (member / "README.md").read_text()
+            example = Path(outside, "example.py")
+            example.write_text(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0])
+            with session.chdir(outside):
+                session.run("python", example.name, env=ONE_THREAD)
+
+        # uv leaves only torch and pip in place, so that pip has no gigabytes to unpack.
+        session.install("--exact", *pins(session), "pip", "torch")
+        session.run("python", "-m", "pip", "install", *with_siblings(MEMBERS["tightfit"], built))
+        with session.chdir(outside):
+            session.run("tightfit", "run", env=ONE_THREAD)
+            for line, needs in ("run llama", "transformers"), ("plan --html a.html", "matplotlib"):
+                said = session.run("tightfit", *line.split(), success_codes=[2], silent=True)
+                if f'pip install "{needs}' not in str(said):
+                    session.error(f"tightfit {line} does not say how to install {needs}: {said}")
+
+        session.install("--exact", *pins(session), "torch")
+        committed = f"git+{Path.cwd().as_uri()}#subdirectory=apps/tightfit"
+        with session.chdir(outside):
+            session.install(committed)
+            session.run("tightfit", "run", env=ONE_THREAD)
+
+
+def build_wheels(session: nox.Session) -> dict[Path, str]:
+    """Each member's wheel, built from its source distribution."""
+    built = {}
+    for name, member in MEMBERS.items():
+        folder = Path(session.create_tmp(), name).absolute()
+        session.run(
+            "uv", "build", "--quiet", "--clear", str(member), "-o", str(folder), external=True
+        )
+        (built[member],) = map(str, folder.glob("*.whl"))
+    return built
+
+
+def with_siblings(member: Path, built: dict[Path, str]) -> set[str]:
+    """A member's wheel and those that it declares, so that no index is asked for our names."""
+    needs = manifest(member)["project"]["dependencies"]
+    siblings = (other for other in built if manifest(other)["project"]["name"] in needs)
+    return {built[member]}.union(*(with_siblings(other, built) for other in siblings))
 
 
 @nox.session(default=False)
