@@ -11,15 +11,19 @@ import torch
 from torch.fx import GraphModule
 
 from tightfit import _torch
+from tightfit._agreement import agreeing, refuse
 from tightfit._dumping import Watched
+from tightfit._engines import Engines, sharded_inputs, warn_of_nothing_sharded
 from tightfit._ledger import Entry, Ledger
 from tightfit._outputs import shield_outputs
-from tightfit._planner import Planner, as_traced
-from tightfit._report import GraphReport, Report
+from tightfit._planner import Planned, Planner, as_traced
+from tightfit._report import Parameters, explained
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
 from tightfit._unused import skipping_unused
-from tightfit_graph import note_rereadable
+from tightfit_graph import Collectives, note_rereadable
+from tightfit_remat import BudgetError
+from tightfit_report import Report
 
 
 class Backend:
@@ -41,15 +45,23 @@ class Backend:
         self.ledger = Ledger(
             spec.remat.budget, spec.remat.reserve, runtime.allowance, runtime.gross
         )
+        self.probed = True
+        """Whether planning may run ops on dummy tensors."""
+        self._parameters, self._engines = Parameters(), Engines()
+        self._owes_warning = spec.remat.regather == "always"
+        """Until something sharded has been seen, or the user has been told that nothing is."""
         self._first_node: Callable[[], object] = lambda: None
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         is_whole = not self.ledger.has_calls and _torch.is_whole_call(graph, self.caller)
         parameters = {i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}
-        trained = [
-            x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
-        ]
-        gradients = sum(map(_torch.local_bytes, trained))
+        sharded = sharded_inputs(inputs)
+        gradients = sum(
+            sharded.get(i, _torch.local_bytes(x))
+            for i, x in enumerate(inputs)
+            if isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
+        )
+        collectives = Collectives(graph)  # None are known until there is a joint graph.
         found: list[tuple[Entry, frozenset[int], bool]] = []
 
         def partition(
@@ -60,22 +72,31 @@ class Backend:
             static_lifetime_input_indices: Sequence[int] | None = None,
             **_: Any,
         ) -> tuple[GraphModule, GraphModule]:
+            nonlocal collectives
             is_nested = not joint_inputs  # The body of an `invoke_subgraph`: one op of the step.
             note_rereadable(joint, parameters=() if is_nested else parameters)
             static = frozenset(static_lifetime_input_indices or ())
+            emptied = () if is_nested else _torch.primal_positions(joint, sharded)
             joint = self._compiler.prepare(joint)
             planner = Planner(
-                self.spec, self._compiler, self._runtime, joint, num_fwd_outputs, static
+                self.spec,
+                self._compiler,
+                self._runtime,
+                joint,
+                num_fwd_outputs,
+                static,
+                probed=self.probed,
+                sharded=emptied,
             )
-            if self.largest and not is_nested:
-                whole = partial(self.ledger.aim, is_whole=True)
-                self.has_tried_largest |= planner.try_largest(self.largest, whole)
-            has_budget = self.spec.remat.budget is not None and not is_nested
-            planned = planner.partition(
-                partial(self.ledger.aim, is_whole=is_whole) if has_budget else None
-            )
+            self._owes_warning &= not (emptied or planner.collectives.group)
+            try:
+                planned = planner.partition(None) if is_nested else self._plan(planner, is_whole)
+            except BudgetError as error:
+                refuse(planner.collectives, error)
+                raise
             if not is_nested:
-                report = GraphReport.of(planned)
+                collectives = planned.collectives
+                report = explained(planned)
                 entry = Entry(planned.key, planned.plan, report, gradients, is_whole)
                 may_skip = bool(_torch.optional_tangents(planned.backward))
                 found.append((entry, static, may_skip))
@@ -84,16 +105,21 @@ class Backend:
         def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
             """A frozen part of a training step takes memory too, though no plan can lower it."""
             if self.caller is not None and self.spec.remat.budget and not is_whole:
-                planned = as_traced(self.spec, graph)
+                planned = as_traced(self.spec, graph, self.probed)
                 entry = Entry(planned.key, planned.plan, None, gradients=0, is_whole=False)
                 found.append((entry, frozenset(parameters), False))
             return self._stage("inference")(graph, inputs)
 
+        def compile_side(role: str, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+            return agreeing(graph, inputs, self._stage(role), collectives, role == "backward")
+
         shield_outputs(graph)
         with self._compiler.tracing(), _torch.like_eager():
             compiled: Callable[..., Any] = _torch.aot_autograd(
-                fw_compiler=self._stage("forward"),
-                bw_compiler=partial(skipping_unused, compile_graph=self._stage("backward")),
+                fw_compiler=partial(compile_side, "forward"),
+                bw_compiler=partial(
+                    skipping_unused, compile_graph=partial(compile_side, "backward")
+                ),
                 inference_compiler=compile_inference,
                 partition_fn=partition,
                 decompositions=dict(self._compiler.decompositions()),
@@ -114,7 +140,7 @@ class Backend:
                 "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
                 stacklevel=1,
             )
-        return self._accounted(compiled, entry, static, may_skip)
+        return self._accounted(compiled, entry, static, may_skip, collectives)
 
     def report(self) -> Report:
         latest = self.ledger.latest
@@ -124,7 +150,25 @@ class Backend:
             graphs=tuple(entry.report for entry in dict.fromkeys(latest.calls) if entry.report),
             uncompiled_bytes=latest.uncompiled,
             replays=self._runtime.replays,
+            engine_bytes=self._engines.bytes,
+            parameter_bytes=self._parameters.bytes,
+            trained_bytes=self._parameters.trained_bytes,
         )
+
+    def _plan(self, planner: Planner, is_whole: bool) -> Planned:
+        if self.largest:
+            whole = partial(self.ledger.aim, is_whole=True)
+            self.has_tried_largest |= planner.try_largest(self.largest, whole)
+        has_budget = self.spec.remat.budget is not None
+        return planner.partition(
+            partial(self.ledger.aim, is_whole=is_whole) if has_budget else None
+        )
+
+    def _check_something_is_sharded(self, _: object) -> None:
+        """In the first backward, when all the graphs of a step have been seen."""
+        if self._owes_warning:
+            self._owes_warning = False
+            warn_of_nothing_sharded()
 
     def _stage(self, role: Any) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -135,13 +179,20 @@ class Backend:
         return compile_graph
 
     def _accounted(
-        self, compiled: Callable[..., Any], entry: Entry, static: frozenset[int], may_skip: bool
+        self,
+        compiled: Callable[..., Any],
+        entry: Entry,
+        static: frozenset[int],
+        may_skip: bool,
+        collectives: Collectives,
     ) -> Callable[..., Any]:
         ledger = self.ledger
 
         def run(*inputs: Any) -> Any:
             first_id = _torch.next_node_id()
             if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
+                return compiled(*inputs)
+            if _torch.is_compiling():  # DDP runs each bucket's graph to learn its shapes.
                 return compiled(*inputs)
             if entry.report is None and not (self.caller and self.is_training):
                 return compiled(*inputs)
@@ -152,10 +203,21 @@ class Backend:
             if not ledger.has_calls:
                 latest = ledger.latest
                 self._runtime.begin_step(ledger.bytes or latest.budget, latest.uncompiled)
-            ledger.enter(entry, (x for i, x in enumerate(inputs) if i not in static))
+                self._engines.begin_step()
+            if not ledger.latest.calls:
+                self._parameters.note(inputs)
+            self._engines.note(inputs)
+            try:
+                ledger.enter(entry, (x for i, x in enumerate(inputs) if i not in static))
+            except BudgetError as error:
+                refuse(collectives, error)
+                raise
             outputs = compiled(*inputs)
             ledger.leave(outputs)
-            node = (may_skip or self.caller is None) and _torch.compiled_node(outputs, first_id)
+            needs_node = may_skip or self.caller is None or self._owes_warning
+            node = needs_node and _torch.compiled_node(outputs, first_id)
+            if node and self._owes_warning:
+                node.register_prehook(self._check_something_is_sharded)
             if node and may_skip:
                 node.set_materialize_grads(False)
             if node and self.caller is None:

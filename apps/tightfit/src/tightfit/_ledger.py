@@ -14,8 +14,8 @@ import tightfit_remat as remat
 from tightfit._budget import Budget, spell_size
 from tightfit._free_memory import auto_budget
 from tightfit._planner import Aim
-from tightfit._report import GraphReport
 from tightfit._uncompiled import Stretch, Walker
+from tightfit_report import GraphReport
 
 _UNLIMITED = 2**62
 _WORTH_COMPILING = 0.002

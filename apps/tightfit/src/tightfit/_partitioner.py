@@ -1,13 +1,15 @@
 """`tightfit.partitioner`: our planning inside somebody else's pipeline."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch.fx import GraphModule
 
 from tightfit import _torch
+from tightfit._engines import warn_of_nothing_sharded
 from tightfit._ledger import Ledger
 from tightfit._max_sizes import without_max_sizes
 from tightfit._plan_cache import spec_key
@@ -16,13 +18,15 @@ from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec, SpecSource, load_spec
 from tightfit_regional import compiler as build_compiler
 
+Sharded = tuple[int, ...] | Literal["parameters"]
+
 
 class Partitioner(_torch.CustomPartitionerFn):
-    def __init__(self, spec: PipelineSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: PipelineSpec, sharded: Sharded = ()) -> None:
+        self._spec, self._sharded = spec, sharded
         # Nothing is known of a custom stage's code or of tomorrow's free memory: those never hit.
         is_auto = spec.remat.budget is not None and spec.remat.budget.kind == "auto"
-        self._key = (None if is_auto else spec_key(spec)) or uuid.uuid4().hex
+        self._key = f"{(None if is_auto else spec_key(spec)) or uuid.uuid4().hex} {sharded}"
 
     def __call__(
         self,
@@ -41,10 +45,20 @@ class Partitioner(_torch.CustomPartitionerFn):
 
         static = static_lifetime_input_indices or ()
         direct = Runtime(load_spec())
-        planner = Planner(spec, stage, direct, gm, num_fwd_outputs, static, cached=False)
+        sharded = self._sharded_among(joint_inputs)
+        planner = Planner(
+            spec, stage, direct, gm, num_fwd_outputs, static, cached=False, sharded=sharded
+        )
         has_budget = remat.budget is not None and joint_inputs
         planned = planner.partition(partial(ledger.aim, is_whole=True) if has_budget else None)
         return planned.forward, planned.backward
+
+    def _sharded_among(self, joint_inputs: Sequence[Any]) -> Collection[int]:
+        if not joint_inputs:  # The body of an `invoke_subgraph`, whose inputs are numbered anew.
+            return ()
+        if not isinstance(self._sharded, str):
+            return self._sharded
+        return [i for i, x in enumerate(joint_inputs[0]) if isinstance(x, torch.nn.Parameter)]
 
     def uuid(self) -> str:
         return self._key
@@ -53,6 +67,7 @@ class Partitioner(_torch.CustomPartitionerFn):
         """Inductor's cache key covers the pickled object, so equal specs must pickle alike."""
         return _restore, (
             self._spec.model_dump_json(exclude_unset=True) if spec_key(self._spec) else None,
+            self._sharded,
             self._key,
         )
 
@@ -60,17 +75,34 @@ class Partitioner(_torch.CustomPartitionerFn):
         return self
 
 
-def partitioner(spec: SpecSource = None, *, budget: object = None) -> Partitioner:
+def partitioner(
+    spec: SpecSource = None,
+    *,
+    budget: object = None,
+    sharded: Collection[int] | Literal["parameters"] = (),
+) -> Partitioner:
     """For Inductor's `custom_partitioner_fn`, or as AOTAutograd's `partition_fn`.
 
-    It reads the spec's `remat` section. A budget applies to each graph alone.
+    It reads the spec's `remat` section. A budget applies to each graph alone. `sharded` says which
+    inputs an engine gathers outside the graph: their positions, or all the `"parameters"`.
     """
-    return Partitioner(without_max_sizes(load_spec(spec, budget=budget)))
+    loaded = without_max_sizes(load_spec(spec, budget=budget))
+    if sharded == "parameters":
+        return Partitioner(loaded, "parameters")
+    is_list = isinstance(sharded, Collection) and not isinstance(sharded, str)
+    if not is_list or not all(type(item) is int and item >= 0 for item in sharded):
+        raise ValueError(
+            f"sharded={sharded!r} names no inputs. Give their positions among the graph's inputs, "
+            'such as [0, 2], or "parameters".'
+        )
+    if loaded.remat.regather == "always" and not sharded:
+        warn_of_nothing_sharded()
+    return Partitioner(loaded, tuple(sorted(map(int, sharded))))
 
 
-def _restore(spec: str | None, key: str) -> Partitioner:
+def _restore(spec: str | None, sharded: Sharded, key: str) -> Partitioner:
     if spec is None:
         raise TypeError("A partitioner with a custom stage cannot be unpickled. Build it again.")
-    restored = Partitioner(PipelineSpec.model_validate_json(spec))
+    restored = Partitioner(PipelineSpec.model_validate_json(spec), sharded)
     restored._key = key
     return restored

@@ -17,7 +17,7 @@ from tightfit._plan_cache import PlanCache
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
 from tightfit._stages import build_policy
-from tightfit_graph import Probe, Problem, Schedule
+from tightfit_graph import Collectives, Probe, Problem, Schedule
 from tightfit_regional import Compiler, compiler
 
 Sizes = Mapping[str, int]
@@ -48,6 +48,7 @@ class Planned:
     sizes: Sizes
     unbounded: tuple[str, ...]
     seconds: float
+    collectives: Collectives
 
 
 class Planner:
@@ -63,8 +64,12 @@ class Planner:
         static_inputs: Collection[int],
         cached: bool = True,
         probed: bool = True,
+        sharded: Collection[int] = (),
     ) -> None:
-        """Without `probed` no op is run, and workspace is estimated."""
+        """Without `probed` no op is run, and workspace is estimated.
+
+        `sharded` are the positions of the inputs that an engine gathers outside the graph.
+        """
         self._start = time.perf_counter()
         self._spec, self._compiler, self._runtime = spec, compiler, runtime
         self._joint, self._static, self._probed = joint, static_inputs, probed
@@ -72,6 +77,8 @@ class Planner:
         may_split = spec.remat.split_loss and isinstance(self._policy, remat.Peak)
         self._forms = Forms(joint, compiler, num_fwd_outputs, static_inputs, may_split)
         self._problem = self._forms.traced.problem
+        self._sharded = sharded
+        self.collectives = Collectives(joint)
         self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
         self._cache = PlanCache(joint, spec if cached else None)
 
@@ -88,11 +95,21 @@ class Planner:
         else:
             sizes, (plan, problem) = traced, self._plan(traced, aiming)
         bucket.guard(sizes, recomputes=plan.variant > 0 or plan.cost > plan.options[0].cost)
-        form = _nth(self._forms, plan.variant)
+        form = Form(_nth(self._forms, plan.variant).joint, problem)
         forward, backward = self._forms.graphs(form, plan.schedule, self._graph_safe)
         seconds = time.perf_counter() - self._start
         key = self._key(sizes)
-        return Planned(forward, backward, key, plan, problem, sizes, bucket.unbounded, seconds)
+        return Planned(
+            forward,
+            backward,
+            key,
+            plan,
+            problem,
+            sizes,
+            bucket.unbounded,
+            seconds,
+            Collectives(form.joint),
+        )
 
     def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:
         """Raises if the graph cannot fit once its sides have grown. False if it has none such."""
@@ -135,12 +152,13 @@ class Planner:
         """One form as the policy sees it: with integer sizes, and all its constraints."""
 
         def timeline(schedule: Schedule) -> list[int] | None:
-            graphs = self._forms.graphs(form, schedule, self._graph_safe)
+            graphs = self._forms.graphs(Form(form.joint, problem), schedule, self._graph_safe)
             return self._forms.timeline(graphs, sizes, probe)
 
         problem = probe.refine(form.joint, form.problem)
         if self._graph_safe:
             problem = _drawing_at_most_twice(problem)
+        problem = remat.regather(problem, self._spec.remat.regather, sharded=self._sharded)
         return remat.Variant(problem, timeline if self._compiler.has_timeline else None)
 
     def _solve(self, variants: Callable[[], Iterator[remat.Variant]], aim: Aim) -> remat.Plan:
@@ -161,7 +179,7 @@ def _nth(items: Iterable[_Item], index: int) -> _Item:
     return list(islice(items, index + 1))[index]
 
 
-def as_traced(spec: PipelineSpec, graph: GraphModule) -> Planned:
+def as_traced(spec: PipelineSpec, graph: GraphModule, probed: bool) -> Planned:
     """The memory of a graph that needs no gradient, run op by op. Fusion mostly lowers it."""
 
     def policy(problem: Problem) -> Schedule:
@@ -170,7 +188,9 @@ def as_traced(spec: PipelineSpec, graph: GraphModule) -> Planned:
     spec = spec.model_copy(update={"remat": spec.remat.model_copy(update={"policy": policy})})
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
-    planner = Planner(spec, compiler("eager"), Runtime(PipelineSpec()), graph, outputs, ())
+    planner = Planner(
+        spec, compiler("eager"), Runtime(PipelineSpec()), graph, outputs, (), probed=probed
+    )
     return planner.partition(lambda key, device: Aim())
 
 

@@ -81,6 +81,9 @@ class RematSpec(_Stage):
     """Let the planner run a wide loss head in chunks of rows, where the budget needs it."""
     cost: values.CostModel = "roofline"
     """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
+    regather: values.Regather = "auto"
+    """Whether backward gathers a sharded parameter again instead of keeping it: where the policy
+    finds that worth the communication, before each use, or never."""
     saved_ratio: Annotated[values.Number, Field(ge=0, le=1), values.NOT_A_FLAG] = 1.0
     """How much to save, from 0 (only the inputs) to 1 (the cut that is fastest to run)."""
     solver: values.Solver = "dp"

@@ -100,6 +100,10 @@ CostModel = Annotated[
     Literal["roofline", "flops", "profile"],
     BeforeValidator(lambda name: choose(name, ("roofline", "flops", "profile"), "a cost model")),
 ]
+Regather = Annotated[
+    Literal["auto", "always", "never"],
+    BeforeValidator(lambda name: choose(name, ("auto", "always", "never"), "a regather mode")),
+]
 RuntimeKind = Annotated[
     Literal["direct", "graph_tree"],
     BeforeValidator(lambda name: choose(name, ("direct", "graph_tree"), "a runtime")),

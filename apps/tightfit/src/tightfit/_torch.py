@@ -2,8 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -22,19 +24,26 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.utils import get_metrics_context
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput, TangentAOTInput
+from torch._functorch._aot_autograd.descriptors import (
+    PlainAOTInput,
+    SubclassGetAttrAOTInput,
+    TangentAOTInput,
+)
 from torch._guards import CompileContext, Guard, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "BackendCompilerFailed",
     "CustomPartitionerFn",
     "FailOnRecompileLimitHit",
+    "FakeTensor",
     "aot_autograd",
     "cache_dir",
     "tree_leaves",
@@ -252,6 +261,75 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def compile_in_place(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
     module._compiled_call_impl = wrap(module._call_impl)
+
+
+def is_compiling() -> bool:
+    """Whether Dynamo is compiling a frame on this thread, as when DDP tries a bucket on fakes."""
+    return CompileContext.try_get() is not None
+
+
+def real_tensors() -> AbstractContextManager[object]:
+    return unset_fake_temporarily()
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def cheapest_device(group: Any) -> str:
+    """The CPU if the group can use it, since reading a result there stalls no accelerator."""
+    return str(torch.distributed.distributed_c10d._get_object_coll_device(group))
+
+
+def running_ddp() -> torch.nn.Module | None:
+    running: torch.nn.Module | None = DistributedDataParallel._get_active_ddp_module()
+    return running
+
+
+@dataclass(frozen=True)
+class FsdpGroup:
+    """The parameters that `fully_shard` gathers together."""
+
+    pairs: list[tuple[torch.Tensor, torch.Tensor]]
+    """Each one as gathered and as sharded. Empty before the first gather."""
+    bytes: int
+    reshards: bool
+    root: int
+    """The same for all the groups of one model."""
+
+
+def fsdp_groups() -> list[FsdpGroup]:
+    registry = sys.modules.get("torch.distributed._composable_state")
+    states = {ref() for ref in registry._module_state_mapping.values()} if registry else ()
+    found = []
+    for state in states:
+        # Before 2.12 a module has one group.
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
+            gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+            pairs = [(each._unsharded_param, each.sharded_param) for each in gathered]
+            size = sum(
+                each._orig_size.numel() * (each.param_dtype or each.orig_dtype).itemsize
+                for each in group.fsdp_params
+            )
+            found.append(FsdpGroup(pairs, size, group._reshard_after_forward, id(group.comm_ctx)))
+    return found
+
+
+def primal_positions(joint: GraphModule, arguments: Collection[int]) -> list[int]:
+    """Where the traced function's `arguments`, or their inner tensors, are in the joint graph."""
+    found = []
+    for position, node in enumerate(joint.graph.find_nodes(op="placeholder")):
+        described = node.meta.get("desc")
+        while isinstance(described, SubclassGetAttrAOTInput):
+            described = described.base
+        if isinstance(described, PlainAOTInput) and described.idx in arguments:
+            found.append(position)
+    return found
 
 
 def compiled_call(module: Any) -> Any:

@@ -63,5 +63,5 @@ class Walker:
 
 def _plain_tensors(nest: object) -> list[torch.Tensor]:
     values = _torch.tree_leaves(nest)
-    plain = (torch.Tensor, torch.nn.Parameter)
+    plain = (torch.Tensor, torch.nn.Parameter, _torch.FakeTensor)
     return [value for value in values if type(value) in plain and value.layout == torch.strided]

@@ -56,9 +56,17 @@ class Builder:
         bound |= targets
         args, kwargs = map_arg((node.args, node.kwargs), lambda arg: self._value(arg, bound))
         result = self._replay.call(self, node, args, kwargs) or self.call(node, args, kwargs)
+        if wait := _nodes.wait_of(node):
+            result = self.call(wait, (result,), {})
         self._ran.add(node)
         fresh = self._values.made[node]
+        before = {root: self._latest.get(root) for root in fresh}
         self._unpack(node, result)
+        for storage, root in zip(op.makes, fresh, strict=False):
+            if storage != root:  # The op is a copy of the node's own, with results of its own.
+                self._root[storage], self._latest[storage] = root, self._latest.pop(root)
+                if (earlier := before[root]) is not None:
+                    self._latest[root] = earlier
         for storage, root in zip(op.makes[len(fresh) :], targets, strict=True):
             self._root[storage], self._latest[storage] = root, targets[root]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tightfit_graph import _nodes, _torch
+from tightfit_graph import _gathers, _nodes, _torch
 from tightfit_graph._builder import Builder
 from tightfit_graph._problem import Problem, Schedule
 from tightfit_graph._replay import Replay
@@ -24,7 +24,7 @@ def emit(
     static_inputs: Collection[int] = (),
     graph_safe_rng: bool = False,
 ) -> tuple[GraphModule, GraphModule]:
-    """Builds the two graphs. `problem` must be what `extract` made of this `joint`.
+    """Builds the two graphs. `problem` must come from what `extract` made of this `joint`.
 
     With `graph_safe_rng`, a replayed CUDA random op draws from generators that are graph inputs,
     which CUDA graphs can capture, and not from a saved state tensor, which they cannot.
@@ -36,8 +36,8 @@ def emit(
     descriptions = descriptions or [None] * len(results)
     calls = {node.name: node for node in values.calls}
     order = [calls[problem.ops[index].name] for index in schedule.ops]
-    runs = Counter(schedule.ops)
-    repeats = {calls[op.name]: runs[i] for i, op in enumerate(problem.ops) if op.random}
+    runs = Counter(node.name for node in order)
+    repeats = {calls[op.name]: runs[op.name] for op in problem.ops if op.random}
     replay = Replay({node: n for node, n in repeats.items() if n > 1}, graph_safe_rng)
 
     forward = Builder(values, problem, replay)
@@ -52,6 +52,11 @@ def emit(
     for index, node in list(zip(schedule.ops, order, strict=True))[schedule.boundary :]:
         backward.run(problem.ops[index], node)
     gradients = backward.results(results[num_fwd_outputs:], problem.gradients)
+
+    shards = {shard.name for steps in _gathers.noted(joint.graph) for shard in steps}
+    for node in forward.inputs:  # Another rank's backward may gather any of them again.
+        if node.name in shards:
+            backward.receive(node)
 
     tensors, objects, scalars = _saved(forward, backward, given)
     saved = [*tensors, *objects, *scalars]

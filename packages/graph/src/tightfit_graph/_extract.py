@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule, Node
 
-from tightfit_graph import _nodes, _torch, _work
+from tightfit_graph import _gathers, _nodes, _torch, _work
 from tightfit_graph._problem import Op, Problem, Storage, Symbol
 from tightfit_graph._rereading import volatile_roots
 from tightfit_graph._rules import Rules
@@ -39,6 +39,8 @@ def extract(
     volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
     fused = fusion(joint) if fusion else {}
     device = _device(values)
+    _gathers.note(joint.graph, rules.gathers)
+    epilogue = _epilogue(joint, values, num_fwd_outputs)
     return Problem(
         storages=tuple(
             _storage(values, rules, i, i in volatile, fused) for i in range(len(rules.root))
@@ -48,7 +50,7 @@ def extract(
         outputs=rules.outputs,
         gradients=rules.gradients,
         device=device,
-        epilogue=_size(_epilogue(joint, values, num_fwd_outputs)),
+        epilogue=_size(_work.largest(epilogue, _gathers.room_for_one(rules.gathers))),
         constants=_constants(joint),
         rng_state=_torch.rng_state_size(torch.device(device)) if device == "cpu" else 0,
         symbols=_symbols(values),
@@ -81,7 +83,7 @@ def _op(node: Node, rules: Rules, fused: Fusion) -> Op:
         flops=_size(_work.flops(node)),
         scalar_ops=_size(_work.scalar_ops(node)),
         traffic=_size(_work.traffic(node)),
-        workspace=0 if node.name in fused else _size(_work.workspace(node)),
+        workspace=0 if node.name in fused else _size(_gathers.workspace(node)),
         half=bool(floats) and floats[0].element_size() <= 2,
         fusion=fused.get(node.name),
         once=rules.once.get(node),
@@ -89,6 +91,8 @@ def _op(node: Node, rules: Rules, fused: Fusion) -> Op:
         tag=rules.tag(node),
         module=_nodes.module_path(node),
         source=_nodes.source_line(node),
+        gathers=_work.dense_bytes(_nodes.value(node)) if node in rules.gathers else 0,
+        collective=_nodes.is_collective(node),
         chunk=node.meta.get(_nodes.CHUNK),
     )
 

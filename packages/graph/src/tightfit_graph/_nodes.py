@@ -81,6 +81,34 @@ def is_collective(node: Node) -> bool:
     return name(node.target).startswith(("_c10d_functional", "c10d", "_dtensor."))
 
 
+def is_wait(node: Node) -> bool:
+    return is_collective(node) and "wait" in name(node.target)
+
+
+def is_launch(node: Node) -> bool:
+    return is_collective(node) and not is_wait(node)
+
+
+def wait_of(launch: Node) -> Node | None:
+    """The wait that comes straight after a collective. The two are planned as one op."""
+    wait = launch.next
+    if not is_wait(wait) or not is_launch(launch) or _torch.written(launch):
+        return None
+    return wait if wait.args == (launch,) and len(launch.users) == 1 else None
+
+
+def is_joined_wait(node: Node) -> bool:
+    """A wait that is part of its collective, or that repeats such a wait."""
+    if not is_wait(node) or not isinstance(source := node.args[0], Node):
+        return False
+    return wait_of(source) is node or is_joined_wait(source)
+
+
+def group_name(launch: Node) -> str | None:
+    group = _torch.arguments(launch).get("group_name")
+    return group if isinstance(group, str) else None
+
+
 def is_effect(node: Node) -> bool:
     """It must run even if nothing reads its result."""
     if _torch.written(node) or name(node.target) == "with_effects":
@@ -119,7 +147,8 @@ def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
         return ""
-    path = next(reversed(stack.values()))[0]
+    paths = [path for path, _ in reversed(stack.values())]
+    path = next((path for path in paths if not path.startswith("G['__import_")), paths[0])
     path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
     return re.sub(r"\._modules\['(\w+)'\]", r".\1", path).removeprefix("self.")
 

@@ -16,7 +16,7 @@ from typing import Any, Self
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from tightfit_graph import _nodes, _torch, _work
+from tightfit_graph import _gathers, _nodes, _torch, _work
 from tightfit_graph._problem import Problem
 from tightfit_graph._sizes import evaluate
 
@@ -96,7 +96,7 @@ class Probe:
         """The scratch bytes of `node`'s op on these fake arguments."""
         if _is_safe_to_run(node) and (reading := self._read(node.target, args, kwargs)):
             return reading.workspace
-        return self._integer(_work.workspace(node))
+        return self._integer(_gathers.workspace(node))
 
     @staticmethod
     def _arguments(node: Node) -> tuple[Any, Any]:

@@ -28,7 +28,10 @@ class Storage:
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    """One call. `reads`, `makes` and `overwrites` are indices into `Problem.storages`."""
+    """One call. `reads`, `makes` and `overwrites` are indices into `Problem.storages`.
+
+    Ops of one name are copies of one call. They compute the same values into different storages.
+    """
 
     name: str
     target: str
@@ -61,6 +64,7 @@ class Op:
     source: str = ""
     gathers: Size = 0
     """Bytes of a sharded parameter that it gathers from the ranks."""
+    collective: bool = False
     chunk: int | None = None
     """Which chunk of rows it works on, if it is part of a split loss head."""
 

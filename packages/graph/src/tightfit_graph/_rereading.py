@@ -7,12 +7,13 @@ have saved, and still expects the right gradients.
 from collections.abc import Collection
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tightfit_graph import _nodes, _torch
 from tightfit_graph._values import Values
 
 _INPUT = "tightfit_rereadable"
+_PARAMETER = "tightfit_parameter"
 _OUTPUTS = "tightfit_rereadable_outputs"
 
 
@@ -23,6 +24,11 @@ def note_rereadable(joint: GraphModule, *, parameters: Collection[int] = ()) -> 
     `x`. `parameters` are the positions of the traced function's arguments that are parameters.
     """
     _note(joint, Values(joint.graph), parameters)
+
+
+def is_parameter(placeholder: Node) -> bool:
+    """Whether `note_rereadable` was told so."""
+    return bool(placeholder.meta.get(_PARAMETER))
 
 
 def volatile_roots(
@@ -54,8 +60,9 @@ def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> No
             saved.update(values.reads(node))
     for node in joint.graph.find_nodes(op="placeholder"):
         is_tangent = "tangents" in node.name
-        is_parameter = _torch.input_position(node) in parameters
-        node.meta[_INPUT] = is_tangent or is_parameter or not saved.isdisjoint(values.made[node])
+        node.meta[_PARAMETER] = _torch.input_position(node) in parameters
+        is_saved = not saved.isdisjoint(values.made[node])
+        node.meta[_INPUT] = is_tangent or is_parameter(node) or is_saved
     output = joint.graph.output_node()
     results = enumerate(_torch.tree_leaves(output.args))
     output.meta[_OUTPUTS] = {i for i, node in results if saved.issuperset(values.held_by(node))}

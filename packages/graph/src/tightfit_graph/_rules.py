@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Graph, Node
 
-from tightfit_graph import _nodes, _torch, _work
+from tightfit_graph import _gathers, _nodes, _torch, _work
 from tightfit_graph._values import Values
 
 Side = Literal["forward", "backward", "either"]
@@ -37,6 +37,8 @@ class Rules:
         self._changing.update(range(len(values.roots), len(self.root)))
         self.once = {node: why for node in values.calls if (why := self._why_once(node))}
         self.random = {node for node in values.calls if self._draws(node)}
+        self._written_after_forward = _torch.inputs_written_after_forward(graph)
+        self.gathers = _gathers.find(graph, self._may_repeat)
         self.side = self._sides()
         self.forward, self.backward = self._orders()
 
@@ -113,6 +115,19 @@ class Rules:
         if _nodes.is_opaque(node) and not (asked.endswith("RECOMPUTE") and _is_replayable(node)):
             return "it is opaque, and may not give the same result twice"
         return None
+
+    def _may_repeat(self, node: Node) -> bool:
+        """Whether a step towards a gather gives the same result at any time."""
+        written = self.written_inputs["forward"] | self.written_inputs["backward"]
+        if not self._changing.isdisjoint(self._values.needs[node]):
+            return False
+        if not written.isdisjoint(self._values.reads(node)):
+            return False
+        if not self._written_after_forward.isdisjoint(node.all_input_nodes):
+            return False
+        if _nodes.is_collective(node):
+            return _torch.checkpoint_tag(node) != "MUST_SAVE"
+        return node not in self.once and node not in self.random
 
     def _addresses_an_input(self, node: Node) -> bool:
         values = self._values

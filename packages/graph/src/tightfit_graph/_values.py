@@ -55,6 +55,8 @@ class Values:
             self.holds[node], self.needs[node] = None, ()
         elif _nodes.is_view(node):
             self._derive(node, self.holds[node.all_input_nodes[0]])
+        elif _nodes.is_joined_wait(node):
+            self._hold(node, self.holds[node.all_input_nodes[0]])
         elif _nodes.is_getitem(node):
             whole: Any = node.args[0]
             if whole in self.rebuilt:

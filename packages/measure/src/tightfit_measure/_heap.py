@@ -8,8 +8,21 @@ import ctypes
 import gc
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
 
 import torch
+
+_OP_CALL = type(torch.ops.aten.mm.default).__call__.__code__
+
+
+@dataclass(frozen=True)
+class HeapReading:
+    """Bytes above what was in use before the step."""
+
+    peak: int  # includes gloo's own buffers, as far as a sample happened to catch them
+    between_ops: int  # the peak while no functional collective is under way, which is repeatable
+    held: int  # at the end, while the step's result is alive
 
 
 class _Totals(ctypes.Structure):
@@ -19,8 +32,8 @@ class _Totals(ctypes.Structure):
     ]
 
 
-def heap_peak(step: Callable[[], object]) -> tuple[int, int]:
-    """The most that a warmed CPU `step` held between ops, and what it holds with its result."""
+def heap_peak(step: Callable[[], object]) -> HeapReading:
+    """Runs a warmed CPU `step` once."""
     totals = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
     if totals is None:
         raise OSError("This meter needs Linux with glibc 2.33 or later. Use `peak` elsewhere.")
@@ -30,13 +43,18 @@ def heap_peak(step: Callable[[], object]) -> tuple[int, int]:
         now = totals()
         return int(now.mapped + now.in_arenas)
 
-    def sample(_frame: object, event: str, _argument: object) -> None:
-        nonlocal most
-        if event == "c_return" or event == "return":
-            most = max(most, in_use())
+    def sample(frame: FrameType, event: str, _argument: object) -> None:
+        nonlocal most, most_at_rest, is_at_rest
+        op = frame.f_locals["self"].name() if frame.f_code is _OP_CALL else ""
+        if op.startswith("_c10d_functional::"):
+            is_at_rest = event == "return" and "wait" in op
+        if event in ("return", "c_return"):
+            now = in_use()
+            most, most_at_rest = max(most, now), max(most_at_rest, now * is_at_rest)
 
     gc.collect()
-    most = start = in_use()
+    most = most_at_rest = start = in_use()
+    is_at_rest = True
     profiler = sys.getprofile()
     sys.setprofile(torch.compiler.disable(sample))
     try:
@@ -45,4 +63,4 @@ def heap_peak(step: Callable[[], object]) -> tuple[int, int]:
         sys.setprofile(profiler)
     held = in_use()
     del result
-    return most - start, held - start
+    return HeapReading(most - start, most_at_rest - start, held - start)

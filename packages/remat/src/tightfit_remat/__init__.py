@@ -5,6 +5,7 @@ from tightfit_remat._errors import BudgetError, ScheduleError
 from tightfit_remat._min_cut import MinCut
 from tightfit_remat._peak import Peak, frontier
 from tightfit_remat._plan import Plan, plan
+from tightfit_remat._regather import regather
 from tightfit_remat._save_all import SaveAll
 from tightfit_remat._share import Call, Option, share
 from tightfit_remat._simulate import simulate
@@ -23,6 +24,7 @@ __all__ = [
     "check",
     "frontier",
     "plan",
+    "regather",
     "share",
     "simulate",
 ]

@@ -24,10 +24,29 @@ class _Machine:
     scalar_ops: float
     bytes: float
     launch: float
+    network: float
+    """Bytes that an all-gather delivers: gloo on one host, or NCCL across a few."""
+    latency: float
 
 
-_CPU = _Machine(flops=1.5e11, half_flops=3e11, scalar_ops=4e10, bytes=3e10, launch=4e-6)
-_GPU = _Machine(flops=6e13, half_flops=4e14, scalar_ops=2e13, bytes=2e12, launch=3e-6)
+_CPU = _Machine(
+    flops=1.5e11,
+    half_flops=3e11,
+    scalar_ops=4e10,
+    bytes=3e10,
+    launch=4e-6,
+    network=1.5e9,
+    latency=2e-4,
+)
+_GPU = _Machine(
+    flops=6e13,
+    half_flops=4e14,
+    scalar_ops=2e13,
+    bytes=2e12,
+    launch=3e-6,
+    network=1e11,
+    latency=3e-5,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +78,9 @@ def costs(problem: Problem, model: str) -> Costs:
         else:
             time += machine.launch + (int(op.traffic) + 2 * int(op.workspace)) / machine.bytes
         seconds[index] = time
+    gathered = np.array([op.gathers for op in problem.ops], float)
+    talking = gathered / machine.network + machine.latency * (gathered > 0)
     if model != "flops":
-        return Costs(seconds, store, load)
-    flops = np.array([op.flops for op in problem.ops], float)
+        return Costs(seconds + talking, store, load)
+    flops = np.array([op.flops for op in problem.ops], float) + talking * machine.flops
     return Costs(flops + _TIE_BREAK * seconds, _TIE_BREAK * store, _TIE_BREAK * load)

@@ -15,6 +15,7 @@ from tightfit_knapsack import solve
 from tightfit_remat._arrange import Arranger
 from tightfit_remat._cut import Cutter
 from tightfit_remat._layout import Layout
+from tightfit_remat._regather import gathering_at_each_use
 from tightfit_remat._tables import Flags, Tables
 
 _LONG_CHAIN = 100
@@ -43,7 +44,8 @@ class MinCut:
 
     def __call__(self, problem: Problem) -> Schedule:
         tables = Tables(problem.at(), self.cost)
-        return tables.schedule(_Search(tables, self).run().sequence)
+        schedule = tables.schedule(_Search(tables, self).run().sequence)
+        return gathering_at_each_use(tables.problem, schedule)
 
 
 class _Search:
@@ -53,7 +55,8 @@ class _Search:
         later[tables.end] = True
         self._cutter, self._arranger = Cutter(tables, later), Arranger(tables)
         ops = tables.problem.ops
-        self._light = np.array([not (op.flops or op.random or op.once) for op in ops] + [False] * 3)
+        light = [not (op.flops or op.random or op.once or op.gathers) for op in ops]
+        self._light = np.array(light + [False] * 3)
         self._traced_forward = np.arange(len(tables.reads)) < tables.problem.boundary
 
     def run(self) -> Layout:
