@@ -277,7 +277,7 @@ def test_compare_measures_each_peer_on_the_same_step(tightfit):
     assert all(row["time_ratio"] > 0 for row in [*found["peers"], found["tightfit"]])
 
 
-@pytest.mark.parametrize("workload", ["plain", "broken"])
+@pytest.mark.parametrize("workload", ["dropout", "broken"])
 def test_plan_predicts_what_run_then_holds(tightfit, workload):
     line = f"net.py:{workload} --spec eager.yaml --budget 70% --json"
     planned, ran = (json.loads(tightfit(f"{verb} {line}").stdout) for verb in ("plan", "run"))

@@ -4,7 +4,7 @@ import pytest
 from chains import KIB, chain, reported
 
 from tightfit_graph import Schedule
-from tightfit_remat import frontier, simulate
+from tightfit_remat import frontier, regather, simulate
 
 
 def rows(graph, action):
@@ -46,7 +46,12 @@ def test_the_timeline_turns_where_the_incoming_gradient_appears():
     ("first_layer", "action", "size", "why"),
     [
         ({}, "recomputed", KIB, "its memory is free until aten.mm needs it"),
-        ({"tag": "recompute"}, "recomputed", KIB, "your code checkpoints it"),
+        (
+            {"tag": "recompute"},
+            "recomputed",
+            KIB,
+            "it is checkpointed, or made from a sharded parameter",
+        ),
         ({"random": True}, "recomputed", KIB, "the same random numbers are replayed"),
         ({"gathers": 5 * KIB}, "gathered again", 5 * KIB, "until aten.mm needs it"),
     ],
@@ -56,7 +61,7 @@ def test_a_repeated_op_says_why(first_layer, action, size, why):
     (row,) = rows(graph, action)
     assert (row.module, row.count, row.bytes, row.flops) == ("layers.0", 1, size, 10**6)
     assert row.why.endswith(why)
-    assert graph.gathered_again_bytes == first_layer.get("gathers", 0)
+    assert graph.regathered_bytes == first_layer.get("gathers", 0)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +75,14 @@ def test_a_value_that_cannot_be_dropped_says_why(first_layer, why):
     (graph,) = reported(chain(**first_layer), "min").graphs
     (row,) = (row for row in rows(graph, "kept") if row.module == "layers.0")
     assert row.why.endswith(why)
+
+
+def test_backwards_own_copy_of_a_gather_counts_as_gathering_again():
+    problem = regather(chain(3, gathers=5 * KIB, flops=0, collective=True), "always")
+    (graph,) = reported(problem).graphs
+    (row,) = rows(graph, "gathered again")
+    assert (row.count, row.why) == (1, "a gathered parameter is not kept")
+    assert graph.regathered_bytes == row.bytes == 5 * KIB
 
 
 def test_a_snapshot_of_an_input_is_a_kept_row():

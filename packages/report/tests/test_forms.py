@@ -64,7 +64,7 @@ def test_what_is_held_outside_the_graphs_is_stated():
     outside = {"uncompiled_bytes": 2 * KIB, "engine_bytes": 3 * KIB}
     text = str(replace(report, graphs=report.graphs * 2, predicted_peak=41 * KIB, **outside))
     assert "DOES NOT FIT, by 1.0 KiB" in text
-    assert re.search(r"Uncompiled code +2.0 KiB.*\nDistributed engine +3.0 KiB", text)
+    assert re.search(r"Uncompiled code +2.0 KiB.*\nDistributed engine +about 3.0 KiB", text)
     assert "Graph 2 of 2" in text
 
 

@@ -2,9 +2,10 @@
 
 from tightfit_measure._catalog import WORKLOADS, load_workload
 from tightfit_measure._gradients import check_gradients
+from tightfit_measure._heap import heap_peak
 from tightfit_measure._meters import Reading, peak, read, time_pairs
 from tightfit_measure._peers import peer_step
-from tightfit_measure._torch import shapes_only
+from tightfit_measure._shapes import shapes_only
 from tightfit_measure._workload import Workload, WorkloadError
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Workload",
     "WorkloadError",
     "check_gradients",
+    "heap_peak",
     "load_workload",
     "peak",
     "peer_step",

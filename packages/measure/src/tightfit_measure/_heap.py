@@ -1,9 +1,11 @@
 """A memory meter for steps that communicate over gloo.
 
 Gloo frees tensors on its own threads, which the profiler does not see. This reads glibc's count of
-the bytes in use whenever a call returns. It misses what an op allocates and frees within itself.
+the bytes in use whenever an op or a native call returns. It misses what an op allocates and frees
+within itself, and includes some tens of KiB that Python and gloo take for themselves.
 """
 
+import builtins
 import ctypes
 import gc
 import sys
@@ -43,12 +45,12 @@ def heap_peak(step: Callable[[], object]) -> HeapReading:
         now = totals()
         return int(now.mapped + now.in_arenas)
 
-    def sample(frame: FrameType, event: str, _argument: object) -> None:
+    def sample(frame: FrameType, event: str, called: object) -> None:
         nonlocal most, most_at_rest, is_at_rest
         op = frame.f_locals["self"].name() if frame.f_code is _OP_CALL else ""
         if op.startswith("_c10d_functional::"):
             is_at_rest = event == "return" and "wait" in op
-        if event in ("return", "c_return"):
+        if (op and event == "return") or (event == "c_return" and not _is_pythons(called)):
             now = in_use()
             most, most_at_rest = max(most, now), max(most_at_rest, now * is_at_rest)
 
@@ -64,3 +66,9 @@ def heap_peak(step: Callable[[], object]) -> HeapReading:
     held = in_use()
     del result
     return HeapReading(most - start, most_at_rest - start, held - start)
+
+
+def _is_pythons(function: object) -> bool:
+    """A reading takes a while, so none is made after calls such as `len` and `dict.get`."""
+    owner = getattr(function, "__self__", None)
+    return owner is builtins or isinstance(owner, dict | list | set | tuple | str)

@@ -1,18 +1,24 @@
 """The private torch names that this package uses."""
 
-import traceback
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.profiler import profile
+from torch.utils._pytree import tree_leaves
 
-from tightfit_measure._workload import WorkloadError
+__all__ = ["FakeTensor", "tree_leaves"]
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Any]
+Dispatch = Callable[..., Any]
+
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 
 
 def raw_events(run: profile) -> list[Any]:
@@ -49,37 +55,27 @@ def stock_backend(compiler: str, dial: float) -> Backend:
 
 
 @contextmanager
-def shapes_only() -> Iterator[None]:
-    """Tensors made inside have a shape, a dtype and a device, but no memory and no values.
+def faking(dispatch: Dispatch) -> Iterator[None]:
+    """Fake tensors, with the parts of torch that build a model made to work on them.
 
-    Code that needs a value raises ``WorkloadError``.
+    ``dispatch`` gets each op, after the mode's own way to run it. A subclass of the mode would
+    lose its rules for higher-order ops.
     """
-    from torch._subclasses import fake_tensor
-
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
     swap = torch.utils.swap_tensors
 
     def forget_and_swap(one: torch.Tensor, other: torch.Tensor) -> None:
         """``Module.to`` swaps fake parameters, which the mode's weak references would prevent."""
         mode.fake_tensor_converter.meta_converter.tensor_memo.clear()
-        swap(one, other)
+        swap(one, other)  # type: ignore[no-untyped-call]
 
-    needs_values = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
-    try:
-        with mode, mock.patch.object(torch.utils, "swap_tensors", forget_and_swap):
-            yield
-    except Exception as error:
-        if isinstance(cause := error.__cause__ or error, needs_values):
-            raise WorkloadError(
-                f"{_users_line(cause)}{cause.func} needs the values of a tensor, and this workload "
-                "was built with shapes only. Remove that read, or run the workload for real."
-            ) from error
-        raise
-
-
-def _users_line(error: BaseException) -> str:
-    libraries = [Path(torch.__file__).parent, Path(__file__).parent]
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, libraries)):
-            return f"{Path(frame.filename).name}:{frame.lineno}: "
-    return ""
+    with (
+        mode,
+        mock.patch.object(mode, "dispatch", partial(dispatch, mode.dispatch)),
+        mock.patch.object(torch.utils, "swap_tensors", forget_and_swap),
+        # It draws until every value is in range.
+        mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", lambda x, *_, **__: x),
+        # It logs a traceback for each error that it then raises.
+        mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
+    ):
+        yield

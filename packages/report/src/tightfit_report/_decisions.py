@@ -45,13 +45,13 @@ def decisions(problem: Problem, schedule: Schedule) -> tuple[Decision, ...]:
 
 
 def _kept(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
-    forward = set(schedule.ops[: schedule.boundary])
-    makers = {made: problem.ops[i] for i in forward for made in problem.ops[i].makes}
+    forward = [problem.ops[index] for index in schedule.ops[: schedule.boundary]]
+    makers, names = {made: op for op in forward for made in op.makes}, {op.name for op in forward}
     readers: dict[int, str] = {}
     remade: set[int] = set()
     for index in schedule.ops[schedule.boundary :]:
         op = problem.ops[index]
-        reader = f"{'the repeated' if index in forward else 'the backward'} {op.target} reads it"
+        reader = f"{'the repeated' if op.name in names else 'the backward'} {op.target} reads it"
         readers |= {read: reader for read in op.reads if read not in remade and read not in readers}
         remade.update(op.makes)
     readers |= {g: "backward returns it" for g in problem.gradients if g not in remade}
@@ -85,31 +85,32 @@ def _obstacle(op: Op) -> str:
 
 
 def _repeated(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
-    seen: Counter[int] = Counter()
-    repeats: dict[int, int] = {}  # for each storage whose latest copy is a repeat's, that op
-    needed_by: dict[int, str] = {}
-    for index in schedule.ops:
-        op = problem.ops[index]
-        if not seen[index]:
-            for read in repeats.keys() & op.reads:
-                needed_by.setdefault(repeats[read], op.target)
-        else:
-            repeats |= dict.fromkeys(op.makes, index)
-        seen[index] += 1
-
-    for index, runs in seen.items():
-        if runs == 1:
+    """Ops of one name are copies of one call, so any after the first is a repeat."""
+    firsts: dict[str, Op] = {}
+    runs: Counter[str] = Counter()
+    repeats: dict[int, str] = {}  # for each storage whose latest copy is a repeat's, that op
+    needed_by: dict[str, str] = {}
+    for op in (problem.ops[index] for index in schedule.ops):
+        if op.name in firsts:
+            repeats |= dict.fromkeys(op.makes, op.name)
+            runs[op.name] += 1
             continue
-        op = problem.ops[index]
+        firsts[op.name] = op
+        for read in repeats.keys() & op.reads:
+            needed_by.setdefault(repeats[read], op.target)
+
+    for name, again in runs.items():
+        op = firsts[name]
         why = "a step on the way to another recomputed value"
-        if op.tag == "recompute":
-            why = "your code checkpoints it"
-        elif index in needed_by:
-            why = f"its memory is free until {needed_by[index]} needs it"
+        if op.tag == "recompute" and op.gathers:
+            why = "a gathered parameter is not kept"
+        elif op.tag == "recompute":
+            why = "it is checkpointed, or made from a sharded parameter"
+        elif name in needed_by:
+            why = f"its memory is free until {needed_by[name]} needs it"
         why += "; the same random numbers are replayed" if op.random else ""
-        size, again = int(op.gathers) or _result_bytes(problem, op), runs - 1
+        size, flops = int(op.gathers) or _result_bytes(problem, op), again * int(op.flops)
         action: Action = "gathered again" if op.gathers else "recomputed"
-        flops = again * int(op.flops)
         yield Decision(action, op.target, op.module, op.source, why, again, again * size, flops)
 
 

@@ -10,8 +10,6 @@ from tightfit_remat import Option, Plan, simulate
 from tightfit_report._decisions import Decision, decisions
 
 CORRECTION = "the compiler's correction"
-_SCALAR = 512
-"""The most bytes that a loss takes: one block of CUDA's allocator."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +34,7 @@ class GraphReport:
     floor: int
     """The frontier's lowest peak. A fusing compiler's may differ: `budget="min"` gives that."""
     saved_bytes: int
-    gathered_again_bytes: int
+    regathered_bytes: int
     returned_bytes: int
     """The outputs that are no scalars, and their incoming gradients."""
     flops: int
@@ -81,8 +79,8 @@ def explain(
         predicted_peak=plan.peak,
         floor=plan.options[-1].peak,
         saved_bytes=plan.saved_bytes,
-        gathered_again_bytes=sum(row.bytes for row in rows if row.action == "gathered again"),
-        returned_bytes=_returned_bytes(problem),
+        regathered_bytes=sum(row.bytes for row in rows if row.action == "gathered again"),
+        returned_bytes=simulation.returned_bytes,
         flops=plan.flops,
         recomputed_flops=plan.recomputed_flops,
         cost=plan.cost,
@@ -106,16 +104,6 @@ def grouped(rows: Iterable[Live]) -> list[Live]:
         sizes[row.what, row.module, row.source] += row.bytes
         counts[row.what, row.module, row.source] += row.count
     return [Live(*key, counts[key], size) for key, size in sizes.most_common()]
-
-
-def _returned_bytes(problem: Problem) -> int:
-    outputs = set(problem.outputs)
-    sizes = (
-        int(storage.bytes)
-        for index, storage in enumerate(problem.storages)
-        if storage.role == "tangent" or (storage.role == "value" and index in outputs)
-    )
-    return sum(size for size in sizes if size > _SCALAR)
 
 
 def _forward_kernels(problem: Problem, schedule: Schedule) -> int:

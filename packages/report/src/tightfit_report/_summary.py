@@ -34,7 +34,9 @@ def step_facts(report: "Report") -> dict[str, str]:
     if report.uncompiled_bytes:
         facts["Uncompiled code"] = f"{format_size(report.uncompiled_bytes)}, kept for backward"
     if report.engine_bytes:
-        facts["Distributed engine"] = f"{format_size(report.engine_bytes)}, outside every plan"
+        facts["Distributed engine"] = (
+            f"about {format_size(report.engine_bytes)}, outside every plan"
+        )
     if report.parameter_bytes:
         state = 2 * report.trained_bytes
         facts["Parameters"] = f"{format_size(report.parameter_bytes)}, beside the budget"
@@ -59,8 +61,8 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
     }
     if split := next((row for row in graph.decisions if row.action == "split"), None):
         facts["Split"] = split.why
-    if graph.gathered_again_bytes:
-        facts["Gathered again"] = f"{format_size(graph.gathered_again_bytes)} of parameters"
+    if graph.regathered_bytes:
+        facts["Gathered again"] = f"{format_size(graph.regathered_bytes)} of parameters"
     if graph.sizes:
         facts["Sizes"] = ", ".join(
             f"{name} = {size}" + (" (assumed)" if name in graph.unbounded else "")
