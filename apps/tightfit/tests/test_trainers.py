@@ -99,3 +99,15 @@ def test_lightning():
         lightning.Trainer(max_epochs=1, accelerator="cpu", **settings).fit(task, iter(data))
     assert ours.losses == pytest.approx(eager.losses, rel=1e-4)
     assert tightfit.report(ours.model).graphs[0].recomputed_flops > 0
+
+
+@pytest.mark.trainers
+def test_distilgpt2_in_less_than_its_gradients_and_logits(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **NO_DROPOUT)
+    data, settings = [256] * 8, {"per_device_train_batch_size": 4}
+    expected = losses(copy.deepcopy(model), tmp_path, data, **settings)
+    tightfit.apply(model, EAGER, budget="480MiB", outputs=["loss"])
+    assert losses(model, tmp_path, data, **settings) == pytest.approx(expected, rel=1e-3)
+    batch = padded([{"input_ids": torch.randint(1, 50, (256,))}] * 4)
+    model.train().zero_grad()
+    assert peak(lambda: model(**batch).loss.backward()) <= 480 * 2**20

@@ -11,10 +11,11 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend import Backend
+from tightfit._fields import Fields, returning_only
 from tightfit._max_sizes import declare, without_max_sizes
-from tightfit._report import Report
 from tightfit._spec import SpecError, SpecSource, load_spec
 from tightfit_remat import BudgetError, ScheduleError
+from tightfit_report import Report
 
 _COMPILATIONS = 64
 """How often one function may be compiled under a budget: each bucket and each new share is one."""
@@ -26,22 +27,40 @@ def backend(spec: SpecSource = None, *, budget: object = None) -> Backend:
     return Backend(without_max_sizes(load_spec(spec, budget=budget)))
 
 
-def compile(model: Any, spec: SpecSource = None, *, budget: object = None, **options: Any) -> Any:
+def compile(
+    model: Any,
+    spec: SpecSource = None,
+    *,
+    budget: object = None,
+    outputs: Fields | None = None,
+    **options: Any,
+) -> Any:
     """Like `torch.compile`, to which `options` such as `dynamic` and `fullgraph` are passed on.
 
     A step is one call of the result and its backward. A call raises `BudgetError`, before it runs,
-    if the step cannot fit.
+    if the step cannot fit. While training, only the fields named in `outputs` are returned.
     """
-    owner = Backend(load_spec(spec, budget=budget))
-    compiled = _torch_compile(model, owner, options)
-    if not isinstance(compiled, torch.nn.Module):
-        return _as_step(compiled, owner, model)
-    compiled.forward = _as_step(compiled.forward, owner, model.forward)
-    return compiled
+    return compile_with(Backend(load_spec(spec, budget=budget)), model, outputs, **options)
+
+
+def compile_with(owner: Backend, model: Any, outputs: Fields | None = None, **options: Any) -> Any:
+    if not isinstance(model, torch.nn.Module):
+        return _step(model, model, owner, outputs, options)
+    wrapper = _torch_compile(model, owner, options)
+    if outputs is None:
+        wrapper.forward = _as_step(wrapper.forward, owner, model.forward)
+    else:
+        wrapper.forward = _step(model.__call__, model, owner, outputs, options)
+    return wrapper
 
 
 def apply(
-    model: torch.nn.Module, spec: SpecSource = None, *, budget: object = None, **options: Any
+    model: torch.nn.Module,
+    spec: SpecSource = None,
+    *,
+    budget: object = None,
+    outputs: Fields | None = None,
+    **options: Any,
 ) -> None:
     """`compile`, in place: the model keeps its class, signature and `state_dict` keys."""
     if not isinstance(model, torch.nn.Module):
@@ -50,9 +69,7 @@ def apply(
             "Use tightfit.compile for a function."
         )
     owner = Backend(load_spec(spec, budget=budget))
-    _torch.compile_in_place(
-        model, lambda call: _as_step(_torch_compile(call, owner, options), owner, model.forward)
-    )
+    _torch.compile_in_place(model, lambda call: _step(call, model, owner, outputs, options))
 
 
 def report(step: Any) -> Report:
@@ -103,6 +120,17 @@ class _Same:
 def _backend_of(same: _Same, _spec: str) -> Backend:
     options = same.options or {}
     return backend(options.get("spec"), budget=options.get("budget"))
+
+
+def _step(
+    call: Any, model: object, owner: Backend, outputs: Fields | None, options: Mapping[str, Any]
+) -> Any:
+    original = model.forward if isinstance(model, torch.nn.Module) else call
+
+    def as_step(function: Callable[..., Any]) -> Callable[..., Any]:
+        return _as_step(_torch_compile(function, owner, options), owner, original)
+
+    return as_step(call) if outputs is None else returning_only(outputs, call, model, as_step)
 
 
 def _torch_compile(model: Any, owner: Backend, options: Mapping[str, Any]) -> Any:

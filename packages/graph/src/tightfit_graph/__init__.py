@@ -1,5 +1,6 @@
 """Joint graphs as plain data, and schedules as forward and backward graphs."""
 
+from tightfit_graph._collectives import Collectives
 from tightfit_graph._draw import draw_graph
 from tightfit_graph._dump import Dumper, dump_graph
 from tightfit_graph._dump_loader import load_inputs
@@ -12,6 +13,7 @@ from tightfit_graph._rereading import note_rereadable
 from tightfit_graph._split import split_loss
 
 __all__ = [
+    "Collectives",
     "Dumper",
     "Op",
     "Probe",

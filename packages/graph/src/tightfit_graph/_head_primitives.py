@@ -13,10 +13,12 @@ _FILLS = {"aten.zeros_like": 0, "aten.new_zeros": 0, "aten.zeros": 0, "aten.ones
 
 
 def spell_out(graph: Graph, near: set[Node]) -> None:
-    """Rewrites those of the nodes `near` the head that need it."""
+    """Rewrites the losses among the nodes `near` the head, and all tensors of one number."""
     write = Writer(graph)
-    for node in [node for node in graph.nodes if node in near and _torch.is_op(node.target)]:
+    for node in [node for node in graph.nodes if _torch.is_op(node.target)]:
         name = _nodes.name(node.target)
+        if node not in near and name not in _FILLS:
+            continue
         write.like(node, before=node)
         if name in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
             results = _loss(write, _torch.arguments(node))

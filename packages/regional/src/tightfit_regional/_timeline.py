@@ -147,7 +147,11 @@ class _Memory:
                 *(self._names.get(other, ()) for other in buffer.get_inputs_that_alias_output())
             )
             parts = self._parts.get(name, {name: buffer})
-            made = {part: self._allocate(each) | aliased for part, each in parts.items()}
+            is_new = not _torch.returns_only_aliases(getattr(buffer, "op_overload", None))
+            made = {
+                part: self._allocate(each) | aliased if is_new else aliased
+                for part, each in parts.items()
+            }
             self._unpacked |= made
             self.bind(name, _Blocks().union(*made.values()))
             self._sample(buffer)

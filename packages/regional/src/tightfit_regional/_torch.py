@@ -40,6 +40,11 @@ def is_view_op(target: Any) -> bool:
     return bool(target.is_view) or target._schema.name in undeclared
 
 
+def returns_only_aliases(target: Any) -> bool:
+    results = target._schema.returns if isinstance(target, torch._ops.OpOverload) else ()
+    return bool(results) and all(r.alias_info and r.alias_info.is_write for r in results)
+
+
 def is_functional_op(target: Any) -> bool:
     return (
         isinstance(target, torch._ops.OpOverload)

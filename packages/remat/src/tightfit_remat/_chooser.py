@@ -64,6 +64,6 @@ class Chooser:
             aim, margin = points[index].peak + budget - peak, margin * 4
         if fits > floor:
             lowest = points[floor]
-            live = simulate(lowest.tables.problem, lowest.schedule).live
-            raise below_floor(budget, self.peak(lowest), live)
+            simulation = simulate(lowest.tables.problem, lowest.schedule)
+            raise below_floor(budget, self.peak(lowest), simulation)
         return points[fits]

@@ -1,11 +1,11 @@
 """What planning can refuse, and how it says so."""
 
 from collections import Counter
-from collections.abc import Sequence
 
-from tightfit_remat._simulate import Held
+from tightfit_remat._simulate import Held, Simulation
 
 _LISTED = 3
+_REAL_SHARE = 0.1
 
 
 class ScheduleError(ValueError):
@@ -23,10 +23,10 @@ class BudgetError(RuntimeError):
         return str(self.args[0])
 
 
-def below_floor(budget: int, floor: int, live: Sequence[Held]) -> BudgetError:
+def below_floor(budget: int, floor: int, simulation: Simulation) -> BudgetError:
     groups: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    for held in live:
+    for held in simulation.live:
         label = "new gradients" if held.what == "gradient" else _label(held)
         groups[label] += held.bytes
         counts[label] += 1
@@ -35,10 +35,17 @@ def below_floor(budget: int, floor: int, live: Sequence[Held]) -> BudgetError:
     if rest := ranked[_LISTED:]:
         others = sum(counts[label] for label, _ in rest)
         parts.append(f"{amount(sum(size for _, size in rest))} in {others} others")
+    returned, advice = simulation.returned_bytes, ""
+    if returned > _REAL_SHARE * floor:
+        advice = (
+            f"\nOutputs other than the loss, such as logits, and their incoming gradients take "
+            f'{amount(returned)}. If the loss is among the outputs, pass outputs=["loss"].'
+        )
     return BudgetError(
         f"{amount(budget)} is below the lowest peak found for this step, {amount(floor)} "
         f"({floor} bytes).\nLive at that peak: {', '.join(parts)}.\n"
-        f'Raise the budget to {_enough(floor)}, use budget="min", or lower the batch size.',
+        f'Raise the budget to {_enough(floor)}, use budget="min", or lower the batch size.'
+        + advice,
         floor,
     )
 

@@ -30,7 +30,7 @@ class Plan:
     cost: float
     """In seconds, or in FLOPs under the `flops` model."""
     lower_bound: float
-    """No schedule of the joint graphs considered, within the budget, costs less, in the same model."""
+    """No schedule of the graphs considered costs less within the budget, in the same model."""
     saved_bytes: int
     flops: int
     recomputed_flops: int
@@ -84,6 +84,7 @@ def plan(
     tables, problem, schedule = point.tables, point.tables.problem, point.schedule
     check(problem, schedule, budget, peak=chooser.corrected.get(point))
     simulation = simulate(problem, schedule)
+    distinct = {problem.ops[op].name: int(problem.ops[op].flops) for op in schedule.ops}
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less
     # is compared at the simulated peak of the plan that it allowed.
     room = max(point.peak, points[0].peak if budget is None else budget)
@@ -96,7 +97,7 @@ def plan(
         lower_bound=min(lower_bound(each, room) for each in chooser.timelines),
         saved_bytes=simulation.saved_bytes,
         flops=simulation.flops,
-        recomputed_flops=simulation.flops - int(tables.flops[list(set(schedule.ops))].sum()),
+        recomputed_flops=simulation.flops - sum(distinct.values()),
         options=options,
         variant=list(chooser.timelines).index(tables),
     )

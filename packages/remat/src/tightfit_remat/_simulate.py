@@ -17,6 +17,9 @@ from itertools import accumulate
 
 from tightfit_graph import Problem, Schedule
 
+_SCALAR = 512
+"""The most bytes that a loss takes, once an allocator has rounded it up."""
+
 
 @dataclass(frozen=True, slots=True)
 class Held:
@@ -38,6 +41,8 @@ class Simulation:
     saved_bytes: int
     """What is kept from forward only for the sake of backward."""
     flops: int
+    returned_bytes: int
+    """The outputs that are no scalars, such as logits, and their incoming gradients."""
 
 
 @dataclass(slots=True)
@@ -121,7 +126,18 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
         live=tuple(sorted(live, key=lambda held: -held.bytes)),
         saved_bytes=sum(copy.bytes for copy in saved.values()),
         flops=sum(int(problem.ops[index].flops) * n for index, n in runs.items()),
+        returned_bytes=_returned_bytes(problem),
     )
+
+
+def _returned_bytes(problem: Problem) -> int:
+    outputs = set(problem.outputs)
+    sizes = (
+        int(storage.bytes)
+        for index, storage in enumerate(problem.storages)
+        if storage.role == "tangent" or (storage.role == "value" and index in outputs)
+    )
+    return sum(size for size in sizes if size > _SCALAR)
 
 
 def _kernels(problem: Problem, schedule: Schedule) -> list[int]:

@@ -1,0 +1,72 @@
+"""`outputs=`: while training, a call returns only some fields of its result.
+
+The others are dropped inside the traced code, so that the graph need not make them.
+"""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Fields = Sequence[str | int]
+_Call = Callable[..., Any]
+
+
+def returning_only(
+    fields: Fields, call: _Call, model: object, compile_call: Callable[[_Call], _Call]
+) -> _Call:
+    """`call` compiled twice: whole for evaluation, and with only `fields` for training."""
+    is_list = isinstance(fields, Sequence) and not isinstance(fields, str)
+    if not (is_list and fields and all(type(field) in (str, int) for field in fields)):
+        raise TypeError(
+            f"outputs is {fields!r}, and must list the names or positions of fields. "
+            'Pass, for example, outputs=["loss"].'
+        )
+    whole, partial = compile_call(call), compile_call(_picking(tuple(fields), call))
+
+    @functools.wraps(whole)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if not (torch.is_grad_enabled() and getattr(model, "training", True)):
+            return whole(*args, **kwargs)
+        kind, keys, kept = partial(*args, **kwargs)
+        if missing := [field for field in fields if field not in kept]:
+            raise ValueError(
+                f"outputs names {missing[0]!r}, but the call returned a {kind.__name__} with "
+                f"{', '.join(map(repr, keys)) or 'no fields'}. Name one of its fields, and pass "
+                "the labels if the model needs them to give a loss."
+            )
+        return _rebuilt(kind, keys, kept)
+
+    return choose
+
+
+def _picking(fields: Fields, call: _Call) -> _Call:
+    def pick(*args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        items = _items(result)
+        return type(result), list(items), {key: items[key] for key in fields if key in items}
+
+    # Dynamo counts compilations by code object, so each model gets its own.
+    return types.FunctionType(pick.__code__.replace(), globals(), closure=pick.__closure__)
+
+
+def _items(result: Any) -> dict[Any, Any]:
+    if isinstance(result, Mapping):
+        return dict(result.items())
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, tuple | list):
+        return dict(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
+    return {}
+
+
+def _rebuilt(kind: Any, keys: list[Any], kept: dict[Any, Any]) -> Any:
+    """A mapping lacks the dropped fields. Anything else has None in their place."""
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+        return kind(**{key: kept.get(key) for key in keys})  # type: ignore[operator]
+    if issubclass(kind, Mapping):
+        return {key: kept[key] for key in keys if key in kept}
+    return kind(kept.get(key) for key in keys)
