@@ -19,7 +19,8 @@ MEMBERS = {
 }
 PINS = ("--constraint", "ci/constraints.txt")
 # Tests are small, so two processes with one thread each beat one with two.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
+# Without bytecode, each process that a test starts would compile torch's source again.
+TEST_ENV = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def manifest(member: Path) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def run_tests(session: nox.Session, member: Path, *options: str, torch: str = TO
     install(session, [member], *needs, "pytest-xdist", torch=torch)
     with session.chdir(member):
         parallel = ("--numprocesses", "2", "--dist", "worksteal")
-        session.run("pytest", "-q", *parallel, *options, *session.posargs, env=ONE_THREAD)
+        session.run("pytest", "-q", *parallel, *options, *session.posargs, env=TEST_ENV)
 
 
 @nox.session
@@ -109,13 +110,13 @@ def wheels(session: nox.Session) -> None:
             example = Path(outside, "example.py")
             example.write_text(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0])
             with session.chdir(outside):
-                session.run("python", example.name, env=ONE_THREAD)
+                session.run("python", example.name, env=TEST_ENV)
 
         # uv leaves only torch and pip in place, so that pip has no gigabytes to unpack.
         session.install("--exact", *pins(session), "pip", "torch")
         session.run("python", "-m", "pip", "install", *with_siblings(MEMBERS["tightfit"], built))
         with session.chdir(outside):
-            session.run("tightfit", "run", env=ONE_THREAD)
+            session.run("tightfit", "run", env=TEST_ENV)
             for line, needs in ("run llama", "transformers"), ("plan --html a.html", "matplotlib"):
                 said = session.run("tightfit", *line.split(), success_codes=[2], silent=True)
                 if f'pip install "{needs}' not in str(said):
@@ -125,7 +126,7 @@ def wheels(session: nox.Session) -> None:
         committed = f"git+{Path.cwd().as_uri()}#subdirectory=apps/tightfit"
         with session.chdir(outside):
             session.install(committed)
-            session.run("tightfit", "run", env=ONE_THREAD)
+            session.run("tightfit", "run", env=TEST_ENV)
 
 
 def build_wheels(session: nox.Session) -> dict[Path, str]:

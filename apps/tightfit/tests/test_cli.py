@@ -308,6 +308,11 @@ def test_plan_shows_the_floor_when_the_budget_is_below_it_and_the_floor_then_fit
     assert tightfit(line, str(found["floor"])).exit_code == 0
 
 
+def test_an_automatic_budget_leaves_room_for_the_parameters_not_yet_allocated(tightfit):
+    found = json.loads(tightfit("plan net.py:huge --spec eager.yaml --budget auto --json").stdout)
+    assert (found["ok"], found["budget"]) == (False, 0)
+
+
 def test_ctrl_c_while_the_page_is_written_leaves_the_old_one(tightfit, tmp_path, monkeypatch):
     page, write = tmp_path / "plan.html", Path.write_text
     page.write_text("old")

@@ -10,8 +10,14 @@ import yaml
 import tightfit
 
 DOCS = Path(__file__).parents[3] / "docs"
-# The other pages' examples run beside the tests of their subjects.
+# The examples of cli.md and distributed.md run beside the tests of their subjects.
 PAGES = ["budgets", "getting-started", "migrating", "policies", "reports", "stages"]
+PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "loss-head"]
+WHAT_FRAGMENTS_ASSUME = """
+import types, torch, tightfit
+model = function_or_module = torch.nn.Linear(2, 2)
+self, x = types.SimpleNamespace(mlp=model), torch.ones(2)
+"""
 
 
 def blocks(page, language):
@@ -37,7 +43,13 @@ def test_a_pages_examples_run_in_order(run, page):
     run(*blocks(page, "python"))
 
 
-@pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.trainers)])
+@pytest.mark.parametrize("page", PAGES_OF_FRAGMENTS)
+def test_a_pages_fragments_are_calls_that_tightfit_accepts(run, page):
+    run(WHAT_FRAGMENTS_ASSUME, *blocks(page, "python"))
+
+
+@pytest.mark.trainers
+@pytest.mark.parametrize("index", [0, 1], ids=["transformers", "lightning"])
 def test_each_training_loop_runs(run, index):
     run(blocks("trainers", "python")[index])
 

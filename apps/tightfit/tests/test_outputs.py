@@ -60,7 +60,8 @@ def test_the_refusal_names_the_remedy_and_the_remedy_works():
 
     tightfit.apply(model, EAGER, budget=budget, outputs=["loss"])
     result = model(**batch)
-    assert list(result) == ["loss"] and result.logits is None and result[0] is result.loss
+    assert (list(result), result.logits) == (["loss"], None)
+    assert result[0] is result.loss
     assert peak(lambda: model(**batch).loss.backward()) <= budget
     assert model.eval()(input_ids=ids[:1, :2]).logits.shape == (1, 2, 4096)
 

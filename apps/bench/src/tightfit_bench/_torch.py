@@ -13,6 +13,7 @@ from torch._functorch import config as functorch_config
 # The peers of the `solvers` and `planning` commands: measured, never relied on.
 from torch._functorch._activation_checkpointing import knapsack  # noqa: TID251
 from torch._functorch.partitioners import min_cut_rematerialization_partition  # noqa: TID251
+from torch._inductor import config as inductor_config
 
 Partition = Callable[..., tuple[torch.fx.GraphModule, torch.fx.GraphModule]]
 StockSolver = Callable[[list[float], list[float], float], tuple[float, list[int], list[int]]]
@@ -43,6 +44,11 @@ def partitioning_backend(partition: Partition) -> Callable[..., Any]:
     return aot_autograd(
         fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True
     )
+
+
+def auto_chunking() -> dict[str, Any] | None:
+    """The `torch.compile` options for Inductor's own chunker, or None if this version has none."""
+    return {"auto_chunker.enable": True} if hasattr(inductor_config, "auto_chunker") else None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The ``tightfit`` command: its arguments and exit statuses.
 
 torch takes seconds to import, so nothing here imports it until the spec has been accepted.
+Nor does `--help` wait for pydantic.
 """
 
 import json
@@ -14,11 +15,10 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tightfit._cli_page import OutputError, check_page, check_page_extra, write_page
-from tightfit._cli_pipeline import pipeline
-from tightfit._spec import PipelineSpec, SpecError
 
 if TYPE_CHECKING:
     from tightfit._cli_results import Comparison, Progress, Trial
+    from tightfit._spec import PipelineSpec
     from tightfit_measure import Workload
 
 BROKEN_PROMISE = 1
@@ -86,11 +86,11 @@ def run(
 ) -> None:
     """Train a few steps, and measure the peak, the time and the gradients against eager."""
     with _exit_statuses(as_json):
-        given = pipeline(spec, budget)
+        pipeline = _pipeline(spec, budget)
         with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
             from tightfit._cli_trial import try_out
 
-            trial = try_out(loaded, given, steps, progress)
+            trial = try_out(loaded, pipeline, steps, progress)
     _finish(trial, as_json)
 
 
@@ -107,7 +107,7 @@ def plan(
 ) -> None:
     """Say whether a step will fit and at what cost, without allocating or running the model."""
     with _exit_statuses(as_json):
-        given = pipeline(spec, budget)
+        pipeline = _pipeline(spec, budget)
         if html:
             check_page(html)
             check_page_extra()
@@ -115,14 +115,11 @@ def plan(
         with working as (loaded, progress):
             from tightfit._cli_plan import forecast
 
-            found = forecast(loaded, given, progress)
-        from tightfit._cli_output import assumptions, print_forecast
+            found = forecast(loaded, pipeline, progress)
+        from tightfit._cli_output import forecast_page, print_forecast
 
         if html:
-            subtitle = " ".join(
-                f"{k}: {v}." for k, v in assumptions(found).items() if k != "Workload"
-            )
-            write_page(html, found.report.to_html(f"tightfit plan {workload}", subtitle))
+            write_page(html, forecast_page(found))
     print_forecast(found, as_json)
     _judge(found.broken)
 
@@ -141,11 +138,11 @@ def compare(
 ) -> None:
     """Run beside eager, stock torch.compile and block checkpointing."""
     with _exit_statuses(as_json):
-        given = pipeline(spec, budget)
+        pipeline = _pipeline(spec, budget)
         with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
             from tightfit._cli_compare import compare_with_peers
 
-            comparison = compare_with_peers(loaded, given, steps, dials or [], progress)
+            comparison = compare_with_peers(loaded, pipeline, steps, dials or [], progress)
     _finish(comparison, as_json)
 
 
@@ -154,6 +151,8 @@ def schema(
     _: Annotated[bool, typer.Option("--json", help="The output is JSON either way.")] = False,
 ) -> None:
     """Print the JSON Schema of the spec, for editors."""
+    from tightfit._spec import PipelineSpec
+
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     typer.echo(json.dumps(dialect | PipelineSpec.model_json_schema(), indent=2))
 
@@ -163,8 +162,19 @@ def main() -> None:
     app(prog_name="tightfit")
 
 
+def _pipeline(file: Path | None, budget: str | None) -> "PipelineSpec":
+    from tightfit._spec import load_spec
+
+    spec = load_spec(file, budget=budget)
+    if spec.remat.policy == "peak" and "budget" not in spec.remat.model_fields_set:
+        return load_spec(spec, budget="50%")
+    return spec
+
+
 @contextmanager
 def _exit_statuses(as_json: bool) -> Iterator[None]:
+    from tightfit._spec import SpecError
+
     try:
         yield
     except (SpecError, OutputError) as error:

@@ -55,11 +55,18 @@ def print_forecast(forecast: Forecast, as_json: bool) -> None:
         found["report"] = json.loads(report.to_json())
         print(json.dumps({"ok": not forecast.broken, **found}, indent=2))
         return
-    lines = [f"{label:<20}{fact}" for label, fact in assumptions(forecast).items()]
+    lines = [f"{label:<20}{fact}" for label, fact in _assumptions(forecast).items()]
     _console(stderr=False).print(*lines, str(report), sep="\n", soft_wrap=True)
 
 
-def assumptions(forecast: Forecast) -> dict[str, str]:
+def forecast_page(forecast: Forecast) -> str:
+    facts = _assumptions(forecast)
+    title = f"tightfit plan {facts.pop('Workload')}"
+    subtitle = " ".join(f"{label}: {fact}." for label, fact in facts.items())
+    return forecast.report.to_html(title, subtitle)
+
+
+def _assumptions(forecast: Forecast) -> dict[str, str]:
     remat = forecast.spec["remat"]
     written = f", budget {remat['budget']}" if remat.get("budget") else ""
     facts = {

@@ -1,24 +1,19 @@
-"""The spec that a command runs under, and the faults of it that show late."""
+"""What `run`, `compare` and `plan` all do with a spec once torch is loaded."""
 
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from tightfit._budget import Budget
-from tightfit._spec import PipelineSpec, SpecError, load_spec
-
-
-def pipeline(file: Path | None, budget: str | None) -> PipelineSpec:
-    spec = load_spec(file, budget=budget)
-    if spec.remat.policy == "peak" and "budget" not in spec.remat.model_fields_set:
-        return load_spec(spec, budget="50%")
-    return spec
+from tightfit._spec import PipelineSpec, SpecError
 
 
 def at_floor(spec: PipelineSpec) -> PipelineSpec:
-    remat = spec.remat.model_copy(update={"budget": Budget("min"), "reserve": 0, "max_sizes": {}})
-    return spec.model_copy(update={"remat": remat})
+    return changed(spec, budget=Budget("min"), max_sizes={})
+
+
+def changed(spec: PipelineSpec, **remat: object) -> PipelineSpec:
+    return spec.model_copy(update={"remat": spec.remat.model_copy(update=remat)})
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tightfit._cli_pipeline import at_floor, compiler_refusals
+from tightfit._budget import Budget
+from tightfit._cli_pipeline import at_floor, changed, compiler_refusals
 from tightfit._cli_results import Forecast, Progress
 from tightfit._dry_run import DryBackend, dry_run
 from tightfit._report import Parameters
@@ -14,25 +15,12 @@ from tightfit_report import Report
 
 def forecast(workload: Workload, spec: PipelineSpec, progress: Progress) -> Forecast:
     """Call it under `shapes_only`. A budget that is too low gets the floor plan, and a refusal."""
-    budget, broken = spec.remat.budget, []
-    with compiler_refusals():
-        backend = DryBackend(spec)
-        progress("Tracing and planning")
-        try:
-            report = _planned(workload, backend)
-        except BudgetError as error:
-            broken.append(str(error))
-        if spec.remat.policy == "peak":
-            lowest = report if budget and budget.kind == "min" else None
-            if lowest is None:
-                progress("Finding the floor")
-                lowest = _planned(workload, DryBackend(at_floor(spec)))
-            if broken:
-                report = replace(lowest, budget=backend.ledger.bytes)
-            report = _down_to(lowest, report)
-
     parameters = Parameters()
     parameters.note(workload.model.parameters())  # with those that only uncompiled code reads
+    with compiler_refusals():
+        # `auto` reads the free memory, of which the parameters have not yet taken their part.
+        backend = DryBackend(changed(spec, reserve=spec.remat.reserve + parameters.bytes))
+        report, broken = _with_floor(workload, backend, progress)
     return Forecast(
         workload=workload.name,
         device=str(workload.device),
@@ -43,6 +31,30 @@ def forecast(workload: Workload, spec: PipelineSpec, progress: Progress) -> Fore
             report, parameter_bytes=parameters.bytes, trained_bytes=parameters.trained_bytes
         ),
     )
+
+
+def _with_floor(
+    workload: Workload, backend: DryBackend, progress: Progress
+) -> tuple[Report, list[str]]:
+    """The report of the backend's budget or, with the refusal, that of the floor."""
+
+    def lowest() -> Report:
+        progress("Finding the floor")
+        return _planned(workload, DryBackend(at_floor(backend.spec)))
+
+    progress("Tracing and planning")
+    if backend.spec.remat.policy != "peak":
+        return _planned(workload, backend), []
+    try:
+        report = _planned(workload, backend)
+    except BudgetError as error:
+        refusal = str(error)
+    else:
+        is_floor = backend.spec.remat.budget == Budget("min")
+        return _down_to(report if is_floor else lowest(), report), []
+    floor, budget = lowest(), backend.ledger.bytes
+    is_below = budget is not None and budget < floor.predicted_peak  # or max_sizes was refused
+    return replace(floor, floor=floor.budget, budget=budget if is_below else None), [refusal]
 
 
 def _planned(workload: Workload, backend: DryBackend) -> Report:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 
 from torch.fx import GraphModule
 
@@ -32,10 +33,12 @@ class Forms:
         self._rest = iter(split_loss(joint, num_fwd_outputs=num_fwd_outputs) if may_split else ())
 
     def __iter__(self) -> Iterator[Form]:
-        yield from self._built[:]
-        for joint in self._rest:
-            self._built.append(self._form(joint))
-            yield self._built[-1]
+        for index in count():
+            if index == len(self._built):
+                if (joint := next(self._rest, None)) is None:
+                    return
+                self._built.append(self._form(joint))
+            yield self._built[index]
 
     def graphs(
         self, form: Form, schedule: Schedule, graph_safe_rng: bool

@@ -73,11 +73,15 @@ class Runtime:
 
     def meet(
         self, forms: Sequence[tuple[GraphModule, Problem]], static_inputs: Collection[int]
-    ) -> None:
-        """Before one of the problems, which have integer sizes, is planned."""
-        self._overhead = self._compiled
-        for joint, problem in forms:
-            self._overhead |= _overhead(joint, problem, static_inputs)
+    ) -> list[int]:
+        """Before one of the problems, which have integer sizes, is planned.
+
+        What all of them need is kept back. Gives the rest for each, which its plan must count.
+        """
+        needs = [_overhead(joint, problem, static_inputs) for joint, problem in forms]
+        common = _Overhead(max(n.workspace for n in needs), min(n.rest for n in needs))
+        self._overhead = self._compiled | common
+        return [max(0, need.rest - self._overhead.rest) for need in needs]
 
     def allowance(self, budget: int) -> int:
         """The bytes that plans may use, so that the runtime's own memory still fits."""

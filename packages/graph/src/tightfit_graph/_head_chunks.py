@@ -16,7 +16,7 @@ from tightfit_graph._writer import UnsuitableError, Writer, aten, settle
 
 
 def write_chunks(head: Head, chunks: int, forward: set[Node]) -> None:
-    """Replaces the head in its graph. The members in `forward` run in one pass, the rest in another."""
+    """Replaces the head in its graph. Members in `forward` run in one pass, the rest in another."""
     graph, members, exits = head.root.graph, head.members, set(head.exits)
     readers = {node: head.outside_users(node) for node in exits}
     write = Writer(graph)

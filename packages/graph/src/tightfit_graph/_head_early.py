@@ -16,8 +16,9 @@ from tightfit_graph._rules import Rules
 from tightfit_graph._writer import UnsuitableError, Writer, aten, reachable
 
 _SCALES_WITH_FIRST = frozenset(
-    "_to_copy convert_element_type expand neg sum mean div slice slice_backward gather "
-    "tanh_backward sigmoid_backward _log_softmax_backward_data _softmax_backward_data".split()
+    {"_to_copy", "convert_element_type", "expand", "neg", "sum", "mean", "div", "slice", "gather"}
+    | {"slice_backward", "tanh_backward", "sigmoid_backward"}
+    | {"_log_softmax_backward_data", "_softmax_backward_data"}
 )
 _SUMS = {
     **dict.fromkeys(("add", "sub", "slice_scatter"), (0, 1)),

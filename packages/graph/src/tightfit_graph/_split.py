@@ -71,7 +71,7 @@ def _split(whole: Graph, name: str, outputs: int, is_early: bool, is_fine: bool)
 
 
 def _chunks(head: _head.Head, is_fine: bool) -> int:
-    """A power of two. Finer than half the weight's size, chunks would add traffic and save little."""
+    """A power of two. Chunks below half the weight's size would add traffic and save little."""
     *rows, narrow = map(_torch.traced_size, shape(head.root.args[-2]))
     count = math.prod(rows)
     chunks = min(max(1 << (2 * count // narrow - 1).bit_length(), 2), _MOST_COARSE)

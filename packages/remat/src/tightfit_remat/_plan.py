@@ -1,6 +1,6 @@
 """From a policy and a budget to one checked plan."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 

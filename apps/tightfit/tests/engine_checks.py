@@ -1,0 +1,109 @@
+"""DDP and FSDP2, which work outside the graph. Each function runs on both ranks at once."""
+
+import copy
+import warnings
+
+import torch
+from sharding import (
+    MIB,
+    NOISE,
+    Chain,
+    assert_gradients,
+    batches,
+    held_after_forward,
+    measured,
+    mesh,
+    spec,
+)
+from stack import Block
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import tightfit
+
+
+def _ddp(rank, compile_model, compiler="eager"):
+    whole, inputs = Chain(256, 12), batches(256, 1024, 768)
+    model = DistributedDataParallel(copy.deepcopy(whole), bucket_cap_mb=1)
+    step, owner = compile_model(model, spec(compiler, budget="12MiB"))
+    for _ in range(3):
+        step(inputs[rank]).backward()
+        assert_gradients(model, whole, inputs, scale=0.5)
+    report = tightfit.report(owner)
+    reading = measured(model, step, inputs[rank])
+    print(reading, len(report.graphs), report.predicted_peak, report.engine_bytes, [g.recomputed_flops for g in report.graphs])
+    assert len(report.graphs) > 2
+    assert report.engine_bytes == 3 * MIB
+    assert reading.peak <= 12 * MIB + NOISE
+
+
+def ddp_buckets_share_one_budget(rank):
+    _ddp(rank, lambda model, settings: [tightfit.compile(model, settings)] * 2)
+
+
+def ddp_works_with_a_bare_inductor_backend(rank):
+    def compile_model(model, settings):
+        backend = tightfit.backend(settings)
+        return torch.compile(model, backend=backend), backend
+
+    _ddp(rank, compile_model, "inductor")
+
+
+class Blocks(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(4)))
+
+    def forward(self, h):
+        return self.blocks(h).mean()
+
+
+def fully_sharded(whole, backend):
+    model = copy.deepcopy(whole)
+    for block in model.blocks:
+        block.compile(backend=backend)
+        fully_shard(block, mesh=mesh())
+    return fully_shard(model, mesh=mesh())
+
+
+def _fsdp(rank, compiler):
+    whole, inputs = Blocks(127), batches(127, 2048, 1536)
+    backend = tightfit.backend(spec(compiler, budget="13MiB"))
+    model = fully_sharded(whole, backend)
+    for _ in range(3):
+        model(inputs[rank]).backward()
+        assert_gradients(model, whole, inputs, scale=0.5)
+    report = tightfit.report(backend)
+    reading = measured(model, model, inputs[rank])
+    print(reading, len(report.graphs), report.predicted_peak, report.engine_bytes, [g.recomputed_flops for g in report.graphs])
+    assert report.predicted_peak <= 13 * MIB
+    assert 0 < report.engine_bytes < 2 * MIB
+    assert reading.peak <= report.predicted_peak + report.engine_bytes
+
+
+def fsdp_blocks_share_one_budget(rank):
+    _fsdp(rank, "eager")
+
+
+def fsdp_works_with_inductor(rank):
+    _fsdp(rank, "inductor")
+
+
+def fsdp_keeps_no_cast_of_a_weight(rank):
+    whole, inputs, held = Blocks(256), batches(256, 4, 4), {}
+
+    def in_half(model):
+        return torch.autocast("cpu", torch.bfloat16, cache_enabled=False)(lambda x: model(x))
+
+    for mode in "always", "never":
+        torch.compiler.reset()
+        model = fully_sharded(whole, tightfit.backend(spec(regather=mode, policy="save_all")))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*regather")
+            in_half(model)(inputs[rank]).backward()
+        assert_gradients(model, whole, inputs, scale=0.5, atol=0.02, rtol=0.02)
+        held[mode] = held_after_forward(in_half(model), inputs[rank])
+    one_cast = 256 * 512 * 2
+    print(held)
+    assert held["always"] < one_cast < 7 * one_cast < held["never"]
