@@ -12,13 +12,24 @@ import tightfit
 
 SPEC = {"compile": {"compiler": "eager"}}  # Leave this out to use Inductor.
 
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(12))
+
+    def forward(self, h):
+        for layer in self.layers:
+            h = nn.functional.gelu(layer(h))
+        return h.square().mean()
+
+
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
-model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(12)))
-batch = torch.randn(1024, 256)
+model, batch = Model(256), torch.randn(1024, 256)
 
 model = DistributedDataParallel(model, bucket_cap_mb=1)
-step = tightfit.compile(lambda x: model(x).square().mean(), SPEC, budget="22MiB")
+step = tightfit.compile(model, SPEC, budget="18MiB")
 
 optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
 for _ in range(4):

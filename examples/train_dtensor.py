@@ -25,7 +25,8 @@ dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 torch.manual_seed(dist.get_rank())
 layers = [nn.Linear(512, 512, bias=False) for _ in range(8)]
-model = nn.Sequential(*(nn.Sequential(layer, nn.LayerNorm(512, elementwise_affine=False)) for layer in layers))
+norm = nn.LayerNorm(512, elementwise_affine=False)
+model = nn.Sequential(*(nn.Sequential(layer, norm) for layer in layers))
 rows = 64 * (1 + 3 * dist.get_rank())  # Each rank plans for its own batch.
 batch, target = torch.randn(2, rows, 512)
 

@@ -79,7 +79,14 @@ def _zero3(rank, settings):
     reading = heap_peak(lambda: engine.backward(engine(inputs[rank])))
     engine.destroy()
     report = tightfit.report(backend)
-    print(reading, len(report.graphs), report.predicted_peak, report.engine_bytes, report.uncompiled_bytes, [g.recomputed_flops for g in report.graphs])
+    print(
+        reading,
+        len(report.graphs),
+        report.predicted_peak,
+        report.engine_bytes,
+        report.uncompiled_bytes,
+        [g.recomputed_flops for g in report.graphs],
+    )
     assert report.engine_bytes >= 4 * 127 * 127 * 4
     return report, reading
 
@@ -119,9 +126,11 @@ def deepcompiles_partition_wrapper_accepts_the_partitioner(rank):
         return AotAutograd(fw_compiler=boxed, partition_fn=partition)(graph, inputs)
 
     aten = torch.ops.aten
-    with mock.patch.object(deepcompile, "get_no_copy_ops", lambda: {aten.t.default}):
+    with mock.patch.object(deepcompile, "get_no_copy_ops", return_value={aten.t.default}):
         loss = torch.compile(model, backend=backend)(batch)
     trained = [each for each in model.parameters() if each.requires_grad]
-    torch.testing.assert_close(*(torch.autograd.grad(each, trained) for each in (loss, model(batch))))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, trained) for each in (loss, model(batch)))
+    )
     weights = [node for node in saved if node.meta["val"].shape in ((16, 8), (8, 16), (8, 8))]
     assert {node.op for node in weights} == {"placeholder"}

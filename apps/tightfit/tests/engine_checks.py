@@ -32,7 +32,13 @@ def _ddp(rank, compile_model, compiler="eager"):
         assert_gradients(model, whole, inputs, scale=0.5)
     report = tightfit.report(owner)
     reading = measured(model, step, inputs[rank])
-    print(reading, len(report.graphs), report.predicted_peak, report.engine_bytes, [g.recomputed_flops for g in report.graphs])
+    print(
+        reading,
+        len(report.graphs),
+        report.predicted_peak,
+        report.engine_bytes,
+        [g.recomputed_flops for g in report.graphs],
+    )
     assert len(report.graphs) > 2
     assert report.engine_bytes == 3 * MIB
     assert reading.peak <= 12 * MIB + NOISE
@@ -76,7 +82,13 @@ def _fsdp(rank, compiler):
         assert_gradients(model, whole, inputs, scale=0.5)
     report = tightfit.report(backend)
     reading = measured(model, model, inputs[rank])
-    print(reading, len(report.graphs), report.predicted_peak, report.engine_bytes, [g.recomputed_flops for g in report.graphs])
+    print(
+        reading,
+        len(report.graphs),
+        report.predicted_peak,
+        report.engine_bytes,
+        [g.recomputed_flops for g in report.graphs],
+    )
     assert report.predicted_peak <= 13 * MIB
     assert 0 < report.engine_bytes < 2 * MIB
     assert reading.peak <= report.predicted_peak + report.engine_bytes

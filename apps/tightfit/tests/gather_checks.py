@@ -66,7 +66,9 @@ def uneven_shards_are_not_kept_either(rank):
 
 
 def saving_nothing_does_not_gather_everything_at_once(rank):
-    _six_layers(rank, 512, spec(policy="min_cut", saved_ratio=0), 4.1 * MIB)
+    """Four shards of gradient, one weight and its gradient. All the weights would be 6 MiB."""
+    activations = 6 * 8 * 512 * 4
+    _six_layers(rank, 512, spec(policy="min_cut", saved_ratio=0), 4 * MIB + activations + NOISE)
 
 
 def a_cast_of_the_gathered_weight_is_not_kept(rank):
@@ -110,14 +112,14 @@ def ranks_with_different_budgets_run_the_same_collectives(rank):
 def ranks_may_recompile_at_different_steps(rank):
     whole = Chain(256, 4)
     model = gathering_in_graph(whole)
-    step = tightfit.compile(model, spec(budget="3.4MiB"))
+    step = tightfit.compile(model, spec(budget="2.2MiB"))
     plans = []
     for rows in (8, 8), (8, 512), (8, 512), (512, 8):
         inputs = batches(256, *rows)
         step(inputs[rank]).backward()
         assert_gradients(model, whole, inputs)
         plans.append([size > 0 for size in on_each_rank(regathered(step))])
-        assert measured(model, step, inputs[rank]).peak <= 3.4 * MIB + NOISE
+        assert measured(model, step, inputs[rank]).peak <= 2.2 * MIB + NOISE
     assert plans[:2] == [[False, False], [False, True]]
     assert plans[3][0]
 

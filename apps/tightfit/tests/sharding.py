@@ -89,14 +89,16 @@ def measured(model, step, batch):
 
 
 def held_after_forward(step, batch):
-    return heap_peak(lambda: step(batch)).held
+    return min(heap_peak(lambda: step(batch)).held for _ in range(2))
 
 
 def collectives_of(run):
     with profile() as recording:
         run()
     names = (event.name.removeprefix("_c10d_functional::") for event in recording.events())
-    return [n for n in names if n in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce")]
+    return [
+        n for n in names if n in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce")
+    ]
 
 
 def on_each_rank(value):

@@ -118,6 +118,12 @@ def test_a_step_of_which_nothing_is_compiled_is_not_passed_in_silence():
         compiled(lambda x: torch.compiler.disable(model)(x), "100KiB")(rows())
 
 
+def test_a_graph_refused_for_what_uncompiled_code_holds_says_so():
+    model, batch = torch.compiler.disable(Stack(3)), rows()
+    with pytest.raises(tightfit.BudgetError, match=r"(?s)already held.*Dynamo did not compile"):
+        compiled(lambda x: model(x).sin(), "100KiB")(batch)
+
+
 @pytest.mark.filterwarnings("ignore:Code that Dynamo")
 def test_uncompiled_code_is_checked_again_when_the_batch_grows():
     model = Stack(9, breaks=(1, 8))

@@ -2,7 +2,18 @@
 
 import typer
 
-from . import _draw, _frontier, _overhead, _planning, _regions, _replay, _solvers, _summary
+from . import (
+    _draw,
+    _frontier,
+    _loss_head,
+    _overhead,
+    _planning,
+    _ranks,
+    _regions,
+    _replay,
+    _solvers,
+    _summary,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -15,6 +26,8 @@ def main() -> None:
 app.command("frontier")(_frontier.frontier)
 app.command("show")(_summary.show)
 app.command("draw")(_draw.draw)
+app.command("loss-head")(_loss_head.loss_head)
+app.command("ranks")(_ranks.ranks)
 app.command("overhead")(_overhead.overhead)
 app.command("planning")(_planning.planning)
 app.command("regions")(_regions.regions)

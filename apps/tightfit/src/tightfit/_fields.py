@@ -66,7 +66,7 @@ def _items(result: Any) -> dict[Any, Any]:
 def _rebuilt(kind: Any, keys: list[Any], kept: dict[Any, Any]) -> Any:
     """A mapping lacks the dropped fields. Anything else has None in their place."""
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
-        return kind(**{key: kept.get(key) for key in keys})  # type: ignore[operator]
+        return kind(**{key: kept.get(key) for key in keys})
     if issubclass(kind, Mapping):
         return {key: kept[key] for key in keys if key in kept}
     return kind(kept.get(key) for key in keys)

@@ -209,6 +209,11 @@ class Ledger:
         remedy = 'Raise the budget, use budget="min", or lower the batch size.'
         if loose:
             remedy = "The step took a new path. Repeat it: it will start from its lowest plans."
+        if uncompiled := sum(stretch.held for stretch in step.stretches):
+            remedy += (
+                f" Code that Dynamo did not compile holds {uncompiled} bytes; "
+                "TORCH_LOGS=graph_breaks finds it."
+            )
         raise remat.BudgetError(
             f"Graph {len(step.calls) + 1} of this step needs {entry.plan.peak} bytes beside the "
             f"{step.held} that are already held, which is over the budget of {spell_size(budget)}. "

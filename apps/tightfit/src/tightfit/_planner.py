@@ -137,7 +137,11 @@ class Planner:
 
             if runtime.holds_memory:
                 met = zip(self._forms if aiming else [self._forms.traced], variants(), strict=False)
-                runtime.meet([(form.joint, each.problem) for form, each in met], self._static)
+                forms = [(form.joint, each.problem) for form, each in met]
+                for index, extra in enumerate(runtime.meet(forms, self._static)):
+                    problem = made[index].problem
+                    problem = replace(problem, constants=problem.constants + extra)
+                    made[index] = replace(made[index], problem=problem)
             aim = aiming(self._key(sizes), device) if aiming else Aim()
             if runtime.holds_memory and aim.fraction is not None:
                 unbudgeted = runtime.gross(self._solve(variants, Aim()).peak)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -70,11 +71,17 @@ def donate_nothing() -> None:
 
 
 def never_eager(compilations: int) -> Callable[[], Callable[[], None]]:
-    """Makes Dynamo raise where it would run a frame uncompiled. Call the result to undo that."""
+    """Makes Dynamo raise where it would run a frame uncompiled. Call the result to undo that.
+
+    A logged message is put off too, since a break before the loss would keep the logits whole.
+    """
+    methods = ("debug", "info", "warning", "info_once", "warning_once")  # transformers adds two.
+    logs = {getattr(logging.Logger, name) for name in methods if hasattr(logging.Logger, name)}
     patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(
         recompile_limit=max(compilations, dynamo_config.recompile_limit),
         fail_on_recompile_limit_hit=True,
         suppress_errors=False,
+        reorderable_logging_functions=logs | dynamo_config.reorderable_logging_functions,
     )
     return patcher
 
@@ -277,7 +284,7 @@ def is_distributed() -> bool:
 
 
 def process_group(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    return torch._C._distributed_c10d._resolve_process_group(name)
 
 
 def cheapest_device(group: Any) -> str:

@@ -24,13 +24,14 @@ def write_chunks(head: Head, chunks: int, forward: set[Node]) -> None:
     groups, results = [], {}
     for side in ("forward", "backward"):
         nodes = [node for node in members if (node in forward) == (side == "forward")]
-        tag, write.added = {"partitioner_tag": f"is_{side}"}, []
+        tag: dict[str, Any] = {"partitioner_tag": f"is_{side}"}
+        write.added = []
         for chunk in range(chunks):
             for node in nodes:
-                write.like(node, **tag, **{_nodes.CHUNK: chunk})
+                write.like(node, None, **tag | {_nodes.CHUNK: chunk})
                 chunker.run(node, chunk)
         for node in (node for node in nodes if node in exits):
-            write.like(node, **tag, **{_nodes.CHUNK: chunks - 1})
+            write.like(node, None, **tag | {_nodes.CHUNK: chunks - 1})
             results[node] = chunker.result(node, chunks)
         groups.append(write.added)
     added = {node for group in groups for node in group}
@@ -118,8 +119,8 @@ class _Chunker:
         given = _torch.named_arguments(node.target, args, kwargs)
         given["dim"] = 1 if isinstance(given.get("dim"), int) else [1]
         given |= {"keepdim": True} if kind == "reduce" else {}
-        args, kwargs = _torch.as_call(node.target, given)
-        return write(node.target, *args, **kwargs)
+        positional, named = _torch.as_call(node.target, given)
+        return write(node.target, *positional, **named)
 
     def _projection(self, node: Node, frame: Frame, chunk: int) -> Node:
         narrow: Any = node.args[-2]

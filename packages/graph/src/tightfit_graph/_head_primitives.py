@@ -23,7 +23,7 @@ def spell_out(graph: Graph, near: set[Node]) -> None:
         if name in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
             results = _loss(write, _torch.arguments(node))
             for user in node.users:
-                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+                user.replace_all_uses_with(results[user.args[1]])
         elif name in ("aten.nll_loss_backward", "aten.nll_loss2d_backward"):
             node.replace_all_uses_with(_loss_gradient(write, _torch.arguments(node)))
         elif name in _FILLS and _torch.surely_contiguous(_nodes.value(node)):

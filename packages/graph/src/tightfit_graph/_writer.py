@@ -27,7 +27,7 @@ class Writer:
         self._before = graph.output_node()
         self._meta: dict[str, Any] = {}
         values = {node: _nodes.value(node) for node in graph.find_nodes(op="placeholder")}
-        self._mode = next(v.fake_mode for v in values.values() if isinstance(v, torch.Tensor))
+        self._mode = next(v.fake_mode for v in values.values() if hasattr(v, "fake_mode"))
         self._sizes = {
             _torch.expression(value): node
             for node, value in values.items()

@@ -9,6 +9,7 @@ import builtins
 import ctypes
 import gc
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -16,6 +17,9 @@ from types import FrameType
 import torch
 
 _OP_CALL = type(torch.ops.aten.mm.default).__call__.__code__
+
+_LETTING_GO = 0.01
+"""Seconds for gloo's thread, which drops its buffers only after it has reported them done."""
 
 
 @dataclass(frozen=True)
@@ -45,24 +49,30 @@ def heap_peak(step: Callable[[], object]) -> HeapReading:
         now = totals()
         return int(now.mapped + now.in_arenas)
 
+    most = most_at_rest = 0
+    is_at_rest = True
+
     def sample(frame: FrameType, event: str, called: object) -> None:
         nonlocal most, most_at_rest, is_at_rest
         op = frame.f_locals["self"].name() if frame.f_code is _OP_CALL else ""
         if op.startswith("_c10d_functional::"):
             is_at_rest = event == "return" and "wait" in op
+            if is_at_rest:
+                most = max(most, in_use())
+                time.sleep(_LETTING_GO)
         if (op and event == "return") or (event == "c_return" and not _is_pythons(called)):
             now = in_use()
             most, most_at_rest = max(most, now), max(most_at_rest, now * is_at_rest)
 
     gc.collect()
     most = most_at_rest = start = in_use()
-    is_at_rest = True
     profiler = sys.getprofile()
     sys.setprofile(torch.compiler.disable(sample))
     try:
         result = step()
     finally:
         sys.setprofile(profiler)
+    time.sleep(_LETTING_GO)
     held = in_use()
     del result
     return HeapReading(most - start, most_at_rest - start, held - start)

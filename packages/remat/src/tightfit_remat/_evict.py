@@ -72,8 +72,9 @@ class Evictor:
     def least_prices(self) -> Floats:
         """What each move would cost if all that its op reads were at hand."""
         layout = self._layout
-        cost: Floats = self._overhead + layout.tables.op_cost[self._makers]
-        return cost / layout.size[self.copies]
+        cost = self._overhead + layout.tables.op_cost[self._makers]
+        prices: Floats = cost / layout.size[self.copies]
+        return prices
 
     def _beside_the_chain(self) -> Floats:
         """Storing the new copy, less whatever the old one no longer costs."""
