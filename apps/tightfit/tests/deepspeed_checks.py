@@ -79,21 +79,13 @@ def _zero3(rank, settings):
     reading = heap_peak(lambda: engine.backward(engine(inputs[rank])))
     engine.destroy()
     report = tightfit.report(backend)
-    print(
-        reading,
-        len(report.graphs),
-        report.predicted_peak,
-        report.engine_bytes,
-        report.uncompiled_bytes,
-        [g.recomputed_flops for g in report.graphs],
-    )
     assert report.engine_bytes >= 4 * 127 * 127 * 4
     return report, reading
 
 
 def zero3_trains_like_eager_within_the_budget(rank):
-    report, reading = _zero3(rank, spec(budget="24MiB", regather="always"))
-    assert reading.peak <= 24 * MIB + report.engine_bytes
+    report, reading = _zero3(rank, spec(budget="20MiB", regather="always"))
+    assert reading.peak <= 20 * MIB + report.engine_bytes
     assert rank or any(graph.recomputed_flops for graph in report.graphs)
 
 
@@ -118,7 +110,7 @@ def deepcompiles_partition_wrapper_accepts_the_partitioner(rank):
             manager = DSGraphParamManager(forward.graph, inputs, listed)
             saved.extend(forward.graph.output_node().args[0][1:])
             found, _ = manager.get_bwd_mapping(backward.graph)
-            assert len(found) >= 8
+            assert len(found) >= 7  # No gradient flows through the first block's first weight.
             assert {node.name for node in found} <= {node.name for node in saved}
             return forward, backward
 

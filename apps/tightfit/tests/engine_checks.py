@@ -32,13 +32,6 @@ def _ddp(rank, compile_model, compiler="eager"):
         assert_gradients(model, whole, inputs, scale=0.5)
     report = tightfit.report(owner)
     reading = measured(model, step, inputs[rank])
-    print(
-        reading,
-        len(report.graphs),
-        report.predicted_peak,
-        report.engine_bytes,
-        [g.recomputed_flops for g in report.graphs],
-    )
     assert len(report.graphs) > 2
     assert report.engine_bytes == 3 * MIB
     assert reading.peak <= 12 * MIB + NOISE
@@ -82,13 +75,6 @@ def _fsdp(rank, compiler):
         assert_gradients(model, whole, inputs, scale=0.5)
     report = tightfit.report(backend)
     reading = measured(model, model, inputs[rank])
-    print(
-        reading,
-        len(report.graphs),
-        report.predicted_peak,
-        report.engine_bytes,
-        [g.recomputed_flops for g in report.graphs],
-    )
     assert report.predicted_peak <= 13 * MIB
     assert 0 < report.engine_bytes < 2 * MIB
     assert reading.peak <= report.predicted_peak + report.engine_bytes
@@ -117,5 +103,4 @@ def fsdp_keeps_no_cast_of_a_weight(rank):
         assert_gradients(model, whole, inputs, scale=0.5, atol=0.02, rtol=0.02)
         held[mode] = held_after_forward(in_half(model), inputs[rank])
     one_cast = 256 * 512 * 2
-    print(held)
     assert held["always"] < one_cast < 7 * one_cast < held["never"]

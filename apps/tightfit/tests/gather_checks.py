@@ -50,7 +50,6 @@ def _six_layers(rank, width, settings, most):
         warnings.filterwarnings("error", ".*regather")
         model, step = trained_once(rank, Chain(width), settings, inputs)
     reading, held = measured(model, step, inputs[rank]), held_after_forward(step, inputs[rank])
-    print(width, settings, reading, held / MIB, tightfit.report(step).predicted_peak / MIB)
     assert held < width * width * 4 / 4
     assert reading.between_ops <= most
     assert reading.peak <= tightfit.report(step).predicted_peak + NOISE

@@ -58,7 +58,7 @@ def work(folder, seconds, *checks):
         except Exception:
             outcomes[check] = f"On rank {rank}: {traceback.format_exc(-6)}"
             print(check, outcomes[check], file=sys.stderr)
-        dist.barrier()
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=60))  # One rank may be stuck.
     Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
 
