@@ -24,6 +24,7 @@ def test_every_key_is_optional():
             "effort": 1.0,
             "split_loss": True,
             "cost": "roofline",
+            "regather": "auto",
         },
         "compile": {"compiler": "inductor", "inductor_configs": {}},
         "runtime": {"kind": "direct"},
