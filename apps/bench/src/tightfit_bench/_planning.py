@@ -126,12 +126,14 @@ def planning(
         list[int] | None, typer.Option(min=1, help="Llama depth; repeatable. Default: 8 and 80.")
     ] = None,
     budget: Annotated[str, typer.Option(help="tightfit's budget.")] = "30%",
+    split_loss: Annotated[bool, typer.Option(help="Let tightfit plan a split head too.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="Alternating calls of each.")] = 3,
     out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
 ) -> None:
     """Time tightfit's partition call beside torch's at activation_memory_budget=0.3."""
+    remat = {"budget": budget, "split_loss": split_loss}
     try:
-        ours = tightfit.partitioner({"remat": {"budget": budget}, "compile": {"compiler": "eager"}})
+        ours = tightfit.partitioner({"remat": remat, "compile": {"compiler": "eager"}})
     except tightfit.SpecError as error:
         raise typer.BadParameter(str(error)) from None
     rows, records = [], []

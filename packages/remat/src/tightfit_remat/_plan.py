@@ -56,7 +56,7 @@ def plan(
     that shares its step: it limits `Plan.held` as far as the floor allows, and widens the search to
     plans that hold little. With a `timeline`, peaks are the compiler's, and the choice is corrected
     against it a bounded number of times. The `peak` policy also chooses among `variants`, which it
-    reads only if the problem's fastest plan does not fit.
+    reads only if the problem's fastest plan does not fit and its largest values matter.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()

@@ -12,6 +12,9 @@ from tightfit_remat._tables import Tables
 Timeline = Callable[[Schedule], Sequence[int] | None]
 """A compiler's account of the bytes that a schedule holds over time, ending after backward."""
 
+_NEGLIGIBLE = 64
+"""Values this many times smaller than the fastest plan's peak are not worth a second search."""
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -30,7 +33,7 @@ def widened(
     smaller chunks than the one before, and so is read only if a chunk sets the floor.
     """
     read: dict[Tables, Timeline | None] = {}
-    for variant in variants:
+    for variant in variants if is_holding or _has_values_to_shrink(points) else ():
         tables = Tables(variant.problem.at(), policy.cost)
         read[tables] = variant.timeline
         found = (search_holding if is_holding else search)(tables, policy)
@@ -44,6 +47,16 @@ def widened(
         if not _peaks_in_a_chunk(found[-1]):
             break
     return points, read
+
+
+def _has_values_to_shrink(points: list[Point]) -> bool:
+    """A rewrite shrinks the largest values: they must be a real share, or live at the floor."""
+    floor, tables = points[-1], points[-1].tables
+    layout = Layout(tables, tables.sequence(floor.schedule))
+    largest, worst = int(layout.size.max(initial=0)), layout.profile.argmax()
+    is_live = (layout.kernel[layout.born] <= worst) & (worst <= layout.kernel[layout.last])
+    is_large = 2 * layout.size >= largest
+    return largest * _NEGLIGIBLE >= points[0].peak or bool((is_live & is_large).any())
 
 
 def _peaks_in_a_chunk(point: Point) -> bool:
