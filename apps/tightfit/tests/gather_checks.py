@@ -27,8 +27,11 @@ import tightfit
 from tightfit_remat import ScheduleError
 
 GATHER = "all_gather_into_tensor"
-PADDING = MIB // 2
-"""DTensor pads an uneven gradient in a whole copy, where an even one needs only its shard."""
+PADDING = MIB if torch.__version__ < "2.16" else MIB // 2
+"""DTensor pads an uneven gradient in a whole copy, where an even one needs only its shard.
+
+An older one pads the last shard in a copy of its own first.
+"""
 
 
 def regathered(step):
