@@ -5,15 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tightfit._budget import Budget
-from tightfit._spec import PipelineSpec, SpecError
+from tightfit._spec import PipelineSpec, SpecError, with_remat
 
 
 def at_floor(spec: PipelineSpec) -> PipelineSpec:
-    return changed(spec, budget=Budget("min"), max_sizes={})
-
-
-def changed(spec: PipelineSpec, **remat: object) -> PipelineSpec:
-    return spec.model_copy(update={"remat": spec.remat.model_copy(update=remat)})
+    return with_remat(spec, budget=Budget("min"), max_sizes={})
 
 
 @contextmanager

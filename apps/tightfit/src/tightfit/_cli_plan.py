@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tightfit._budget import Budget
-from tightfit._cli_pipeline import at_floor, changed, compiler_refusals
+from tightfit._cli_pipeline import at_floor, compiler_refusals
 from tightfit._cli_results import Forecast, Progress
 from tightfit._dry_run import DryBackend, dry_run
 from tightfit._report import Parameters
-from tightfit._spec import PipelineSpec, SpecError
+from tightfit._spec import PipelineSpec, SpecError, with_remat
 from tightfit_measure import Workload, WorkloadError
 from tightfit_remat import BudgetError
 from tightfit_report import Report
@@ -19,7 +19,7 @@ def forecast(workload: Workload, spec: PipelineSpec, progress: Progress) -> Fore
     parameters.note(workload.model.parameters())  # with those that only uncompiled code reads
     with compiler_refusals():
         # `auto` reads the free memory, of which the parameters have not yet taken their part.
-        backend = DryBackend(changed(spec, reserve=spec.remat.reserve + parameters.bytes))
+        backend = DryBackend(with_remat(spec, reserve=spec.remat.reserve + parameters.bytes))
         report, broken = _with_floor(workload, backend, progress)
     return Forecast(
         workload=workload.name,

@@ -15,7 +15,7 @@ from tightfit._forms import Form, Forms
 from tightfit._free_memory import auto_budget
 from tightfit._plan_cache import PlanCache
 from tightfit._runtime import Runtime
-from tightfit._spec import PipelineSpec
+from tightfit._spec import PipelineSpec, with_remat
 from tightfit._stages import build_policy
 from tightfit_graph import Collectives, Probe, Problem, Schedule
 from tightfit_regional import Compiler, compiler
@@ -189,7 +189,7 @@ def as_traced(spec: PipelineSpec, graph: GraphModule, probed: bool) -> Planned:
     def policy(problem: Problem) -> Schedule:
         return Schedule(tuple(range(len(problem.ops))), problem.boundary)
 
-    spec = spec.model_copy(update={"remat": spec.remat.model_copy(update={"policy": policy})})
+    spec = with_remat(spec, policy=policy)
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     planner = Planner(

@@ -246,3 +246,8 @@ def _with_budget(data: object, budget: Budget) -> object:
     replaced = ("budget",) if budget.kind == "auto" else ("budget", "reserve")
     kept = {key: value for key, value in (remat or {}).items() if fold(str(key)) not in replaced}
     return {**data, name: kept | {"budget": budget}}
+
+
+def with_remat(spec: PipelineSpec, **keys: object) -> PipelineSpec:
+    """A copy with other `remat` values, which are not validated."""
+    return spec.model_copy(update={"remat": spec.remat.model_copy(update=keys)})
