@@ -11,6 +11,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tightfit_graph import _nodes, _rereading, _torch, _work
+from tightfit_graph._writer import reachable
 
 _NUMBER = "tightfit_gather"
 """The key in `Node.meta` for a gather's number, which is the same on every rank."""
@@ -42,12 +43,7 @@ def find(graph: Graph, may_repeat: Callable[[Node], bool]) -> dict[Node, list[No
 
 
 def _recipe(gather: Node) -> list[Node]:
-    found, pending = {gather}, [gather]
-    while pending:
-        sources = set(pending.pop().all_input_nodes) - found
-        found |= sources
-        pending += sources
-    return sorted(found)
+    return sorted(reachable([gather], downstream=False))
 
 
 def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
