@@ -20,7 +20,13 @@ MEMBERS = {
 PINS = ("--constraint", "ci/constraints.txt")
 # Tests are small, so two processes with one thread each beat one with two.
 # Without bytecode, each process that a test starts would compile torch's source again.
-TEST_ENV = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6", "PYTHONDONTWRITEBYTECODE": ""}
+# torch is stricter when `CI` is set, so the tests set it everywhere.
+TEST_ENV = {
+    "OMP_NUM_THREADS": "1",
+    "KINETO_LOG_LEVEL": "6",
+    "PYTHONDONTWRITEBYTECODE": "",
+    "CI": "true",
+}
 
 
 def manifest(member: Path) -> dict[str, Any]:

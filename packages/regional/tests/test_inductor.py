@@ -85,3 +85,16 @@ def test_a_missing_cpp_compiler_names_the_way_out():
 def test_an_unknown_setting_gets_its_nearest_match():
     with pytest.raises(ValueError, match="Did you mean 'max_autotune'"):
         compiler("inductor", inductor_configs={"max_autotun": True})
+
+
+def test_ops_that_rewrites_add_compile_where_torch_is_strict(monkeypatch):
+    def added(x, y):
+        total = torch.ops.aten.addmm_.default(x @ y, x, y)
+        return (torch.ops.aten._to_copy.default(total, dtype=torch.float64),)
+
+    monkeypatch.setenv("CI", "true")
+    *_, fakes, inputs = graphs()
+    with fakes[0].fake_mode:
+        graph = make_fx(added)(*fakes[:2])
+    run = compiler("inductor").compile(graph, fakes[:2], "backward")
+    torch.testing.assert_close(run(inputs[:2])[0], added(*inputs[:2])[0])

@@ -23,6 +23,8 @@ _KEEPS_THE_PLAN = {
     "graph_partition": False,
     "triton.cudagraphs": False,
 }
+_UNTRACED = torch.ops.aten.addmm_.default, _torch.to_copy
+"""Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
 
 
 class Inductor(Compiler):
@@ -37,6 +39,7 @@ class Inductor(Compiler):
             near = " or ".join(map(repr, difflib.get_close_matches(key, known)))
             remedy = f"Did you mean {near}?" if near else "See torch._inductor.config."
             raise ValueError(f"Inductor has no setting {key!r}. {remedy}")
+        _torch.leave_to_aten(_UNTRACED)
         shaping: Any = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
         source = "".join(map(inspect.getsource, shaping))
         store = _torch.graph_pass(

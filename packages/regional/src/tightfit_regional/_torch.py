@@ -13,6 +13,8 @@ from torch.fx.graph import _BoxedCodeGen
 
 from tightfit_regional._compiler import Boxed
 
+to_copy = torch.ops.aten._to_copy.default
+
 
 def boxed(graph: GraphModule) -> Boxed:
     """`graph` as Python code that takes one list and empties it."""
@@ -194,6 +196,15 @@ def has_generated_kernel(node: torch.fx.Node) -> bool:
     if node.target in lowering.fallbacks or node.target not in lowering.lowerings:
         return False
     return not lowering.fallback_node_due_to_unsupported_type(node)
+
+
+def leave_to_aten(ops: Sequence[Any]) -> None:
+    """Has Inductor call ATen for those of the ops that it has no lowering for."""
+    from torch._inductor import lowering
+
+    for op in ops:
+        if op not in lowering.lowerings:
+            lowering.make_fallback(op, warn=False, override_decomp=True)
 
 
 @functools.cache
