@@ -98,3 +98,18 @@ def test_ops_that_rewrites_add_compile_where_torch_is_strict(monkeypatch):
         graph = make_fx(added)(*fakes[:2])
     run = compiler("inductor").compile(graph, fakes[:2], "backward")
     torch.testing.assert_close(run(inputs[:2])[0], added(*inputs[:2])[0])
+
+
+def test_a_product_does_not_wait_for_the_sum_that_reads_it():
+    def tied(primals_1, primals_2):
+        early = primals_1.cos().T @ primals_1
+        late = (primals_1 @ primals_2).T @ primals_1
+        return (early + late.relu(),)
+
+    *_, fakes, _ = graphs()
+    with fakes[0].fake_mode:
+        step = make_fx(tied)(*fakes[:2]), make_fx(lambda: ())()
+    timeline = compiler("inductor").timeline(
+        *step, num_fwd_outputs=1, sizes={}, workspace=lambda *call: 0
+    )
+    assert BLOCK < max(held for _, held in timeline) < 1.5 * BLOCK

@@ -23,6 +23,10 @@ _KEEPS_THE_PLAN = {
     "graph_partition": False,
     "triton.cudagraphs": False,
 }
+_PASSES = {
+    "post_grad_custom_pre_pass": _inductor_fusion.pin_products,
+    "post_grad_custom_post_pass": _inductor_fusion.store_across_library_calls,
+}
 _UNTRACED = torch.ops.aten.addmm_.default, _torch.to_copy
 """Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
 
@@ -41,11 +45,9 @@ class Inductor(Compiler):
             raise ValueError(f"Inductor has no setting {key!r}. {remedy}")
         _torch.leave_to_aten(_UNTRACED)
         shaping: Any = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
-        source = "".join(map(inspect.getsource, shaping))
-        store = _torch.graph_pass(
-            _inductor_fusion.store_across_library_calls, hashlib.sha256(source.encode()).hexdigest()
-        )
-        ours = {} if stock else {**_KEEPS_THE_PLAN, "post_grad_custom_post_pass": store}
+        digest = hashlib.sha256("".join(map(inspect.getsource, shaping)).encode()).hexdigest()
+        passes = {name: _torch.graph_pass(run, digest) for name, run in _PASSES.items()}
+        ours = {} if stock else {**_KEEPS_THE_PLAN, **passes}
         self._configs, self._stock = {**ours, **given}, stock
 
     def tracing(self) -> AbstractContextManager[object]:

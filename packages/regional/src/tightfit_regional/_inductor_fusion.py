@@ -1,4 +1,4 @@
-"""Which ops Inductor fuses, and a pass that holds it to the planned lifetimes.
+"""Which ops Inductor fuses, and the passes that hold it to the planned lifetimes.
 
 Left alone, Inductor inlines a pointwise value into a reader however far away. That keeps the
 value's inputs alive, and undoes a recomputation's point. So a value is given a buffer whenever a
@@ -38,6 +38,22 @@ def fusion_of(node: Node) -> Fusion | None:
     return "inline" if is_pointwise or name in _INLINED else "loop"
 
 
+def pin_products(graph: Graph) -> None:
+    """Inductor merges a product into a sum that alone reads it, and so runs it as late as the sum.
+
+    The gradient of a tied table would then hold that of the logits through the whole backward.
+    """
+    unread = None
+    for node in graph.nodes:
+        if unread in node.all_input_nodes:
+            unread = None
+        is_alias = node.target is operator.getitem or _torch.is_view_op(node.target)
+        if node.op == "call_function" and not is_alias and fusion_of(node) is None:
+            if unread:
+                _store(unread)
+            unread = node if node.target is torch.ops.aten.mm.default else None
+
+
 def store_across_library_calls(graph: Graph) -> None:
     run = 0
     made_in: dict[Node, int] = {}
@@ -48,7 +64,7 @@ def store_across_library_calls(graph: Graph) -> None:
             source = node.all_input_nodes[0]
             base[node] = base.get(source, source)
             continue
-        if node.op not in ("call_function", "output"):
+        if node.op not in ("call_function", "output") or node.target is _torch.store_op():
             continue
         is_fused = node.op == "call_function" and fusion_of(node) is not None
         for value in (base.get(arg, arg) for arg in node.all_input_nodes):
@@ -61,8 +77,12 @@ def store_across_library_calls(graph: Graph) -> None:
         run += not is_fused and node.target is not operator.getitem
     for value in stored:
         if isinstance(value.meta.get("val"), torch.Tensor):
-            with graph.inserting_after(value):
-                graph.call_function(_torch.store_op(), (value,)).meta["val"] = None
+            _store(value)
+
+
+def _store(value: Node) -> None:
+    with value.graph.inserting_after(value):
+        value.graph.call_function(_torch.store_op(), (value,)).meta["val"] = None
 
 
 def _is_alias(node: Node, base: dict[Node, Node]) -> bool:
