@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -37,8 +38,13 @@ _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 def name(target: Any) -> str:
     """`aten.mm` for every overload of it; the bare name for anything else."""
     if _torch.is_op(target):
-        return str(target.overloadpacket)
+        return _packet_name(target)
     return str(getattr(target, "__name__", target))
+
+
+@cache
+def _packet_name(op: Any) -> str:
+    return str(op.overloadpacket)
 
 
 def value(node: Node) -> Any:
@@ -147,7 +153,11 @@ def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
         return ""
-    paths = [path for path, _ in reversed(stack.values())]
+    return _dotted(tuple(path for path, _ in reversed(stack.values())))
+
+
+@lru_cache(maxsize=1024)
+def _dotted(paths: tuple[str, ...]) -> str:
     path = next((path for path in paths if not path.startswith("G['__import_")), paths[0])
     path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
     return re.sub(r"\._modules\['(\w+)'\]", r".\1", path).removeprefix("self.")
@@ -155,7 +165,12 @@ def module_path(node: Node) -> str:
 
 def source_line(node: Node) -> str:
     """The innermost frame outside torch, as `file.py:12`."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _innermost(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=1024)
+def _innermost(trace: str) -> str:
+    frames = _FRAME.findall(trace)
     outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])]
     if not frames:
         return ""

@@ -29,18 +29,15 @@ def split_loss(joint: GraphModule, *, num_fwd_outputs: int) -> Iterator[GraphMod
     The first forms the head's gradients in forward, so that nothing is projected twice. The second
     has finer chunks, and never holds the gradient of the head's weight twice.
     """
-    if not _head.widening(joint.graph, num_fwd_outputs):
-        return
+    roots = _head.widening(joint.graph, num_fwd_outputs)[:_MOST_HEADS]
     for is_fine in (False, True):
-        graph = copy.deepcopy(joint.graph)
-        simplify(graph)
-        original = graph
-        for root in _head.widening(graph, num_fwd_outputs)[:_MOST_HEADS]:
+        graph = joint.graph
+        for root in roots:
             for is_early in (True, False):
                 with contextlib.suppress(UnsuitableError):
                     graph = _split(graph, root.name, num_fwd_outputs, is_early, is_fine)
                     break
-        if graph is original:
+        if graph is joint.graph:
             return
         sum_in_place(graph)
         yield _torch.module(joint, graph)
@@ -53,6 +50,8 @@ def _split(whole: Graph, name: str, outputs: int, is_early: bool, is_fine: bool)
         raise UnsuitableError
     spell_out(graph, reachable([root], downstream=True))
     simplify(graph)
+    if not root.users:  # It repeats another head.
+        raise UnsuitableError
     head, forward = _head.follow(root), _head.needed_by_forward(graph, outputs)
     if is_early:
         rows = shape(root.args[-2])[-2:]

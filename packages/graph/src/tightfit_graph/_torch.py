@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Literal
 
 import sympy
@@ -36,10 +37,6 @@ def is_op(target: Any) -> bool:
     return isinstance(target, OpOverload)
 
 
-def _schema(node: Node) -> Any:
-    return node.target._schema  # type: ignore[union-attr]
-
-
 def tags(node: Node) -> Sequence[torch.Tag]:
     return getattr(node.target, "tags", ())
 
@@ -50,9 +47,13 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    declared = op._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in declared}
+    defaults = _defaults(op)
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+@cache
+def _defaults(op: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -65,17 +66,18 @@ def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any
 
 def written(node: Node) -> list[Node]:
     """The arguments that the op changes in place."""
-    if not is_op(node.target) or not _schema(node).is_mutable:
+    if not is_op(node.target) or not (names := _written_names(node.target)):
         return []
-    given = arguments(node)
-    changed = [
-        given[argument.name]
-        for argument in _schema(node).arguments
-        if argument.alias_info and argument.alias_info.is_write
-    ]
-    return [leaf for leaf in tree_leaves(changed) if isinstance(leaf, Node)]
+    changed = tree_leaves(list(map(arguments(node).get, names)))
+    return [leaf for leaf in changed if isinstance(leaf, Node)]
 
 
+@cache
+def _written_names(op: Any) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+@cache
 def returns_alias(op: Any) -> bool:
     results = op._schema.returns
     return bool(results) and all(result.alias_info for result in results)

@@ -52,7 +52,8 @@ def storage_bytes(tensor: Any) -> Any:
         strides = map(_torch.expression, tensor.stride())
         last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
         size = largest(size, (last + 1) * tensor.element_size())
-    return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if tensor.is_cuda else size
+    is_cuda = tensor.device.type == "cuda"  # Asking a fake tensor `is_cuda` is far slower.
+    return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if is_cuda else size
 
 
 def inherited_bytes(node: Node) -> Any:

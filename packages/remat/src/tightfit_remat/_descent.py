@@ -22,7 +22,7 @@ _LEAP = 0.03
 """A move that frees this share of the peak may make several smaller ones needless."""
 _NEAR_PEAK = 0.02
 _TRIES = 6
-_PATIENCE = 12
+_PATIENCE = 5
 """How many moves in a row may raise the peak before the descent gives up."""
 
 
@@ -30,6 +30,8 @@ _PATIENCE = 12
 class Limits:
     flops: float
     length: float
+    haste: float
+    """Widens strides and the gaps between reviews, for a graph so large that each step is slow."""
 
 
 class Descent:
@@ -44,10 +46,10 @@ class Descent:
         lowest, reviewed, climbs = _height(layout), layout.peak, 0
         while climbs <= _PATIENCE:
             yield layout
-            lower, higher = self._step(layout)
+            lower, higher = self._step(layout, is_thorough=False)
             if lower is None:
                 self._prices.clear()
-                lower, higher = self._step(layout)
+                lower, higher = self._step(layout, is_thorough=True)
             following = lower or higher
             if following is None:
                 return
@@ -56,7 +58,7 @@ class Descent:
             layout, climbs = following, climbs + (lower is None)
             if _height(layout) < lowest:
                 lowest, climbs = _height(layout), 0
-            if layout.peak < reviewed * (1 - _REVIEW):
+            if layout.peak < reviewed * (1 - _REVIEW * self._limits.haste):
                 yield layout
                 layout, reviewed = self.restored(layout, layout.peak), layout.peak
                 known = self._prices.items()
@@ -106,16 +108,16 @@ class Descent:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return best
 
-    def _step(self, layout: Layout) -> tuple[Layout | None, Layout | None]:
+    def _step(self, layout: Layout, is_thorough: bool) -> tuple[Layout | None, Layout | None]:
         """A layout with a lower peak, or failing that the least bad way to move the peak."""
-        evictor = Evictor(layout, self._facts)
+        evictor = Evictor(layout, self._facts, is_thorough)
         keys = evictor.keys.tolist()
         prices = list(map(self._prices.get, keys, evictor.least_prices().tolist()))
         reach = _reach(layout, evictor)
         ranks = _rank(np.array(prices), reach)
         higher = None
         for attempt in range(_TRIES):
-            wanted = 0 if attempt else layout.peak * _STRIDE
+            wanted = 0 if attempt else layout.peak * _STRIDE * self._limits.haste
             batch = self._batch(evictor, ranks, reach, wanted)
             if not batch:
                 break
@@ -145,8 +147,8 @@ class Descent:
         while len(ranks) and np.isfinite(open_ranks[index := int(open_ranks.argmin())]):
             if index not in fresh:
                 move = fresh[index] = self._price(evictor, index)
-                price = np.array(move.price if move else np.inf)
-                ranks[index] = open_ranks[index] = _rank(price, reach[index])
+                price, near = move.price if move else np.inf, reach[index]
+                ranks[index] = open_ranks[index] = price / near if price > 0 else price - near
                 continue
             move, copy = fresh[index], int(evictor.copies[index])
             open_ranks[index] = np.inf

@@ -1,7 +1,6 @@
 """One move: free a copy that lies idle across the peak, and make it again before its next read."""
 
 import heapq
-from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +10,10 @@ from tightfit_remat._layout import Layout
 from tightfit_remat._tables import Tables
 
 _LONGEST_CHAIN = 160
+_SHORT_CHAIN = 24
+"""A chain that frees nothing at this length is given up, unless the search is thorough."""
+_LONG_TRIES = 256
+"""How many of the longest chains may fail in one thorough step."""
 _SMALL = 16
 """An input this many times smaller than the evicted copy is kept instead of being made again."""
 
@@ -39,8 +42,9 @@ class Facts:
 class Evictor:
     """The idle copies at one layout's peak. The arrays have one entry for each."""
 
-    def __init__(self, layout: Layout, facts: Facts) -> None:
+    def __init__(self, layout: Layout, facts: Facts, is_thorough: bool) -> None:
         self._layout, self._facts = layout, facts
+        self._long_tries = _LONG_TRIES * is_thorough
         tables, kernel = layout.tables, layout.kernel
         worst = int(layout.profile.argmax())
         self._first, stop = np.searchsorted(kernel, (worst, worst + 1)).tolist()
@@ -65,7 +69,9 @@ class Evictor:
         reader = layout.sequence[after[self.copies]]
         self.keys = layout.storage[self.copies] * len(tables.reads) + reader
         """Names a move in a way that outlasts the layout."""
-        self._keys, self._last = layout.keys.tolist(), layout.last.tolist()
+        # Python indexes these about as fast as lists, and nothing is copied.
+        self._born, self._last = layout.born.data, layout.last.data
+        self._first_copy = layout.first_copy.data
         self._makers = layout.sequence[layout.born[self.copies]]
         self._overhead = self._beside_the_chain()
 
@@ -97,7 +103,6 @@ class Evictor:
         layout, facts, tables = self._layout, self._facts, self._layout.tables
         copy, position = int(self.copies[index]), int(self.position[index])
         storage, size = int(layout.storage[copy]), int(layout.size[copy])
-        length = len(layout.sequence)
         root, cost = tables.maker[storage], float(self._overhead[index])
         freed, blocked = size, 0
         seen, relied = {storage}, [copy]
@@ -106,7 +111,9 @@ class Evictor:
         # With each: the bytes that keeping it takes, and whether that is barred.
         missing: list[tuple[int, int, bool]] = [(-root, 0, False)]
         best: tuple[float, int, int, int] | None = None
-        while missing and len(chain) < _LONGEST_CHAIN:
+        while missing and len(chain) < (
+            _LONGEST_CHAIN if best or self._long_tries else _SHORT_CHAIN
+        ):
             op = -missing[0][0]
             while missing and missing[0][0] == -op:
                 _, kept, barred = heapq.heappop(missing)
@@ -119,9 +126,10 @@ class Evictor:
                 if read in seen:
                     continue
                 seen.add(read)
-                source = bisect_left(self._keys, read * length + position) - 1
+                source = self._first_copy[read + 1] - 1
+                while (born := self._born[source]) >= position:
+                    source -= 1
                 last, weight = self._last[source], facts.bytes[read]
-                born = self._keys[source] - read * length
                 if source in self._held:
                     if not (facts.volatile[read] and last <= layout.turn < position):
                         continue
@@ -142,6 +150,7 @@ class Evictor:
             if freed * _SMALL > size and not blocked and (not best or cost < best[0] * freed):
                 best = cost / freed, freed, len(chain), len(relied)
         if best is None:
+            self._long_tries -= len(chain) == _LONGEST_CHAIN
             return None
         price, freed, ops, copies = best
         return Move(price, freed, position, tuple(sorted(chain[:ops])), frozenset(relied[:copies]))

@@ -15,10 +15,17 @@ class Layout:
         length = len(sequence)
         self.turn = int(np.flatnonzero(sequence == tables.turn)[0])
         made, made_at = tables.all_makes.gather(sequence)
-        self.keys = np.sort(made * length + made_at)
-        self.storage, self.born = np.divmod(self.keys, length)
+        keys = np.sort(made * length + made_at)
+        self.storage = keys // length
+        self.born = keys - self.storage * length
+        counts = np.bincount(made, minlength=len(tables.maker))
+        self.first_copy = np.concatenate(([0], np.cumsum(counts)))
+        """For each storage, and one past the last."""
         read, self.read_at = tables.all_reads.gather(sequence)
-        self.read_copy = np.searchsorted(self.keys, read * length + self.read_at) - 1
+        self.read_copy = self.first_copy[read]
+        several = np.flatnonzero(counts[read] > 1)
+        wanted = read[several] * length + self.read_at[several]
+        self.read_copy[several] = np.searchsorted(keys, wanted) - 1
         self.last = self.born.copy()
         np.maximum.at(self.last, self.read_copy, self.read_at)
 
@@ -31,8 +38,9 @@ class Layout:
     @cached_property
     def held(self) -> Ints:
         """The copies that the caller holds: inputs, outputs and tangents."""
-        given = np.flatnonzero((self.born == 0) | (self.born == self.turn))
-        return np.union1d(given, self.read_copy[self.read_at == self.turn])
+        is_held = (self.born == 0) | (self.born == self.turn)
+        is_held[self.read_copy[self.read_at == self.turn]] = True
+        return np.flatnonzero(is_held)
 
     @cached_property
     def size(self) -> Ints:
@@ -82,7 +90,7 @@ class Layout:
         """The storages that pass from forward to backward."""
         return self.storage[(self.born < self.turn) & (self.last > self.turn)]
 
-    @property
+    @cached_property
     def held_bytes(self) -> int:
         """What stays from forward to backward: saved values and outputs."""
         saved = self.size[(self.born < self.turn) & (self.last > self.turn)].sum()
@@ -95,16 +103,15 @@ class Layout:
         makers = self.born[self.read_copy]
         readers = np.bincount(makers, minlength=len(sequence))
         readers[tables.once[sequence]] += 1
-        draws = np.flatnonzero(tables.random[sequence])
-        readers[draws[np.unique(sequence[draws], return_index=True)[1]]] += 1
+        if len(draws := np.flatnonzero(tables.random[sequence])):
+            readers[draws[np.unique(sequence[draws], return_index=True)[1]]] += 1
         unread = np.flatnonzero(readers == 0).tolist()
         if not unread:
             return self
-        while unread:
-            position = unread.pop()
-            first, stop = np.searchsorted(self.read_at, (position, position + 1))
-            for maker in makers[first:stop].tolist():
-                readers[maker] -= 1
-                if not readers[maker]:
+        stops, left = np.cumsum(tables.all_reads.lengths[sequence]).data, readers.data
+        for position in unread:
+            for maker in makers.data[stops[position - 1] : stops[position]]:
+                left[maker] -= 1
+                if not left[maker]:
                     unread.append(maker)
         return Layout(tables, sequence[readers > 0])

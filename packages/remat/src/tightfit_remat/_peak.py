@@ -6,7 +6,7 @@ budget, so more memory never gives a costlier plan. The result is not proven opt
 how far off it can be.
 """
 
-from bisect import insort
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,9 @@ from tightfit_remat._tables import Tables
 
 _SEEDS = 12
 _TRIALS = 2500
+_FINELY_SEARCHED = 2500
+"""A graph of more ops than this, times the effort, is searched in fewer and longer steps."""
+_MOST_HASTE = 4
 _IDLE = 6
 """A later descent is abandoned after this many steps in a row that add nothing to the frontier."""
 
@@ -80,6 +83,7 @@ def search(tables: Tables, policy: Peak) -> list[Point]:
     limits = Limits(
         flops=max(policy.max_recompute * int(tables.flops.sum()), plain.flops),
         length=(2 * policy.max_recompute) * len(plain.sequence) + 64,
+        haste=min(max(len(plain.sequence) / (_FINELY_SEARCHED * policy.effort), 1), _MOST_HASTE),
     )
     seeds = [seed for seed in seeds if seed.flops <= limits.flops]
     descent = Descent(Facts(tables), limits)
@@ -91,7 +95,7 @@ def search(tables: Tables, policy: Peak) -> list[Point]:
         for layout in descent.walk(seed):
             is_promising = _offer(points, layout) or _holds_less(points, layout)
             idle = 0 if is_promising else idle + 1
-            if descent.trials > _TRIALS * policy.effort:
+            if descent.trials * limits.haste > _TRIALS * policy.effort:
                 return points
             if idle > _IDLE and seed is not plain:
                 break
@@ -100,10 +104,12 @@ def search(tables: Tables, policy: Peak) -> list[Point]:
 
 def _offer(points: list[Point], layout: Layout) -> bool:
     """Adds the layout to the frontier, if no plan there is as good."""
-    if any(point.peak <= layout.peak and point.cost <= layout.cost for point in points):
+    as_cheap = bisect_right(points, layout.cost, key=lambda point: point.cost)
+    if as_cheap and points[as_cheap - 1].peak <= layout.peak:
         return False
-    points[:] = [point for point in points if point.peak < layout.peak or point.cost < layout.cost]
-    insort(points, Point.of(layout), key=lambda point: point.cost)
+    cheaper = bisect_left(points, layout.cost, key=lambda point: point.cost)
+    as_high = bisect_right(points, -layout.peak, key=lambda point: -point.peak)
+    points[cheaper:as_high] = [Point.of(layout)]
     return True
 
 
