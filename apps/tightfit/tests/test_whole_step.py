@@ -84,6 +84,24 @@ def test_a_later_graph_that_cannot_fit_is_refused_before_it_runs():
     assert caught.value.floor > budget
 
 
+def test_a_path_that_is_skipped_when_refused_is_not_refused_for_ever():
+    model, batch = Stack(9, breaks=(3, 6)), rows()
+
+    def function(x, is_long):
+        h = model.stages[0](x)
+        torch._dynamo.graph_break()
+        return (model.stages[2](model.stages[1](h)) if is_long else h).mean()
+
+    budget, refused = int(0.55 * plain(model, batch).peak), []
+    loss = compiled(function, budget)
+    for index in range(8):
+        try:
+            assert peak(training(model, partial(loss, is_long=index % 2 == 1), batch)) <= budget
+        except tightfit.BudgetError:
+            refused.append(index)
+    assert refused == [1, 3]
+
+
 def test_each_length_fits_and_short_ones_recompute_nothing():
     model = Stack()
     budget = plain(model, rows(4096)).peak // 2
@@ -189,7 +207,7 @@ def test_max_sizes_make_an_impossible_budget_fail_at_the_start():
 
 
 def test_the_recompile_limit_is_an_error_and_not_a_return_to_eager(monkeypatch):
-    monkeypatch.setattr("tightfit._api._COMPILATIONS", 1)
+    monkeypatch.setattr("tightfit._step._COMPILATIONS", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         loss = compiled(Stack(1), "1MiB", dynamic=False)
         loss(rows(10))

@@ -1,8 +1,6 @@
 """The ways in: `compile`, `apply`, `backend`, and the name that `torch.compile` knows."""
 
 import functools
-import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +10,10 @@ from torch.fx import GraphModule
 from tightfit import _torch
 from tightfit._backend import Backend
 from tightfit._fields import Fields, returning_only
-from tightfit._max_sizes import declare, without_max_sizes
+from tightfit._max_sizes import without_max_sizes
 from tightfit._spec import SpecError, SpecSource, load_spec
-from tightfit_remat import BudgetError, ScheduleError
+from tightfit._step import OWNER, as_step
 from tightfit_report import Report
-
-_COMPILATIONS = 64
-"""How often one function may be compiled under a budget: each bucket and each new share is one."""
-_ATTRIBUTE = "tightfit_backend"
 
 
 def backend(spec: SpecSource = None, *, budget: object = None) -> Backend:
@@ -46,9 +40,14 @@ def compile(
 def compile_with(owner: Backend, model: Any, outputs: Fields | None = None, **options: Any) -> Any:
     if not isinstance(model, torch.nn.Module):
         return _step(model, model, owner, outputs, options)
+    model = _torch.uncompiled(model)
+
+    def forward_for(backend: Backend) -> Any:
+        return _torch_compile(model, backend, options).forward
+
     wrapper = _torch_compile(model, owner, options)
     if outputs is None:
-        wrapper.forward = _as_step(wrapper.forward, owner, model.forward)
+        wrapper.forward = as_step(forward_for, owner, model.forward)
     else:
         wrapper.forward = _step(model.__call__, model, owner, outputs, options)
     return wrapper
@@ -75,7 +74,7 @@ def apply(
 def report(step: Any) -> Report:
     """The plan of the latest step of what `compile`, `apply` or `backend` gave or changed."""
     for holder in (_torch.compiled_call(step), getattr(step, "forward", None), step):
-        owner = getattr(holder, _ATTRIBUTE, holder)
+        owner = getattr(holder, OWNER, holder)
         if isinstance(owner, Backend):
             return owner.report()
     raise TypeError(
@@ -127,10 +126,12 @@ def _step(
 ) -> Any:
     original = model.forward if isinstance(model, torch.nn.Module) else call
 
-    def as_step(function: Callable[..., Any]) -> Callable[..., Any]:
-        return _as_step(_torch_compile(function, owner, options), owner, original)
+    def step_of(function: Callable[..., Any]) -> Callable[..., Any]:
+        return as_step(lambda backend: _torch_compile(function, backend, options), owner, original)
 
-    return as_step(call) if outputs is None else returning_only(outputs, call, model, as_step)
+    if outputs is None:
+        return step_of(call)
+    return _torch.untraced(returning_only(outputs, call, model, step_of))
 
 
 def _torch_compile(model: Any, owner: Backend, options: Mapping[str, Any]) -> Any:
@@ -144,49 +145,3 @@ def _torch_compile(model: Any, owner: Backend, options: Mapping[str, Any]) -> An
             f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
         )
     return torch.compile(model, backend=owner, **options)
-
-
-def _as_step(
-    compiled: Callable[..., Any], owner: Backend, original: Callable[..., Any]
-) -> Callable[..., Any]:
-    stay_compiled = _torch.never_eager(_COMPILATIONS) if owner.spec.remat.budget else None
-
-    @functools.wraps(compiled, updated=())
-    def step(*args: Any, **kwargs: Any) -> Any:
-        if owner.caller is not None or _torch.in_backward():
-            return compiled(*args, **kwargs)
-        max_sizes = owner.spec.remat.max_sizes
-        if max_sizes and torch.is_grad_enabled() and not owner.ledger.latest.calls:
-            owner.largest = declare(max_sizes, original, args, kwargs)
-        owner.caller, owner.is_training = sys._getframe(), torch.is_grad_enabled()
-        owner.ledger.begin((args, kwargs))
-        undo = stay_compiled() if stay_compiled else None
-        try:
-            result = compiled(*args, **kwargs)
-            owner.ledger.end(result)
-            if owner.is_training:
-                owner.check_patterns()
-            if owner.largest and not owner.has_tried_largest:
-                warnings.warn(
-                    "remat.max_sizes was not checked, because the model fixes those sizes while it "
-                    "is traced. Each larger batch is still planned or refused when it comes.",
-                    stacklevel=2,
-                )
-        except _torch.BackendCompilerFailed as failure:
-            if isinstance(failure.inner_exception, BudgetError | ScheduleError | SpecError):
-                raise failure.inner_exception.with_traceback(None) from None
-            raise
-        except _torch.FailOnRecompileLimitHit as failure:
-            raise RuntimeError(
-                "Dynamo has reached its recompile limit, and running uncompiled would ignore the "
-                "budget. Run with TORCH_LOGS=recompiles to see what keeps changing, or raise "
-                f"torch._dynamo.config.recompile_limit above {_COMPILATIONS}."
-            ) from failure
-        finally:
-            owner.caller = owner.largest = None
-            if undo:
-                undo()
-        return result
-
-    setattr(step, _ATTRIBUTE, owner)
-    return step

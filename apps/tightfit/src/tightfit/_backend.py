@@ -186,9 +186,10 @@ class Backend:
         may_skip: bool,
         collectives: Collectives,
     ) -> Callable[..., Any]:
-        ledger = self.ledger
+        ledger, is_marked = self.ledger, entry.report is None
 
         def run(*inputs: Any) -> Any:
+            nonlocal is_marked
             first_id = _torch.next_node_id()
             if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
                 return compiled(*inputs)
@@ -214,8 +215,11 @@ class Backend:
                 raise
             outputs = compiled(*inputs)
             ledger.leave(outputs)
-            needs_node = may_skip or self.caller is None or self._owes_warning
+            needs_node = may_skip or self.caller is None or self._owes_warning or not is_marked
             node = needs_node and _torch.compiled_node(outputs, first_id)
+            if node and not is_marked:
+                _torch.mark_planned(node)
+                is_marked = True
             if node and self._owes_warning:
                 node.register_prehook(self._check_something_is_sharded)
             if node and may_skip:

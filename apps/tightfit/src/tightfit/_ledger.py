@@ -6,6 +6,7 @@ a faster plan are compiled again.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,9 @@ from tightfit._free_memory import auto_budget
 from tightfit._planner import Aim
 from tightfit._uncompiled import Stretch, Walker
 from tightfit_report import GraphReport
+
+Path = tuple[Hashable, ...]
+"""The keys of the graphs that a step calls, in order."""
 
 _UNLIMITED = 2**62
 _WORTH_COMPILING = 0.002
@@ -79,6 +83,8 @@ class Ledger:
         self.latest = Totals(budget=self.bytes)
         self._aims: dict[Hashable, Aim] = {}
         self._known: dict[tuple[Entry, ...], Totals] = {}
+        self._refused: Counter[Path] = Counter()
+        """The paths that outgrew other paths' shares, and have not run to their end since."""
         self._is_watching = True
         self._step = _Step()
 
@@ -172,6 +178,8 @@ class Ledger:
             return totals
         if self._budget.kind == "min":
             return replace(totals, budget=totals.peak)
+        if self._awaits_another(_path(calls)) and totals.peak <= (self.bytes or 0):
+            return totals
         budget = self.bytes
         if budget is None:
             unbudgeted = share([_calibrated(entry.plan)[:1] for entry in entries]).peak
@@ -190,6 +198,12 @@ class Ledger:
             entry.is_stale = is_over or chosen.cost < entry.plan.cost * (1 - _WORTH_COMPILING)
         return replace(totals, budget=budget)
 
+    def _awaits_another(self, path: Path) -> bool:
+        """A path refused twice comes back, so sharing out without it would refuse it for ever."""
+        for start in [start for start in self._refused if path[: len(start)] == start]:
+            del self._refused[start]
+        return any(times > 1 for times in self._refused.values())
+
     def _options(self, entry: Entry) -> list[remat.Option]:
         """A graph that has a share may only shrink, so that the steps seen before still fit."""
         running = _running(entry.plan)
@@ -207,8 +221,12 @@ class Ledger:
             each.is_stale = True
             self._aims.pop(each.key, None)
         remedy = 'Raise the budget, use budget="min", or lower the batch size.'
+        path = _path([*step.calls, entry])
         if loose:
+            self._refused[path] += 1
             remedy = "The step took a new path. Repeat it: it will start from its lowest plans."
+        else:  # It can never fit, so nothing waits for it.
+            self._refused = Counter({p: n for p, n in self._refused.items() if p != path[: len(p)]})
         if uncompiled := sum(stretch.held for stretch in step.stretches):
             remedy += (
                 f" Code that Dynamo did not compile holds {uncompiled} bytes; "
@@ -220,6 +238,10 @@ class Ledger:
             f"Later graphs may need more.\n{remedy}",
             step.held + entry.plan.peak,
         )
+
+
+def _path(calls: Sequence[Entry]) -> Path:
+    return tuple(entry.key for entry in calls)
 
 
 def _running(plan: remat.Plan) -> remat.Option:

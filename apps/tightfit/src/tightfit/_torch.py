@@ -97,8 +97,15 @@ def may_vary(tensor: torch.Tensor, axis: int) -> None:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo does not look inside the result, even if it is given to `torch.compile`."""
     disabled: Callable[..., Any] = torch._dynamo.disable(function)
+    vars(disabled).pop("_torchdynamo_orig_callable", None)
     return disabled
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """What was given to `torch.compile`, if the module came from there."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
 
 
 def local_bytes(tensor: torch.Tensor) -> int:
@@ -174,8 +181,13 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def is_compiled_node(node: Any) -> bool:
-    return hasattr(getattr(node, "_forward_cls", None), "_aot_id")
+def mark_planned(node: Any) -> None:
+    """Marks all the autograd nodes that the same compiled graph makes."""
+    node._forward_cls.tightfit_planned = True
+
+
+def is_planned(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "tightfit_planned")
 
 
 def next_node_id() -> int:
@@ -187,7 +199,7 @@ def compiled_node(outputs: Iterable[Any], first_id: int) -> Any:
     pending = [getattr(output, "grad_fn", None) for output in outputs]
     for node in pending:
         if node is not None and not hasattr(node, "variable") and node_id(node) >= first_id:
-            if is_compiled_node(node):
+            if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
                 return node
             pending += [parent for parent, _ in node.next_functions]
     return None

@@ -1,4 +1,7 @@
-"""Reads off the autograd graph what uncompiled code between the graphs holds."""
+"""Reads off the autograd graph what uncompiled code between the graphs holds.
+
+A graph that some other backend compiled counts as uncompiled.
+"""
 
 from dataclasses import dataclass
 from weakref import WeakSet
@@ -42,7 +45,7 @@ class Walker:
             node = pending.pop()
             if hasattr(node, "variable"):
                 leaves.add(node.variable)
-            elif not _torch.is_compiled_node(node) and _torch.node_id(node) not in self._nodes:
+            elif not _torch.is_planned(node) and _torch.node_id(node) not in self._nodes:
                 self._nodes.add(_torch.node_id(node))
                 kept += _plain_tensors(list(_torch.saved_tensors(node)))
                 largest = max(largest, _torch.incoming_bytes(node))
