@@ -8,6 +8,7 @@ import typer
 
 from tightfit_measure import WorkloadError, load_workload
 
+from ._options import Compiler, Device, Pairs
 from ._results import MIB, Series, save
 from ._summary import summary
 from ._sweep import Sweep, measure
@@ -16,7 +17,6 @@ from ._targets import HEADLINE, broken
 WORKLOADS = (*HEADLINE, "unet", "t5")
 DIALS = (1.0, 0.7, 0.5, 0.3, 0.2, 0.1, 0.05, 0.0)
 
-Compiler = enum.StrEnum("Compiler", ["eager", "inductor"])
 Cost = enum.StrEnum("Cost", ["flops", "roofline", "profile"])
 
 
@@ -40,9 +40,9 @@ def frontier(
         Cost | None,
         typer.Option(help="Default: flops at the peers' peaks, roofline at the other budgets."),
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Device = "cpu",
     timing: Annotated[bool, typer.Option(help="Time the steps.")] = True,
-    pairs: Annotated[int, typer.Option(min=1, help="Alternating pairs behind each time.")] = 7,
+    pairs: Pairs = 7,
     out: Annotated[Path, typer.Option(dir_okay=False, help="Rewritten after every point.")] = Path(
         "frontier.json"
     ),

@@ -9,7 +9,7 @@ import typer
 import tightfit
 from tightfit_measure import Workload, WorkloadError, load_workload, peer_step, read, time_pairs
 
-from ._frontier import Compiler
+from ._options import Compiler, Device, Pairs
 from ._results import MIB
 from ._table import table
 from ._torch import auto_chunking, fresh_dynamo
@@ -21,8 +21,8 @@ def loss_head(
         list[str] | None, typer.Option(help="Repeatable. Default: 250MiB and min.")
     ] = None,
     compiler: Compiler = Compiler.inductor,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    pairs: Annotated[int, typer.Option(min=1, help="Alternating pairs behind each time.")] = 7,
+    device: Device = "cpu",
+    pairs: Pairs = 7,
 ) -> None:
     """Run a split loss head beside block checkpointing, torch.compile and its auto-chunker."""
     try:

@@ -8,7 +8,6 @@ as it would be for a user, so whatever it imports counts too.
 import copy
 import dataclasses
 import gc
-import json
 import multiprocessing
 import resource
 import statistics
@@ -16,7 +15,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -25,6 +23,7 @@ import typer
 import tightfit
 from tightfit_measure import Workload, load_workload
 
+from ._options import Out, write_json
 from ._results import MIB
 from ._table import table
 from ._torch import Partition, fresh_dynamo, partitioning_backend, stock_partition
@@ -128,7 +127,7 @@ def planning(
     budget: Annotated[str, typer.Option(help="tightfit's budget.")] = "30%",
     split_loss: Annotated[bool, typer.Option(help="Let tightfit plan a split head too.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="Alternating calls of each.")] = 3,
-    out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
+    out: Out = None,
 ) -> None:
     """Time tightfit's partition call beside torch's at activation_memory_budget=0.3."""
     remat = {"budget": budget, "split_loss": split_loss}
@@ -142,9 +141,7 @@ def planning(
         for who, spent in (("tightfit", found.ours), ("torch", found.stock)):
             rows.append([depth, found.nodes, who, *_cells(spent, found.stock)])
         records.append({"layers": depth, "budget": budget} | dataclasses.asdict(found))
-        if out is not None:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            out.write_text(json.dumps(records, indent=1))
+        write_json(out, records)
     figures = ["Seconds", "Processor seconds", "Time / torch's", "Extra MiB"]
     typer.echo(table(["Layers", "Joint nodes", "Partitioner", *figures], rows))
 

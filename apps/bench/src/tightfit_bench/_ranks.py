@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import tightfit
 from tightfit_measure import heap_peak, time_pairs
 
-from ._frontier import Compiler
+from ._options import Compiler, Pairs
 from ._results import MIB
 from ._table import table
 from ._torch import fresh_dynamo, stock_backend
@@ -38,7 +38,7 @@ def ranks(
     layers: Annotated[int, typer.Option(min=1)] = 6,
     rows: Annotated[int, typer.Option(min=1, help="Of each rank's batch.")] = 8,
     compiler: Compiler = Compiler.eager,
-    pairs: Annotated[int, typer.Option(min=1, help="Alternating pairs behind each time.")] = 31,
+    pairs: Pairs = 31,
 ) -> None:
     """Train sharded square layers on two CPU ranks, beside stock torch.compile."""
     if sys.platform != "linux":

@@ -6,7 +6,6 @@ process works at a time. The later steps alternate between them, which cancels t
 """
 
 import dataclasses
-import json
 import multiprocessing
 import os
 import statistics
@@ -16,7 +15,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
 
@@ -25,6 +23,7 @@ import typer
 
 import tightfit
 
+from ._options import Out, write_json
 from ._planning import llama
 from ._table import table
 
@@ -115,15 +114,13 @@ def measure(layers: int, rounds: int) -> list[Result]:
 def regions(
     layers: Annotated[int, typer.Option(min=1, help="Llama depth.")] = 16,
     rounds: Annotated[int, typer.Option(min=1, help="Alternating steps of each.")] = 9,
-    out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
+    out: Out = None,
 ) -> None:
     """Time a cold-cache first step and the later steps, regional beside whole-graph Inductor."""
     results = measure(layers, rounds)
-    if out is not None:
-        rows = [dataclasses.asdict(result) for result in results]
-        document = {"format": FORMAT, "torch": torch.__version__, "layers": layers, "results": rows}
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(json.dumps(document, indent=1) + "\n")
+    rows = [dataclasses.asdict(result) for result in results]
+    setting = {"format": FORMAT, "torch": torch.__version__, "layers": layers}
+    write_json(out, setting | {"results": rows})
     header = ["Compiler", "First step, s", "/ regional's", "Step, s", "Regional's step / this"]
     typer.echo(table(header, map(_cells, results)))
 

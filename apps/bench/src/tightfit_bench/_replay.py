@@ -5,12 +5,10 @@ includes the kernels, so the `launches` workload has many that are too small to 
 """
 
 import dataclasses
-import json
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -19,7 +17,7 @@ import typer
 import tightfit
 from tightfit_measure import Workload, WorkloadError, load_workload, peak, time_pairs
 
-from ._frontier import Compiler
+from ._options import Compiler, Device, Out, Pairs, write_json
 from ._results import MIB
 from ._table import table
 from ._torch import fresh_dynamo
@@ -117,9 +115,9 @@ def replay(
     ] = None,
     compiler: Annotated[Compiler, typer.Option(help="tightfit's compiler.")] = Compiler.inductor,
     budget: Annotated[str | None, typer.Option(help="tightfit's budget. Default: none.")] = None,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    pairs: Annotated[int, typer.Option(min=1, help="Alternating pairs behind each time.")] = 15,
-    out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
+    device: Device = "cpu",
+    pairs: Pairs = 15,
+    out: Out = None,
 ) -> None:
     """Time the graph_tree runtime beside the direct one, and on CUDA beside reduce-overhead.
 
@@ -131,12 +129,8 @@ def replay(
         for loaded in [_load(name, device) for name in names]:
             with fresh_dynamo():
                 found += compare(loaded, compiler.value, budget, pairs)
-            if out is not None:
-                out.parent.mkdir(parents=True, exist_ok=True)
-                setting = {"compiler": compiler.value, "budget": budget, "device": device}
-                out.write_text(
-                    json.dumps([setting | dataclasses.asdict(each) for each in found], indent=1)
-                )
+            setting = {"compiler": compiler.value, "budget": budget, "device": device}
+            write_json(out, [setting | dataclasses.asdict(each) for each in found])
     except (WorkloadError, tightfit.SpecError, tightfit.BudgetError) as error:
         raise typer.BadParameter(str(error)) from None
     header = ["Workload", "Runtime", "Peak MiB", "Step ms", "Time / direct", "Host µs per graph"]

@@ -9,6 +9,8 @@ from typing import Literal
 
 import typer
 
+from ._options import write_json
+
 FORMAT = 1
 MIB = 2**20
 
@@ -114,12 +116,7 @@ def fraction(divisor: int) -> str:
 
 
 def save(path: Path, results: Sequence[Series]) -> None:
-    """Replace the file in one move, so that a killed run never leaves half of it."""
-    document = {"format": FORMAT, "series": [dataclasses.asdict(series) for series in results]}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(json.dumps(document, indent=1) + "\n")
-    draft.replace(path)
+    write_json(path, {"format": FORMAT, "series": [dataclasses.asdict(each) for each in results]})
 
 
 def load(paths: Iterable[Path]) -> list[Series]:

@@ -5,20 +5,19 @@ are limited to the 3,000 columns that torch's have at that capacity.
 """
 
 import dataclasses
-import json
 import math
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tightfit_knapsack import solve
 
+from ._options import Out, write_json
 from ._table import table
 from ._torch import STOCK_RESOLUTION, stock_solver
 
@@ -99,7 +98,7 @@ def solvers(
     ] = None,
     solver: Annotated[list[str] | None, typer.Option(help="Repeatable. Default: all.")] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Instances of each size.")] = 6,
-    out: Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")] = None,
+    out: Out = None,
 ) -> None:
     """Time the knapsack solvers beside torch's, at the same resolution."""
     solver = solver or list(SOLVERS)
@@ -117,9 +116,7 @@ def solvers(
                 rows.append([*label.values(), *_cells(found, scores["tightfit"], seeds)])
     figures = ["Median ms", "Time / ours", "Over capacity", "Worst load", "Worst value / bound"]
     typer.echo(table(["Items", "Solver", "From", *figures], rows))
-    if out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(json.dumps(records, indent=1))
+    write_json(out, records)
 
 
 def _cells(found: Score, ours: Score, runs: int) -> list[str]:

@@ -6,7 +6,7 @@ waits for nobody, and ranks may compile at different steps.
 
 import copy
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ import torch.distributed as dist
 from torch.fx import GraphModule
 
 from tightfit import _torch
+from tightfit._unused import CompileGraph
 from tightfit_graph import Collectives
 from tightfit_remat import BudgetError, ScheduleError
-
-CompileGraph = Callable[[GraphModule, Sequence[Any]], Any]
 
 _REFUSED = -1
 

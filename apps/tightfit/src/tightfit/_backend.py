@@ -16,8 +16,8 @@ from tightfit._dumping import Watched
 from tightfit._engines import Engines, sharded_inputs, warn_of_nothing_sharded
 from tightfit._ledger import Entry, Ledger
 from tightfit._outputs import shield_outputs
+from tightfit._parameters import Parameters
 from tightfit._planner import Planned, Planner, as_traced
-from tightfit._report import Parameters, explained
 from tightfit._runtime import Runtime
 from tightfit._spec import PipelineSpec
 from tightfit._unused import skipping_unused
@@ -96,8 +96,7 @@ class Backend:
                 raise
             if not is_nested:
                 collectives = planned.collectives
-                report = explained(planned)
-                entry = Entry(planned.key, planned.plan, report, gradients, is_whole)
+                entry = Entry(planned.key, planned.plan, planned.explained(), gradients, is_whole)
                 may_skip = bool(_torch.optional_tangents(planned.backward))
                 found.append((entry, static, may_skip))
             return planned.forward, planned.backward

@@ -6,7 +6,7 @@ from tightfit._budget import Budget
 from tightfit._cli_pipeline import at_floor, compiler_refusals
 from tightfit._cli_results import Forecast, Progress
 from tightfit._dry_run import DryBackend, dry_run
-from tightfit._report import Parameters
+from tightfit._parameters import Parameters
 from tightfit._spec import PipelineSpec, SpecError, with_remat
 from tightfit_measure import Workload, WorkloadError
 from tightfit_remat import BudgetError

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit import _torch
+from tightfit._parameters import Parameters
 
 _STEPS_WATCHED = 4
 """Engines start to prefetch once they have seen a step or two."""
@@ -40,7 +40,7 @@ class Engines:
     def __init__(self) -> None:
         self.bytes = 0
         self._steps = 0
-        self._seen = WeakIdKeyDictionary()
+        self._seen = Parameters()
 
     def begin_step(self) -> None:
         self._steps += 1
@@ -49,7 +49,7 @@ class Engines:
         """Before each forward."""
         if self._steps > _STEPS_WATCHED or not _torch.is_distributed():
             return
-        self._seen.update((x, None) for x in inputs if isinstance(x, torch.nn.Parameter))
+        self._seen.note(inputs)
         self.bytes = max(self.bytes, _ddp_buckets() + self._fsdp() + self._zero3())
 
     def _fsdp(self) -> int:

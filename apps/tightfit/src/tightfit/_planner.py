@@ -19,6 +19,7 @@ from tightfit._spec import PipelineSpec, with_remat
 from tightfit._stages import build_policy
 from tightfit_graph import Collectives, Probe, Problem, Schedule
 from tightfit_regional import Compiler, compiler
+from tightfit_report import GraphReport, explain
 
 Sizes = Mapping[str, int]
 _Item = TypeVar("_Item")
@@ -49,6 +50,15 @@ class Planned:
     unbounded: tuple[str, ...]
     seconds: float
     collectives: Collectives
+
+    def explained(self) -> GraphReport:
+        return explain(
+            self.problem,
+            self.plan,
+            planning_seconds=self.seconds,
+            sizes=self.sizes,
+            unbounded=self.unbounded,
+        )
 
 
 class Planner:
@@ -108,7 +118,7 @@ class Planner:
             sizes,
             bucket.unbounded,
             seconds,
-            Collectives(form.joint),
+            Collectives(form.joint) if plan.variant else self.collectives,
         )
 
     def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:

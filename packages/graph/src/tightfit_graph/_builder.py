@@ -82,7 +82,7 @@ class Builder:
         if self.is_backward:
             node.meta["autograd_backward"] = True
         if like in self._ran:
-            node.meta["tightfit_recomputed"] = True
+            node.meta[_nodes.RECOMPUTED] = True
         return node
 
     def order_inputs(self, placeholders: list[Node]) -> None:
@@ -93,7 +93,7 @@ class Builder:
     def _placeholder(self, like: Node) -> Node:
         node = self.graph.placeholder(like.name)
         node.target, node.meta = node.name, dict(like.meta)
-        node.meta.pop("tightfit_recomputed", None)
+        node.meta.pop(_nodes.RECOMPUTED, None)
         return node
 
     def _bind(self, root: int, node: Node) -> None:

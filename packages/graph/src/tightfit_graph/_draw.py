@@ -91,13 +91,13 @@ def _kind(node: Node) -> str:
 
 
 def _marks(graph: GraphModule, backward: GraphModule | None) -> dict[Node, list[str]]:
-    output = graph.graph.output_node()
-    results = zip(_torch.tree_leaves(output.args), output.meta.get("desc") or (), strict=False)
+    described = graph.graph.output_node().meta.get("desc") or ()
+    results = zip(_nodes.results(graph.graph), described, strict=False)
     saved = {node for node, role in results if type(role).__name__.startswith("SavedForBackward")}
-    recomputed = {node for node in graph.graph.nodes if node.meta.get("tightfit_recomputed")}
+    recomputed = {node for node in graph.graph.nodes if node.meta.get(_nodes.RECOMPUTED)}
     if backward is not None:
         inputs = backward.graph.find_nodes(op="placeholder")
-        received = [node for node in inputs if "tangents" not in node.name]
+        received = [node for node in inputs if not _nodes.is_tangent(node)]
         saved |= _counterparts(received, graph)
         recomputed |= _counterparts(list(filter(_repeats_forward, backward.graph.nodes)), graph)
     kinds = (("saved", saved), ("recomputed", recomputed))
@@ -107,7 +107,7 @@ def _marks(graph: GraphModule, backward: GraphModule | None) -> dict[Node, list[
 def _repeats_forward(node: Node) -> bool:
     if node.op != "call_function" or _nodes.is_view(node):
         return False
-    return bool(node.meta.get("tightfit_recomputed")) or _torch.traced_side(node) == "forward"
+    return bool(node.meta.get(_nodes.RECOMPUTED)) or _torch.traced_side(node) == "forward"
 
 
 def _counterparts(nodes: list[Node], graph: GraphModule) -> set[Node]:

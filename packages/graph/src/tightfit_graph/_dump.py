@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Interpreter
 
+from tightfit_graph import _torch
 from tightfit_graph._draw import ORIGIN, draw_graph
 from tightfit_graph._dump_inputs import write_metadata, write_values
 from tightfit_graph._dump_source import Script
@@ -96,7 +97,7 @@ class Dumper:
 
 
 def _interpreted(graph: GraphModule) -> Callable[..., Any]:
-    return _boxed(lambda inputs: Interpreter(graph).boxed_run(inputs))
+    return _torch.as_boxed(lambda inputs: Interpreter(graph).boxed_run(inputs))
 
 
 def _recording(
@@ -118,17 +119,11 @@ def _recording(
         def run(inputs: list[Any]) -> Any:
             if not recorded:
                 record(inputs)
-            return inner(inputs) if getattr(inner, "_boxed_call", False) else inner(*inputs)
+            return inner(inputs) if _torch.is_boxed(inner) else inner(*inputs)
 
-        return _boxed(run)
+        return _torch.as_boxed(run)
 
     result: Any = around(compiled)
     if with_allocator := getattr(compiled, "with_allocator", None):
         result.with_allocator = lambda allocate: around(with_allocator(allocate))
-    return _boxed(result)
-
-
-def _boxed(run: Any) -> Callable[..., Any]:
-    run._boxed_call = True
-    boxed: Callable[..., Any] = run
-    return boxed
+    return _torch.as_boxed(result)

@@ -150,5 +150,5 @@ class Script:
 def _comment(node: Node) -> str:
     source = _nodes.source_line(node) if node.op != "placeholder" else ""
     notes = [describe(_nodes.value(node)), source]
-    notes += ["recomputed"] if node.meta.get("tightfit_recomputed") else []
+    notes += ["recomputed"] if node.meta.get(_nodes.RECOMPUTED) else []
     return f"  # {', '.join(filter(None, notes))}" if any(notes) else ""

@@ -11,7 +11,6 @@ from tightfit_graph import _gathers, _nodes, _torch
 from tightfit_graph._builder import Builder
 from tightfit_graph._problem import Problem, Schedule
 from tightfit_graph._replay import Replay
-from tightfit_graph._rules import Rules
 from tightfit_graph._values import Values
 
 
@@ -31,7 +30,7 @@ def emit(
     """
     values = Values(joint.graph)
     inputs = joint.graph.find_nodes(op="placeholder")
-    results = _torch.tree_leaves(joint.graph.output_node().args)
+    results = _nodes.results(joint.graph)
     descriptions = _torch.tree_leaves(joint.graph.output_node().meta.get("desc", []))
     descriptions = descriptions or [None] * len(results)
     calls = {node.name: node for node in values.calls}
@@ -41,7 +40,7 @@ def emit(
     replay = Replay({node: n for node, n in repeats.items() if n > 1}, graph_safe_rng)
 
     forward = Builder(values, problem, replay)
-    for position, node in enumerate(n for n in inputs if not Rules.is_backward_input(n)):
+    for position, node in enumerate(n for n in inputs if not _nodes.is_backward_input(n)):
         forward.take(node).meta["is_static_input"] = position in static_inputs
     for index, node in zip(schedule.ops[: schedule.boundary], order, strict=False):
         forward.run(problem.ops[index], node)
@@ -64,7 +63,7 @@ def emit(
         forward.graph.output((*returned, *saved)), descriptions[:num_fwd_outputs], saved
     )
     _torch.describe_outputs(backward.graph.output(tuple(gradients)), descriptions[num_fwd_outputs:])
-    given.sort(key=lambda node: ("tangents" not in node.name, "bwd_" not in node.name))
+    given.sort(key=lambda node: (not _nodes.is_tangent(node), "bwd_" not in node.name))
     received = [backward.receive(node) for node in (*scalars, *tensors, *objects)]
     forward.order_inputs([*forward.inputs, *replay.generators["fwd"]])
     backward.order_inputs([*received, *given, *replay.generators["bwd"]])
@@ -72,7 +71,7 @@ def emit(
 
 
 def _reaches_backward_directly(node: Node) -> bool:
-    return Rules.is_backward_input(node) or isinstance(_nodes.value(node), _torch.BackwardState)
+    return _nodes.is_backward_input(node) or isinstance(_nodes.value(node), _torch.BackwardState)
 
 
 def _saved(

@@ -67,7 +67,7 @@ def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fu
         return Storage(name, size, volatile=volatile)
     if rules.root[index] != index:  # The new contents of an input, which take no new memory.
         return Storage(name, 0)
-    role: Any = "tangent" if rules.is_backward_input(root.node) else "input"
+    role: Any = "tangent" if _nodes.is_backward_input(root.node) else "input"
     return Storage(name, size, role, volatile and role == "input")
 
 
@@ -117,7 +117,7 @@ def _constants(joint: GraphModule) -> int:
 
 def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:
     """Autograd adopts a gradient only if nobody else holds it and its strides are the input's."""
-    results = _torch.tree_leaves(joint.graph.output_node().args)
+    results = _nodes.results(joint.graph)
     holders = Counter(values.held_by([results, joint.graph.find_nodes(op="placeholder")]))
     lasting, passing = 0, [0]
     for position, owner in _torch.gradient_owners(joint.graph).items():

@@ -11,7 +11,6 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tightfit_graph import _nodes, _rereading, _torch, _work
-from tightfit_graph._writer import reachable
 
 _NUMBER = "tightfit_gather"
 """The key in `Node.meta` for a gather's number, which is the same on every rank."""
@@ -43,7 +42,7 @@ def find(graph: Graph, may_repeat: Callable[[Node], bool]) -> dict[Node, list[No
 
 
 def _recipe(gather: Node) -> list[Node]:
-    return sorted(reachable([gather], downstream=False))
+    return sorted(_nodes.reachable([gather], downstream=False))
 
 
 def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
@@ -56,7 +55,7 @@ def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
     numbers = {node: index for index, node in enumerate(gathers)}
     for node in filter(_nodes.is_launch, graph.nodes):
         node.meta[_NUMBER] = numbers.get(node)
-        results = sum(map(_work.storage_bytes, _work.tensors(_nodes.value(node))))
+        results = _work.result_bytes(node)
         is_backward = _torch.traced_side(node) == "backward"
         node.meta[_WORKSPACE] = _work.largest(_staging(node), room - results * is_backward)
 
@@ -84,7 +83,7 @@ def room_for_one(gathers: Mapping[Node, list[Node]]) -> int:
 
     def size(step: Node) -> int:
         is_free = step.op == "placeholder" or _nodes.is_view(step) or _nodes.is_getitem(step)
-        return 0 if is_free else sum(map(_work.storage_bytes, _work.tensors(_nodes.value(step))))
+        return 0 if is_free else _work.result_bytes(step)
 
     return max((sum(map(size, steps)) + _staging(g) for g, steps in gathers.items()), default=0)
 

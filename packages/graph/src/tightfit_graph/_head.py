@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from tightfit_graph import _head_ops as ops
 from tightfit_graph import _nodes, _torch
 from tightfit_graph._head_ops import Frame, kind_of, shape
-from tightfit_graph._writer import UnsuitableError, reachable, same_shape
+from tightfit_graph._writer import UnsuitableError, same_shape
 
 _WIDENING = 2
 
@@ -75,8 +75,8 @@ def widening(graph: Graph, num_fwd_outputs: int) -> list[Node]:
 
 
 def needed_by_forward(graph: Graph, num_fwd_outputs: int) -> set[Node]:
-    results = _torch.tree_leaves(graph.output_node().args)[:num_fwd_outputs]
-    return reachable((node for node in results if isinstance(node, Node)), downstream=False)
+    results = _nodes.results(graph)[:num_fwd_outputs]
+    return _nodes.reachable((node for node in results if isinstance(node, Node)), downstream=False)
 
 
 def _is_reduced(root: Node) -> bool:

@@ -12,8 +12,7 @@ from torch.fx import Node
 from tightfit_graph import _head_ops as ops
 from tightfit_graph import _nodes
 from tightfit_graph._head import Head
-from tightfit_graph._rules import Rules
-from tightfit_graph._writer import UnsuitableError, Writer, aten, reachable
+from tightfit_graph._writer import UnsuitableError, Writer, aten
 
 _SCALES_WITH_FIRST = frozenset(
     {"_to_copy", "convert_element_type", "expand", "neg", "sum", "mean", "div", "slice", "gather"}
@@ -35,12 +34,12 @@ def scale_afterwards(head: Head, forward: set[Node]) -> None:
     # Without the loss scale, small float16 gradients would underflow.
     if any(_nodes.value(node).dtype == torch.float16 for node in head.members):
         raise UnsuitableError
-    tangents = [node for node in graph.nodes if Rules.is_backward_input(node)]
+    tangents = [node for node in graph.nodes if _nodes.is_backward_input(node)]
     exits = [node for node in head.exits if node not in forward]
-    flow = reachable(tangents, downstream=True) & reachable(exits, downstream=False)
-    unfinished = reachable((node for node in head.exits if node in forward), downstream=True)
+    flow = _nodes.reachable(tangents, downstream=True) & _nodes.reachable(exits, downstream=False)
+    unfinished = _nodes.reachable((node for node in head.exits if node in forward), downstream=True)
     for scale in (node for node in graph.nodes if node in flow and _is_scalar(node)):
-        scaled = reachable([scale], downstream=True) & flow
+        scaled = _nodes.reachable([scale], downstream=True) & flow
         inner = [node for node in graph.nodes if node in scaled and node is not scale]
         given = {arg for node in inner for arg in node.all_input_nodes} - scaled
         is_ready = given.isdisjoint(flow) and (given & unfinished).issubset(head.frames)

@@ -1,19 +1,21 @@
-"""What kind of call an FX node is."""
+"""What kind of call an FX node is, and what lies around it."""
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from tightfit_graph import _torch
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CHUNK = "tightfit_chunk"
 """The key in `Node.meta` for which chunk of a split loss head a node works on."""
+RECOMPUTED = "tightfit_recomputed"
+"""The key in `Node.meta` that marks each run of an op after its first."""
 
 _UNDECLARED_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.lift_fresh"})
 _SIZE_QUERIES = frozenset(
@@ -49,6 +51,15 @@ def _packet_name(op: Any) -> str:
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def is_tangent(placeholder: Node) -> bool:
+    return "tangents" in placeholder.name
+
+
+def is_backward_input(node: Node) -> bool:
+    names = ("tangents", "bwd_seed", "bwd_base_offset")
+    return node.op == "placeholder" and any(name in node.name for name in names)
 
 
 def is_view(node: Node) -> bool:
@@ -124,6 +135,11 @@ def is_effect(node: Node) -> bool:
     return node.op == "call_function" and _torch.is_impure(node)
 
 
+def must_run(node: Node) -> bool:
+    """An unread draw still advances the generator, and peers wait for an unread collective."""
+    return is_effect(node) or is_random(node) or is_collective(node)
+
+
 def is_opaque(node: Node) -> bool:
     """Code that we cannot see into, which may draw random numbers without saying so."""
     if _torch.is_op(node.target):
@@ -131,6 +147,20 @@ def is_opaque(node: Node) -> bool:
     if name(node.target) in _PURE_HIGHER_ORDER:
         return any(is_random(inner) or is_opaque(inner) for inner in inner_nodes(node))
     return not is_getitem(node) and not isinstance(value(node), SCALARS)
+
+
+def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
+    """The nodes, with all their descendants or all their ancestors."""
+    found = set(pending := list(nodes))
+    for node in pending:
+        near = set(node.users if downstream else node.all_input_nodes) - found
+        found |= near
+        pending += near
+    return found
+
+
+def results(graph: Graph) -> list[Any]:
+    return _torch.tree_leaves(graph.output_node().args)
 
 
 def subgraphs(node: Node) -> list[GraphModule]:

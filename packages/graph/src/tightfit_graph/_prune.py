@@ -16,7 +16,7 @@ def without_tangents(backward: GraphModule, missing: Collection[int]) -> GraphMo
     """A copy without the inputs at the `missing` positions and without what only they lead to."""
     inputs = backward.graph.find_nodes(op="placeholder")
     absent = {inputs[position] for position in missing}
-    flowing = {node for node in inputs if "tangents" in node.name} - absent
+    flowing = {node for node in inputs if _nodes.is_tangent(node)} - absent
     graph = Graph()
     copies: dict[Node, Node] = {}
 

@@ -43,7 +43,7 @@ def volatile_roots(
         trained = position in static_inputs and getattr(_nodes.value(node), "requires_grad", False)
         if node in written or not (trained or node.meta.get(_INPUT)):
             exposed.append(node)
-    results = _torch.tree_leaves(output.args)[:num_fwd_outputs]
+    results = _nodes.results(joint.graph)[:num_fwd_outputs]
     returned = values.held_by([r for i, r in enumerate(results) if i not in output.meta[_OUTPUTS]])
     returned = [root for root in returned if values.roots[root].node.op != "placeholder"]
     found = {*values.held_by(exposed), *returned}
@@ -59,10 +59,10 @@ def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> No
         if _torch.traced_side(node) == "backward" or _torch.checkpoint_tag(node):
             saved.update(values.reads(node))
     for node in joint.graph.find_nodes(op="placeholder"):
-        is_tangent = "tangents" in node.name
+        is_tangent = _nodes.is_tangent(node)
         node.meta[_PARAMETER] = _torch.input_position(node) in parameters
         is_saved = not saved.isdisjoint(values.made[node])
         node.meta[_INPUT] = is_tangent or is_parameter(node) or is_saved
     output = joint.graph.output_node()
-    results = enumerate(_torch.tree_leaves(output.args))
+    results = enumerate(_nodes.results(joint.graph))
     output.meta[_OUTPUTS] = {i for i, node in results if saved.issuperset(values.held_by(node))}

@@ -23,7 +23,7 @@ class Rules:
         self.makes: dict[Node, tuple[int, ...]] = {}
         self.overwrites: dict[Node, tuple[int, ...]] = {}
         self.written_inputs: dict[str, set[int]] = {"forward": set(), "backward": set()}
-        self._number_writes(_torch.tree_leaves(graph.output_node().args), num_fwd_outputs)
+        self._number_writes(_nodes.results(graph), num_fwd_outputs)
         self.written_only_in_backward = (
             self.written_inputs["backward"] - self.written_inputs["forward"]
         )
@@ -41,11 +41,6 @@ class Rules:
         self.gathers = _gathers.find(graph, self._may_repeat)
         self.side = self._sides()
         self.forward, self.backward = self._orders()
-
-    @staticmethod
-    def is_backward_input(node: Node) -> bool:
-        names = ("tangents", "bwd_seed", "bwd_base_offset")
-        return node.op == "placeholder" and any(name in node.name for name in names)
 
     def tag(self, node: Node) -> Literal["save", "recompute"] | None:
         asked = _torch.checkpoint_tag(node)
@@ -142,7 +137,7 @@ class Rules:
 
     def _sides(self) -> dict[Node, Side]:
         roots = enumerate(self._values.roots)
-        late = {index for index, root in roots if self.is_backward_input(root.node)}
+        late = {index for index, root in roots if _nodes.is_backward_input(root.node)}
         side: dict[Node, Side] = {}
         wanted = list(self.outputs)
         for node in self._values.calls:

@@ -16,10 +16,7 @@ def simplify(graph: Graph) -> None:
 
 def _drop_dead(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        if node.users or node.op in ("placeholder", "output"):
-            continue
-        # An unread draw still advances the generator, and peers wait for an unread collective.
-        if not (_nodes.is_effect(node) or _nodes.is_random(node) or _nodes.is_collective(node)):
+        if not (node.users or node.op in ("placeholder", "output") or _nodes.must_run(node)):
             graph.erase_node(node)
 
 
@@ -59,7 +56,7 @@ def _identity(node: Node) -> Hashable | None:
         return None
     if node.op == "placeholder" or _nodes.is_size_query(node):
         size = _nodes.value(node)
-        is_primal_size = isinstance(size, _nodes.SCALARS) and "tangents" not in node.name
+        is_primal_size = isinstance(size, _nodes.SCALARS) and not _nodes.is_tangent(node)
         from_backward = node.op != "placeholder" and _torch.traced_side(node) == "backward"
         if is_primal_size and (symbolic := _torch.expression(size)).free_symbols:
             return (symbolic, from_backward and not symbolic.is_Symbol)

@@ -10,13 +10,12 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _head_ops as ops
 from tightfit_graph import _nodes, _torch
-from tightfit_graph._rules import Rules
-from tightfit_graph._writer import Writer, aten, reachable, same_shape
+from tightfit_graph._writer import Writer, aten, same_shape
 
 
 def sum_in_place(graph: Graph) -> None:
     write = Writer(graph)
-    late = reachable(filter(Rules.is_backward_input, graph.nodes), downstream=True)
+    late = _nodes.reachable(filter(_nodes.is_backward_input, graph.nodes), downstream=True)
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms: Any = node.args
         if node.kwargs or not all(

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, GraphModule
 
-from tightfit_graph import _head, _torch
+from tightfit_graph import _head, _nodes, _torch
 from tightfit_graph._head_chunks import write_chunks
 from tightfit_graph._head_early import scale_afterwards
 from tightfit_graph._head_ops import kind_of, shape
 from tightfit_graph._head_primitives import spell_out
 from tightfit_graph._simplify import simplify
 from tightfit_graph._sparse_sums import sum_in_place
-from tightfit_graph._writer import UnsuitableError, reachable
+from tightfit_graph._writer import UnsuitableError
 
 _MOST_COARSE, _MOST_FINE = 8, 32
 """Each chunk is compiled on its own, so their number is bounded."""
@@ -48,7 +48,7 @@ def _split(whole: Graph, name: str, outputs: int, is_early: bool, is_fine: bool)
     root = next((node for node in graph.nodes if node.name == name), None)
     if root is None:  # It was part of an earlier head.
         raise UnsuitableError
-    spell_out(graph, reachable([root], downstream=True))
+    spell_out(graph, _nodes.reachable([root], downstream=True))
     simplify(graph)
     if not root.users:  # It repeats another head.
         raise UnsuitableError
@@ -61,7 +61,7 @@ def _split(whole: Graph, name: str, outputs: int, is_early: bool, is_fine: bool)
         scale_afterwards(head, forward)
         simplify(graph)
         head = _head.follow(root)
-        forward = reachable(head.members, downstream=False)
+        forward = _nodes.reachable(head.members, downstream=False)
         for node in forward:
             if _torch.traced_side(node) == "backward":
                 node.meta["partitioner_tag"] = "is_forward"

@@ -154,6 +154,17 @@ def module(root: GraphModule, graph: Graph) -> GraphModule:
     return made
 
 
+def as_boxed(run: Any) -> Callable[..., Any]:
+    """Tells AOTAutograd that `run` takes one list."""
+    run._boxed_call = True
+    boxed: Callable[..., Any] = run
+    return boxed
+
+
+def is_boxed(run: Any) -> bool:
+    return bool(getattr(run, "_boxed_call", False))
+
+
 def expression(scalar: Any) -> Any:
     """A symbolic scalar as a SymPy expression, on which arithmetic adds no guard."""
     if not isinstance(scalar, torch.SymInt | torch.SymFloat | torch.SymBool):

@@ -56,6 +56,10 @@ def storage_bytes(tensor: Any) -> Any:
     return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if is_cuda else size
 
 
+def result_bytes(node: Node) -> Any:
+    return sum(map(storage_bytes, tensors(_nodes.value(node))))
+
+
 def inherited_bytes(node: Node) -> Any:
     """ATen's `copy` and view scatters clone all the storage behind their first operand."""
     if _nodes.name(node.target) not in _CLONE_THEIR_BASE:
@@ -136,17 +140,14 @@ def workspace(node: Node) -> Any:
     """A generous estimate, for when the op cannot be measured."""
     if modules := _nodes.subgraphs(node):
         return largest(*(_all_results(module.graph.nodes) for module in modules)) + _scores(node)
-    return library_workspace(_nodes.name(node.target), operands(node), _nodes.value(node))
-
-
-def library_workspace(name: str, inputs: list[torch.Tensor], result: Any) -> Any:
+    name, inputs = _nodes.name(node.target), operands(node)
     if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
-        return sum(map(storage_bytes, [*inputs, *tensors(result)]))
+        return sum(map(storage_bytes, inputs)) + result_bytes(node)
     if name in _PRODUCTS:
         return sum(storage_bytes(tensor) for tensor in inputs if not _has_unit_stride(tensor))
     if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
         return 2 * sum(map(storage_bytes, inputs[1:]))
-    return sum(map(storage_bytes, tensors(result)))  # It may build its result, then copy it.
+    return result_bytes(node)  # It may build its result, then copy it.
 
 
 def _has_unit_stride(tensor: torch.Tensor) -> bool:
@@ -156,8 +157,7 @@ def _has_unit_stride(tensor: torch.Tensor) -> bool:
 def _all_results(nodes: Any) -> Any:
     calls = [n for n in nodes if n.op == "call_function"]
     calls = [n for n in calls if not _nodes.is_view(n) and not _nodes.is_getitem(n)]
-    results = sum(storage_bytes(t) for n in calls for t in tensors(_nodes.value(n)))
-    return results + largest(0, *map(workspace, calls))
+    return sum(map(result_bytes, calls)) + largest(0, *map(workspace, calls))
 
 
 def _scores(node: Node) -> Any:

@@ -1,6 +1,6 @@
 """Adds nodes to a joint graph, each with its fake value, and puts them in a valid order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Writer:
         self._sizes = {
             _torch.expression(value): node
             for node, value in values.items()
-            if isinstance(value, torch.SymInt) and "tangents" not in node.name
+            if isinstance(value, torch.SymInt) and not _nodes.is_tangent(node)
         }
         # A compiler that has decomposed the graph's own casts may not know the other form.
         casts = graph.find_nodes(op="call_function", target=_torch.convert_element_type)
@@ -100,16 +100,6 @@ def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(one) == len(other) and all(_torch.surely(a == b) for a, b in pairs)
 
 
-def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
-    """The nodes, with all their descendants or all their ancestors."""
-    found = set(pending := list(nodes))
-    for node in pending:
-        near = set(node.users if downstream else node.all_input_nodes) - found
-        found |= near
-        pending += near
-    return found
-
-
 def settle(graph: Graph, groups: Sequence[Sequence[Node]]) -> None:
     """Moves each group, whole and in its order, to just before the first node that reads it."""
     group_of = {node: group for group in groups for node in group}
@@ -117,7 +107,7 @@ def settle(graph: Graph, groups: Sequence[Sequence[Node]]) -> None:
     started: set[int] = set()
 
     def place(node: Node, is_early: bool) -> None:
-        if is_early and node not in group_of and _keeps_its_place(node):
+        if is_early and node not in group_of and _nodes.must_run(node):
             raise UnsuitableError
         for source in node.all_input_nodes:
             if source in order:
@@ -142,7 +132,3 @@ def settle(graph: Graph, groups: Sequence[Sequence[Node]]) -> None:
     for node in order:
         if node is not output:
             output.prepend(node)
-
-
-def _keeps_its_place(node: Node) -> bool:
-    return _nodes.is_effect(node) or _nodes.is_random(node) or _nodes.is_collective(node)

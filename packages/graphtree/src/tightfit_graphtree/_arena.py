@@ -64,7 +64,7 @@ class Arena:
     def lease(
         self, start: int, nbytes: int, owner: Hashable, buffer: int, step: int
     ) -> torch.UntypedStorage:
-        index = bisect_right(self.ranges, (start + 1,)) - 1
+        index = self._segment_of(start)
         first = start - self.ranges[index][0]
         storage = _torch.storage_slice(self._storages[index], slice(first, first + nbytes))
         leases = self._leases
@@ -99,7 +99,7 @@ class Arena:
     def poison(self) -> None:
         """Overwrites every byte that no live tensor owns."""
         for start, stop in self._gaps():
-            index = bisect_right(self.ranges, (start + 1,)) - 1
+            index = self._segment_of(start)
             base = self.ranges[index][0]
             self.segments[index][start - base : stop - base].fill_(POISON)
 
@@ -114,6 +114,9 @@ class Arena:
         for low, high in itertools.pairwise(live):
             if high.start < low.stop:
                 raise RuntimeError(f"Live tensors at {low.start:#x} and {high.start:#x} overlap.")
+
+    def _segment_of(self, address: int) -> int:
+        return bisect_right(self.ranges, (address + 1,)) - 1
 
     def _gaps(self) -> Iterator[Range]:
         live = sorted((lease.start, lease.stop) for lease in self.live())

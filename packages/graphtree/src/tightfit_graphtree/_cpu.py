@@ -12,7 +12,7 @@ import torch
 
 from tightfit_graphtree import _torch
 from tightfit_graphtree._device import Replay, Submit
-from tightfit_graphtree._view import View
+from tightfit_graphtree._view import by_address
 
 
 class Cpu:
@@ -28,7 +28,7 @@ class Cpu:
         kernels: list[Callable[[], object]] = []
 
         def submit(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-            args, kwargs = _torch.map_tensors(_by_address, (tuple(args), kwargs))
+            args, kwargs = _torch.map_tensors(by_address, (tuple(args), kwargs))
             kernels.append(functools.partial(_torch.unwrapped(run), *args, **kwargs))
 
         def replay() -> None:
@@ -43,10 +43,3 @@ class Cpu:
 
     def release(self) -> None:
         """The recordings themselves hold all that there is."""
-
-
-def _by_address(tensor: torch.Tensor) -> torch.Tensor:
-    storage = tensor.untyped_storage()
-    return View.of(tensor).on(
-        _torch.storage_at(storage.data_ptr(), storage.nbytes(), tensor.device)
-    )

@@ -10,7 +10,7 @@ import torch
 from tightfit_graphtree import _torch
 from tightfit_graphtree._arguments import VECTOR_BYTES, Arguments, Cluster, clusters
 from tightfit_graphtree._trace import Trace
-from tightfit_graphtree._view import View
+from tightfit_graphtree._view import View, by_address
 
 _REMEMBERED_ADDRESSES = 4096  # for each storage: a data set's rows, or a flat buffer's weights
 
@@ -85,8 +85,5 @@ def stand_ins(values: Sequence[Any], copies: Mapping[int, int]) -> list[Any]:
             view = View(value.dtype, tuple(value.shape), value.stride(), 0)
             result[position] = view.on(_torch.storage_at(copies[position], view.span, value.device))
         elif isinstance(value, torch.Tensor) and value.numel():
-            storage = value.untyped_storage()
-            result[position] = View.of(value).on(
-                _torch.storage_at(storage.data_ptr(), storage.nbytes(), value.device)
-            )
+            result[position] = by_address(value)
     return result

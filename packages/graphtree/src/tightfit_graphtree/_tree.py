@@ -164,14 +164,16 @@ class Tree:
         is_novel = variant.calls == 1 and len(graph.variants) > self._limits.max_shapes
         borrower = self._borrower(arguments, step)
         if reason is None and not is_novel and (step.is_warming or not variant.is_warm):
-            return self._warm_up(graph, variant, arguments, step, borrower)
+            step.is_warming = True
+            outputs = self._watch(graph, variant, arguments, step, borrower)
+            self._warmups += 1
+            variant.warmed(step.traces)
+            if objection := step.traces[-1].objection:
+                variant.objection = objection
+                graph.warn(objection)
+            return outputs
         self._decline(graph, step, reason)
-        if borrower is None:
-            return _NOT_RUN
-        warm_up = WarmUp(graph, self._clock, borrower)
-        outputs, trace = warm_up.run(arguments, variant.owner, self._recorder.in_arena)
-        step.traces.append(trace)
-        return outputs
+        return self._watch(graph, variant, arguments, step, borrower) if borrower else _NOT_RUN
 
     def _replay(
         self, recording: Recording, variant: Variant, arguments: Arguments, step: Step
@@ -183,7 +185,7 @@ class Tree:
             recording.arena.poison()
         return outputs
 
-    def _warm_up(
+    def _watch(
         self,
         graph: Graph,
         variant: Variant,
@@ -191,15 +193,9 @@ class Tree:
         step: Step,
         borrower: Borrower | None,
     ) -> Any:
-        step.is_warming = True
         warm_up = WarmUp(graph, self._clock, borrower)
         outputs, trace = warm_up.run(arguments, variant.owner, self._recorder.in_arena)
-        self._warmups += 1
         step.traces.append(trace)
-        variant.warmed(step.traces)
-        if trace.objection is not None:
-            variant.objection = trace.objection
-            graph.warn(trace.objection)
         return outputs
 
     def _decline(self, graph: Graph, step: Step, reason: str | None) -> None:

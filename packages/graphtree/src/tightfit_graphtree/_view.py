@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import torch
 
+from tightfit_graphtree import _torch
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -72,3 +74,11 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return View(torch.uint8, (storage.nbytes(),), (1,), 0).on(storage)
+
+
+def by_address(tensor: torch.Tensor) -> torch.Tensor:
+    """The same view, which keeps no memory alive."""
+    storage = tensor.untyped_storage()
+    return View.of(tensor).on(
+        _torch.storage_at(storage.data_ptr(), storage.nbytes(), tensor.device)
+    )

@@ -18,8 +18,8 @@ from torch.fx import Graph, Node
 
 from tightfit_regional import _torch
 from tightfit_regional._footprint import Call, Moment, storage_bytes
+from tightfit_regional._nodes import is_view, leaves
 from tightfit_regional._outline import Piece
-from tightfit_regional._runs import is_view, leaves
 
 # In meta, because a region's result takes over the meta of the node that it replaces.
 _HOLDS = "tightfit_holds"

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
-from tightfit_regional._runs import leaves
+from tightfit_regional._nodes import leaves
 
 # These run their bodies on the traced sizes. Others, such as flex attention, batch them.
 _PLAIN_CALLERS = ("cond", "invoke_subgraph", "while_loop")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tightfit_regional import _torch
-from tightfit_regional._runs import SCALARS, leaves
+from tightfit_regional._nodes import SCALARS, leaves
 
 _TRACKED = re.compile(r"(buf|arg|input_|workspace_|[su]\d|ps\d)\w*")
 _UNKNOWN_SIZE = 1024

@@ -1,6 +1,5 @@
 """The `inductor` compiler: whole graphs, in the planned order."""
 
-import difflib
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from torch.fx import GraphModule
 from tightfit_regional import _inductor_fusion, _torch
 from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
 from tightfit_regional._placement import placeable
+from tightfit_regional._settings import check_keys
 from tightfit_regional._timeline import step_timeline
 
 _KEEPS_THE_PLAN = {
@@ -37,12 +37,8 @@ class Inductor(Compiler):
     def __init__(
         self, inductor_configs: Mapping[str, Any] | None = None, stock: bool = False
     ) -> None:
-        given = dict(inductor_configs or {})
-        known = _torch.inductor_settings()
-        for key in given.keys() - set(known):
-            near = " or ".join(map(repr, difflib.get_close_matches(key, known)))
-            remedy = f"Did you mean {near}?" if near else "See torch._inductor.config."
-            raise ValueError(f"Inductor has no setting {key!r}. {remedy}")
+        given = inductor_configs or {}
+        check_keys(given, "the compiler")
         _torch.leave_to_aten(_UNTRACED)
         shaping: Any = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
         digest = hashlib.sha256("".join(map(inspect.getsource, shaping)).encode()).hexdigest()

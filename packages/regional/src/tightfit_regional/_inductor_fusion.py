@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Fusion
+from tightfit_regional._nodes import is_view
 
 _LIBRARY_WORDS = ("convolution", "attention", "embedding_bag", "rnn", "linear")
 _LIBRARY_OPS = frozenset(
@@ -47,8 +48,7 @@ def pin_products(graph: Graph) -> None:
     for node in graph.nodes:
         if unread in node.all_input_nodes:
             unread = None
-        is_alias = node.target is operator.getitem or _torch.is_view_op(node.target)
-        if node.op == "call_function" and not is_alias and fusion_of(node) is None:
+        if node.op == "call_function" and not is_view(node) and fusion_of(node) is None:
             if unread:
                 _store(unread)
             unread = node if node.target is torch.ops.aten.mm.default else None

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Role
-from tightfit_regional._runs import leaves
+from tightfit_regional._nodes import leaves
 
 _aten = torch.ops.aten
 

@@ -1,13 +1,10 @@
 """Which region a node belongs to, kept where `torch.fx.traceback.annotate` puts it."""
 
-import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import GraphModule, Node
-
-from tightfit_regional import _torch
 
 ANNOTATION = "compile_with_inductor"
 
@@ -67,25 +64,3 @@ def merged(marks: Iterable[Mark]) -> dict[str, Any]:
                     "them agree, or give the two parts different region names."
                 )
     return configs
-
-
-def check_keys(configs: Mapping[str, Any], owner: object) -> None:
-    if not isinstance(configs, Mapping):
-        raise ValueError(
-            f"The inductor_configs of {owner} are {configs!r}, but must map settings to values, "
-            "as in {'max_autotune': True}."
-        )
-    unknown = [key for key in configs if key not in _torch.inductor_settings()]
-    if unknown:
-        known = _torch.inductor_settings()
-        near = [match for key in unknown for match in difflib.get_close_matches(str(key), known)]
-        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-        raise ValueError(
-            f"Inductor has no setting {' or '.join(map(repr, unknown))}, given in the "
-            f"inductor_configs of {owner}.{hint} Use the names of torch._inductor.config."
-        )
-
-
-def nested(graph: GraphModule) -> Iterator[GraphModule]:
-    """`graph` and every graph inside it, once each."""
-    return (module for module in graph.modules() if isinstance(module, GraphModule))

@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_arg
 
 from tightfit_regional._compiler import Boxed
-from tightfit_regional._runs import SCALARS, attribute, is_view, leaves
-
-_aten = torch.ops.aten
+from tightfit_regional._nodes import SCALARS, attribute, is_view, leaves
+from tightfit_regional._symbols import Symbols
 
 
 @dataclass(frozen=True)
@@ -39,38 +37,6 @@ class Piece:
     def fingerprint(self) -> str:
         """Equal for two pieces only if one compiled function serves both."""
         return _fingerprint(self.body, self.attributes.__getitem__)
-
-
-class Symbols:
-    """Finds the node that holds each size symbol of a graph, adding one where it takes a read."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._nodes: dict[Any, Node] = {}
-        self._reads: dict[Any, tuple[Any, tuple[Any, ...], Any]] = {}
-        for node in graph.nodes:
-            value = node.meta.get("val")
-            if _is_symbol(value) and value.node.expr not in self._reads:
-                self._nodes.setdefault(value.node.expr, node)
-            elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                for target, arguments, size in _sizes(node, value):
-                    if _is_symbol(size):
-                        self._reads.setdefault(size.node.expr, (target, arguments, size))
-
-    def needed_by(self, values: Sequence[Any]) -> list[Node]:
-        symbols = sorted(free_symbols([v for v in values if v is not None]), key=str)
-        return [self._node(s) for s in symbols if s in self._nodes or s in self._reads]
-
-    def _node(self, symbol: Any) -> Node:
-        if symbol not in self._nodes:
-            target, arguments, size = self._reads[symbol]
-            place = arguments[0].next  # read at once, so that the tensor lives no longer
-            while place.op == "placeholder":
-                place = place.next
-            with self._graph.inserting_before(place):
-                self._nodes[symbol] = self._graph.call_function(target, arguments)
-            self._nodes[symbol].meta["val"] = size
-        return self._nodes[symbol]
 
 
 def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
@@ -159,17 +125,6 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
         yield first
         first = first.next
     yield last
-
-
-def _is_symbol(value: Any) -> bool:
-    return isinstance(value, torch.SymInt | torch.SymFloat) and bool(value.node.expr.is_Symbol)
-
-
-def _sizes(node: Node, value: torch.Tensor) -> Iterator[tuple[Any, tuple[Any, ...], Any]]:
-    for dim in range(value.ndim):
-        yield _aten.sym_size.int, (node, dim), value.size(dim)
-        yield _aten.sym_stride.int, (node, dim), value.stride(dim)
-    yield _aten.sym_storage_offset.default, (node,), value.storage_offset()
 
 
 def _fingerprint(graph: Graph, held: Callable[[str], Any]) -> str:

@@ -13,8 +13,10 @@ from tightfit_regional._compiler import Boxed, Role
 from tightfit_regional._footprint import Moment, footprint
 from tightfit_regional._lowering import lower
 from tightfit_regional._marks import Mark, mark_of
-from tightfit_regional._outline import Piece, Symbols, outline, replace
-from tightfit_regional._runs import runs, subgraphs
+from tightfit_regional._nodes import subgraphs
+from tightfit_regional._outline import Piece, outline, replace
+from tightfit_regional._runs import runs
+from tightfit_regional._symbols import Symbols
 
 log = logging.getLogger("tightfit.regional")
 
@@ -32,8 +34,8 @@ class RegionBuilder:
         found = list(runs(graph, _region_and_settings))
         allowance = Allowance(graph.graph, owns_inputs=owns_inputs) if self._keep_peak else None
         symbols = Symbols(graph.graph)
-        for run in found:
-            self._place(run.ops, symbols, allowance)
+        for ops in found:
+            self._place(ops, symbols, allowance)
         for node in graph.graph.nodes:
             for body in subgraphs(node):
                 if body not in self._visited:

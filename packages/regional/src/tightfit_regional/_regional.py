@@ -11,16 +11,16 @@ from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
 from tightfit_regional._marks import (
     Mark,
-    check_keys,
     mark_gradient_sums,
     mark_of,
     merged,
-    nested,
     set_mark,
 )
+from tightfit_regional._nodes import nested, subgraphs
 from tightfit_regional._region_builder import RegionBuilder
 from tightfit_regional._rules import Matcher, Rule
-from tightfit_regional._runs import runs, subgraphs
+from tightfit_regional._runs import runs
+from tightfit_regional._settings import check_keys
 from tightfit_regional._warm_up import WarmUp
 
 _SETTLED = "tightfit_regions_marked"
@@ -103,7 +103,7 @@ class Regional(Compiler):
                     if mark.region != Mark().region:
                         named[mark.region].append(node)
             if role != "backward":
-                unnamed += (run.ops for run in runs(module, _unnamed_in_forward))
+                unnamed += runs(module, _unnamed_in_forward)
         for nodes in (*named.values(), *unnamed):
             marks = [mark for node in nodes if (mark := mark_of(node))]
             whole = Mark(*marks[0].region, merged(marks))

@@ -10,7 +10,9 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from tightfit_regional._marks import Mark, check_keys, mark_of, merged, nested, set_mark
+from tightfit_regional._marks import Mark, mark_of, merged, set_mark
+from tightfit_regional._nodes import nested
+from tightfit_regional._settings import check_keys
 
 
 @dataclass(frozen=True)

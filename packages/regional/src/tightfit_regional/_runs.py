@@ -7,8 +7,6 @@ Views, sizes and tuple unpacking compute nothing, so they neither start nor end 
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,26 +14,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from tightfit_regional import _torch
+from tightfit_regional._nodes import SCALARS, is_size, is_view, leaves, subgraphs, traced
 
 RECOMPUTED = "tightfit_recomputed"
-SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
-
-_aten = torch.ops.aten
-_SIZE_READS = (
-    _aten.sym_size.int,
-    _aten.sym_stride.int,
-    _aten.sym_numel.default,
-    _aten.sym_storage_offset.default,
-)
 
 
-@dataclass(frozen=True)
-class Run:
-    label: Hashable
-    ops: tuple[Node, ...]
-
-
-def runs(graph: GraphModule, label: Callable[[Node], Hashable | None]) -> Iterator[Run]:
+def runs(graph: GraphModule, label: Callable[[Node], Hashable | None]) -> Iterator[list[Node]]:
     """The longest runs of `graph`. An op whose label is None belongs to none."""
     numbers = _value_numbers(graph)
     current: Hashable | None = None
@@ -55,28 +39,14 @@ def runs(graph: GraphModule, label: Callable[[Node], Hashable | None]) -> Iterat
         repeats = node.meta.get(RECOMPUTED) and numbers[node] in computed
         if wanted != current or repeats:
             if ops:
-                yield Run(current, tuple(ops))
+                yield ops
             current, ops, made, computed = wanted, [], set(), set()
         if wanted is not None:
             ops.append(node)
             made.add(node)
             computed.add(numbers[node])
     if ops:
-        yield Run(current, tuple(ops))
-
-
-def is_view(node: Node) -> bool:
-    """Whether `node` only gives another name to memory that exists."""
-    return node.target is operator.getitem or _torch.is_view_op(node.target)
-
-
-def is_size(node: Node) -> bool:
-    """Whether `node` reads a size or does arithmetic on sizes."""
-    if node.op != "call_function" or not isinstance(node.meta.get("val"), SCALARS):
-        return False
-    return node.target in _SIZE_READS or all(
-        isinstance(source.meta.get("val"), SCALARS) for source in node.all_input_nodes
-    )
+        yield ops
 
 
 def is_compilable(node: Node) -> bool:
@@ -110,32 +80,6 @@ def is_compilable(node: Node) -> bool:
             or all(user.target is operator.getitem for user in node.users)
         )
     )
-
-
-def subgraphs(node: Node) -> list[GraphModule]:
-    """The graphs that a higher-order op runs."""
-    held = (attribute(source) for source in node.all_input_nodes if source.op == "get_attr")
-    return [value for value in held if isinstance(value, GraphModule)]
-
-
-def attribute(node: Node) -> Any:
-    return operator.attrgetter(str(node.target))(node.graph.owning_module)
-
-
-def traced(node: Node) -> Any:
-    """The fake value that tracing recorded for `node`."""
-    if "val" not in node.meta and node.users:
-        raise ValueError(
-            f"Node {node.name!r} has no meta['val'], so its type and size are unknown. "
-            "Give this compiler a graph traced by AOTAutograd or make_fx."
-        )
-    return node.meta.get("val")
-
-
-def leaves(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in leaves(item)]
-    return [value]
 
 
 def _is_pure(body: GraphModule) -> bool:

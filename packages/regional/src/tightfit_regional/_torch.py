@@ -25,8 +25,7 @@ def boxed(graph: GraphModule) -> Boxed:
         outputs: Sequence[Any] = graph.forward(inputs)
         return outputs
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return as_boxed(run)
 
 
 def as_boxed(run: Boxed) -> Boxed:

@@ -13,8 +13,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
-from tightfit_regional._outline import Symbols, outline, replace
-from tightfit_regional._runs import leaves, runs, traced
+from tightfit_regional._nodes import leaves, traced
+from tightfit_regional._outline import outline, replace
+from tightfit_regional._runs import runs
+from tightfit_regional._symbols import Symbols
 
 # The JIT's fuser knows arithmetic, not activations.
 _ACTIVATIONS = (
@@ -43,8 +45,8 @@ class TorchScript(Compiler):
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         symbols = Symbols(graph.graph)
         scripted: dict[str, Boxed] = {}
-        for run in list(runs(graph, _scriptable)):
-            piece = outline(run.ops, symbols)
+        for ops in list(runs(graph, _scriptable)):
+            piece = outline(ops, symbols)
             source = _source(piece.body)
             if source not in scripted:
                 kinds = [_type(node) for node in piece.body.find_nodes(op="placeholder")]

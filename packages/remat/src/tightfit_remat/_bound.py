@@ -26,7 +26,7 @@ def lower_bound(tables: Tables, budget: int) -> float:
     done = _reachable(tables, moment, downstream=False) | tables.forward
     needed = _reachable(tables, tables.end, downstream=False) | tables.forward
 
-    read, reader = tables.all_reads.gather(np.arange(len(tables.reads)))
+    read, reader = tables.edges
     stored = np.zeros(len(tables.maker), bool)
     stored[read[needed[reader] & ~tables.fusible[reader]]] = True
     base = tables.op_cost[needed].sum() + tables.store_cost[stored].sum()

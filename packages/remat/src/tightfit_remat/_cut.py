@@ -15,12 +15,14 @@ _UNCUTTABLE = 2**30  # SciPy's capacities have 32 bits.
 
 
 class Cutter:
-    def __init__(self, tables: Tables, later: Flags) -> None:
-        """`later` marks the ops that certainly run later."""
+    def __init__(self, tables: Tables, later: Flags | None = None) -> None:
+        """`later` marks the ops that certainly run later: by default, the backward."""
         ops, storages = len(tables.reads), len(tables.maker)
+        if later is None:
+            later = tables.backward | (np.arange(ops) == tables.end)
         self._ops, self._later = ops, later
         self._source, self._sink = ops + storages, ops + storages + 1
-        read, reader = tables.all_reads.gather(np.arange(ops))
+        read, reader = tables.edges
         read, reader = read[reader != tables.turn], reader[reader != tables.turn]
         sinks = np.flatnonzero(later)
         self._tails = np.concatenate(

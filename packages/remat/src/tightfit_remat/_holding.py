@@ -8,7 +8,6 @@ import copy
 
 import numpy as np
 
-from tightfit_remat._layout import Layout
 from tightfit_remat._peak import Peak, Point, search
 from tightfit_remat._tables import Tables
 
@@ -22,8 +21,8 @@ def search_holding(tables: Tables, policy: Peak) -> list[Point]:
         weighed.workspace = tables.workspace.copy()
         weighed.workspace[tables.turn] = ballast
         found = search(weighed, policy)
-        points += [Point.of(Layout(tables, tables.sequence(point.schedule))) for point in found]
-    return unbeaten(sorted(points, key=_rank))
+        points += [Point.of(point.laid_out(tables)) for point in found]
+    return unbeaten([min(points, key=_rank), *points])
 
 
 def unbeaten(points: list[Point]) -> list[Point]:

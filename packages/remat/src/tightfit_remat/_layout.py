@@ -88,7 +88,8 @@ class Layout:
     @property
     def saved(self) -> Ints:
         """The storages that pass from forward to backward."""
-        return self.storage[(self.born < self.turn) & (self.last > self.turn)]
+        saved: Ints = self.storage[(self.born < self.turn) & (self.last > self.turn)]
+        return saved
 
     @cached_property
     def held_bytes(self) -> int:

@@ -51,9 +51,7 @@ class MinCut:
 class _Search:
     def __init__(self, tables: Tables, policy: MinCut) -> None:
         self._tables, self._policy = tables, policy
-        later = tables.backward.copy()
-        later[tables.end] = True
-        self._cutter, self._arranger = Cutter(tables, later), Arranger(tables)
+        self._cutter, self._arranger = Cutter(tables), Arranger(tables)
         ops = tables.problem.ops
         light = [not (op.flops or op.random or op.once or op.gathers) for op in ops]
         self._light = np.array(light + [False] * 3)

@@ -13,15 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit_graph import Problem, Schedule
-from tightfit_remat._arrange import Arranger
-from tightfit_remat._costs import Floats
-from tightfit_remat._cut import Cutter
 from tightfit_remat._descent import Descent, Limits
 from tightfit_remat._evict import Facts
 from tightfit_remat._layout import Layout
+from tightfit_remat._seeds import seeds_of
 from tightfit_remat._tables import Tables
 
-_SEEDS = 12
 _TRIALS = 2500
 _FINELY_SEARCHED = 2500
 """A graph of more ops than this, times the effort, is searched in fewer and longer steps."""
@@ -45,6 +42,9 @@ class Point:
     def of(layout: Layout) -> "Point":
         sequence = layout.sequence.astype(np.int32)
         return Point(layout.peak, layout.held_bytes, layout.cost, layout.tables, sequence)
+
+    def laid_out(self, tables: Tables | None = None) -> Layout:
+        return Layout(tables or self.tables, self._sequence.astype(np.int64))
 
     @property
     def schedule(self) -> Schedule:
@@ -78,7 +78,7 @@ def frontier(problem: Problem, policy: Peak | None = None) -> list[Point]:
 
 
 def search(tables: Tables, policy: Peak) -> list[Point]:
-    seeds = _seeds(tables)
+    seeds = seeds_of(tables)
     plain = seeds[0]
     limits = Limits(
         flops=max(policy.max_recompute * int(tables.flops.sum()), plain.flops),
@@ -117,40 +117,3 @@ def _holds_less(points: list[Point], layout: Layout) -> bool:
     """It saves less than any plan as cheap, so it may join the frontier with its spikes gone."""
     held = layout.held_bytes
     return all(point.held > held for point in points if point.cost <= layout.cost)
-
-
-def _seeds(tables: Tables) -> list[Layout]:
-    """The corners of the trade between cost and saved bytes, cheapest first."""
-    later = tables.backward.copy()
-    later[[tables.end]] = True
-    cutter, arranger = Cutter(tables, later), Arranger(tables)
-    rerun, keep = _prices(tables, arranger.arrange(np.zeros_like(later)))
-    dearest = float(tables.op_cost.sum() / max(tables.saving_bytes.sum(), 1))
-    cheapest = float(tables.load_cost.sum() / max(tables.bytes.sum(), 1))
-    rates = [0.0, *np.geomspace(cheapest + 1e-30, 64 * dearest + 1e-30, _SEEDS - 1)]
-    found: dict[bytes, Layout] = {}
-    for rate in rates:
-        late, _ = cutter.cut(rerun, keep + rate * tables.saving_bytes)
-        layout = arranger.arrange(late)
-        found.setdefault(layout.sequence.tobytes(), layout)
-    return list(found.values())
-
-
-def _prices(tables: Tables, plain: Layout) -> tuple[Floats, Floats]:
-    """The extra cost of running each op in backward, and of saving each storage."""
-    read, reader = tables.all_reads.gather(np.arange(len(tables.reads)))
-    stored_in_forward, stored_in_backward = np.zeros((2, len(tables.maker)), bool)
-    stored_in_forward[read[tables.forward[reader] & ~tables.fusible[reader]]] = True
-    stored_in_backward[read[tables.backward[reader] & ~tables.fusible[reader]]] = True
-    crossing = (plain.read_at <= plain.turn) & (
-        plain.kernel[plain.read_at] != plain.kernel[plain.born[plain.read_copy]]
-    )
-    stored_in_forward[plain.storage[plain.read_copy[crossing]]] = True
-    rerun = np.where(tables.forward, tables.op_cost, 0)
-    np.add.at(rerun, tables.maker, np.where(stored_in_backward, tables.store_cost, 0))
-    rerun[tables.once] = np.inf
-    rerun[tables.turn] = 0
-    keep = tables.load_cost * (tables.saving_bytes > 0) * (1 + tables.volatile)
-    keep += np.where(stored_in_forward, 0, tables.store_cost / 2)
-    keep[tables.never_saved] = np.inf
-    return rerun, keep

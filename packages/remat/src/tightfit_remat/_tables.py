@@ -46,6 +46,8 @@ class Tables:
         self.reads = [*(op.reads for op in ops), (), problem.outputs, problem.gradients]
         self.makes = [*(op.makes for op in ops), tuple(inputs), tuple(tangents), ()]
         self.all_reads, self.all_makes = Ragged(self.reads), Ragged(self.makes)
+        self.edges = self.all_reads.gather(np.arange(len(self.reads)))
+        """Each read in the graph: its storage, and its op."""
         self.maker = [0] * len(storages)
         self.readers: list[list[int]] = [[] for _ in storages]
         for index in range(self.end + 1):

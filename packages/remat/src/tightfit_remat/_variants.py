@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tightfit_graph import Problem, Schedule
 from tightfit_remat._holding import search_holding, unbeaten
-from tightfit_remat._layout import Layout
 from tightfit_remat._peak import Peak, Point, search
 from tightfit_remat._tables import Tables
 
@@ -51,8 +50,7 @@ def widened(
 
 def _has_values_to_shrink(points: list[Point]) -> bool:
     """A rewrite shrinks the largest values: they must be a real share, or live at the floor."""
-    floor, tables = points[-1], points[-1].tables
-    layout = Layout(tables, tables.sequence(floor.schedule))
+    layout = points[-1].laid_out()
     largest, worst = int(layout.size.max(initial=0)), layout.profile.argmax()
     is_live = (layout.kernel[layout.born] <= worst) & (worst <= layout.kernel[layout.last])
     is_large = 2 * layout.size >= largest
@@ -60,7 +58,6 @@ def _has_values_to_shrink(points: list[Point]) -> bool:
 
 
 def _peaks_in_a_chunk(point: Point) -> bool:
-    tables = point.tables
-    layout = Layout(tables, tables.sequence(point.schedule))
+    tables, layout = point.tables, point.laid_out()
     worst = layout.sequence[layout.profile[layout.kernel] == layout.peak]
     return any(tables.problem.ops[op].chunk is not None for op in worst[worst < tables.start])

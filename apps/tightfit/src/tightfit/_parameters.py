@@ -1,23 +1,11 @@
-"""Gathers what `tightfit_report` needs to explain a step."""
+"""The parameters that a step reads, which are held beside its budget."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit import _torch
-from tightfit._planner import Planned
-from tightfit_report import GraphReport, explain
-
-
-def explained(planned: Planned) -> GraphReport:
-    return explain(
-        planned.problem,
-        planned.plan,
-        planning_seconds=planned.seconds,
-        sizes=planned.sizes,
-        unbounded=planned.unbounded,
-    )
 
 
 class Parameters:
@@ -28,6 +16,12 @@ class Parameters:
 
     def note(self, inputs: Iterable[object]) -> None:
         self._seen.update((x, None) for x in inputs if isinstance(x, torch.nn.Parameter))
+
+    def __contains__(self, tensor: object) -> bool:
+        return tensor in self._seen
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        yield from self._seen
 
     @property
     def bytes(self) -> int:
