@@ -67,7 +67,8 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """mypy, strict, on the source."""
     install(session, list(MEMBERS.values()), "mypy", "types-psutil", "types-PyYAML")
-    session.run("mypy", *(str(member / "src") for member in MEMBERS.values()))
+    sources = (str(member / "src") for member in MEMBERS.values())
+    session.run("mypy", "--num-workers", "2", *sources)
 
 
 for name, folder in MEMBERS.items():

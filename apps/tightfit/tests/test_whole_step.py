@@ -27,7 +27,7 @@ def settled(model, loss, batch, budget):
     return reading
 
 
-@pytest.mark.parametrize("share", [0.6, 0.4])
+@pytest.mark.parametrize("share", [pytest.param(0.6, marks=pytest.mark.slow), 0.4])
 def test_graph_breaks_share_the_budget_and_cost_little_more(share):
     whole, broken, batch = Stack(15), Stack(15, breaks=(5, 10)), rows()
     before = plain(whole, batch)
