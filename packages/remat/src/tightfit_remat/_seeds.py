@@ -28,7 +28,7 @@ def seeds_of(tables: Tables) -> list[Layout]:
 
 def _prices(tables: Tables, plain: Layout) -> tuple[Floats, Floats]:
     """The extra cost of running each op in backward, and of saving each storage."""
-    read, reader = tables.all_reads.gather(np.arange(len(tables.reads)))
+    read, reader = tables.edges
     stored_in_forward, stored_in_backward = np.zeros((2, len(tables.maker)), bool)
     stored_in_forward[read[tables.forward[reader] & ~tables.fusible[reader]]] = True
     stored_in_backward[read[tables.backward[reader] & ~tables.fusible[reader]]] = True
