@@ -18,6 +18,8 @@ MEMBERS = {
     for path in sorted(Path(group).glob("*/pyproject.toml"))
 }
 PINS = ("--constraint", "ci/constraints.txt")
+PARALLEL = ("--numprocesses", "2", "--dist", "worksteal")
+NO_NULL_GPU = 69  # the exit status of `nullgpu` where its stub cannot be built
 # Tests are small, so two processes with one thread each beat one with two.
 # Without bytecode, each process that a test starts would compile torch's source again.
 # torch is stricter when `CI` is set, so the tests set it everywhere.
@@ -39,6 +41,13 @@ def pins(session: nox.Session, torch: str = TORCH) -> tuple[str, ...]:
     return *PINS, "--constraint", str(pin)
 
 
+def test_needs(member: Path) -> list[str]:
+    """Our own packages are taken from the checkout."""
+    folders = {manifest(each)["project"]["name"]: each for each in MEMBERS.values()}
+    needs = manifest(member)["dependency-groups"]["test"]
+    return [f"--editable={folders[need]}" if need in folders else need for need in needs]
+
+
 def install(session: nox.Session, members: list[Path], *more: str, torch: str = TORCH) -> None:
     """The members, what they declare, and nothing else. Torch is pinned but not asked for."""
     editable = [part for member in members for part in ("--editable", str(member))]
@@ -46,11 +55,9 @@ def install(session: nox.Session, members: list[Path], *more: str, torch: str = 
 
 
 def run_tests(session: nox.Session, member: Path, *options: str, torch: str = TORCH) -> None:
-    needs = manifest(member)["dependency-groups"]["test"]
-    install(session, [member], *needs, "pytest-xdist", torch=torch)
+    install(session, [member], *test_needs(member), "pytest-xdist", torch=torch)
     with session.chdir(member):
-        parallel = ("--numprocesses", "2", "--dist", "worksteal")
-        session.run("pytest", "-q", *parallel, *options, *session.posargs, env=TEST_ENV)
+        session.run("pytest", "-q", *PARALLEL, *options, *session.posargs, env=TEST_ENV)
 
 
 @nox.session
@@ -77,6 +84,29 @@ for name, folder in MEMBERS.items():
     def alone(session: nox.Session, member: Path = folder) -> None:
         """One member's tests, with only its declared dependencies installed."""
         run_tests(session, member)
+
+
+def run_cuda_tests(session: nox.Session, torch: str = TORCH) -> None:
+    members = [each for each in MEMBERS.values() if has_cuda_tests(each)]
+    needs = {need for member in members for need in test_needs(member)}
+    install(session, members, *needs, "pytest-xdist", torch=torch)
+    if reason := session.run("nullgpu", "-c", "", success_codes=[0, NO_NULL_GPU], silent=True):
+        session.skip(str(reason).strip())
+    env = TEST_ENV | {"NULL_GPU_COUNT": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    for member in members:
+        with session.chdir(member):
+            options = ("-q", *(PARALLEL if member == MEMBERS["tightfit"] else ()), "-m", "cuda")
+            session.run("nullgpu", "-m", "pytest", *options, *session.posargs, env=env)
+
+
+def has_cuda_tests(member: Path) -> bool:
+    return any("mark.cuda" in test.read_text() for test in member.glob("tests/*.py"))
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """The tests marked `cuda`, on the null GPU."""
+    run_cuda_tests(session)
 
 
 @nox.session(default=False)
@@ -111,7 +141,7 @@ def wheels(session: nox.Session) -> None:
     """Outside the checkout: each package's wheel alone, then the app by pip and from git."""
     built = build_wheels(session)
     with tempfile.TemporaryDirectory() as outside:
-        for member in (each for each in MEMBERS.values() if each.parent.name == "packages"):
+        for member in (each for each in built if each.parent.name == "packages"):
             session.install("--exact", *pins(session), *with_siblings(member, built))
             readme = (member / "README.md").read_text()
             example = Path(outside, "example.py")
@@ -140,6 +170,8 @@ def build_wheels(session: nox.Session) -> dict[Path, str]:
     """Each member's wheel, built from its source distribution."""
     built = {}
     for name, member in MEMBERS.items():
+        if name == "nullgpu":  # for tests only
+            continue
         folder = Path(session.create_tmp(), name).absolute()
         session.run(
             "uv", "build", "--quiet", "--clear", str(member), "-o", str(folder), external=True
@@ -158,9 +190,10 @@ def with_siblings(member: Path, built: dict[Path, str]) -> set[str]:
 @nox.session(default=False)
 @nox.parametrize("torch", SUPPORTED_TORCH, ids=SUPPORTED_TORCH)
 def versions(session: nox.Session, torch: str) -> None:
-    """The members' default tests on each supported torch."""
+    """The members' default tests, and those on the null GPU, on each supported torch."""
     for member in MEMBERS.values():
         run_tests(session, member, torch=torch)
+    run_cuda_tests(session, torch)
 
 
 @nox.session(default=False)

@@ -19,3 +19,33 @@ def fresh():
 
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cuda(fresh):
+    """An emptied card with cuBLAS started, and the allocator as a new process has it."""
+    import gc
+
+    import torch
+    from cards import start_cublas
+
+    def reset():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        torch._C._accelerator_setAllocatorSettings("")
+
+    reset()
+    start_cublas()
+    yield
+    reset()
+
+
+@pytest.fixture
+def cold(cuda):
+    """With empty compiler caches too."""
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache():
+        yield

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -185,3 +186,19 @@ def test_a_second_process_with_a_warm_cache_gets_the_plan_for_its_own_budget():
         command = [sys.executable, "-c", PROCESS, str(high)]
         peaks = subprocess.check_output(command, env=environment, text=True).split()
         assert [low < int(each) <= high for each in peaks] == [True, True]
+
+
+def test_a_batch_size_finder_takes_a_refusal_as_a_reason_to_try_a_smaller_batch():
+    from accelerate.utils import find_executable_batch_size
+
+    model = Stack(1)
+    tightfit.apply(model, EAGER, budget="1MiB")
+
+    @find_executable_batch_size(starting_batch_size=2800)
+    def train(count):
+        model(rows(count)).backward()
+        return count
+
+    assert 1000 < train() < 2800
+    error = pickle.loads(pickle.dumps(tightfit.BudgetError("Too little.", 7)))
+    assert (error.floor, str(error).count("out of memory")) == (7, 1)

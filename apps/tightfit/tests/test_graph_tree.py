@@ -12,11 +12,10 @@ from tightfit_graphtree import UncapturedWarning
 from tightfit_measure import peak
 
 pytestmark = pytest.mark.filterwarnings("error::tightfit_graphtree.UncapturedWarning")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 WIDTH = 32
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.card)])
 def device(request):
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -235,8 +235,10 @@ def test_a_parent_cgroups_limit_counts_and_file_cache_is_free(tmp_path):
         "sys/fs/cgroup/job/memory.current": "700",
         "sys/fs/cgroup/job/memory.stat": "anon 500\ninactive_file 200",
         "sys/fs/cgroup/job/step/memory.max": "max",
+        "sys/fs/cgroup/job/step/memory.high": "900",
+        "sys/fs/cgroup/job/step/memory.current": "600",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroup_room(tmp_path) == [500]
+    assert sorted(cgroup_room(tmp_path)) == [300, 500]

@@ -80,7 +80,7 @@ def test_the_graph_safe_form_pairs_a_generator_on_each_side(monkeypatch):
         emit(joint, problem, everything_thrice(problem), num_fwd_outputs=1, graph_safe_rng=True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.card
 @pytest.mark.parametrize("graph_safe_rng", [False, True])
 def test_a_replayed_draw_on_cuda_is_the_forwards(graph_safe_rng):
     def twice(problem):

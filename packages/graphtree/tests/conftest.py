@@ -3,10 +3,8 @@ import torch
 
 from tightfit_graphtree import Tree
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.card)])
 def device(request):
     torch.manual_seed(0)
     return torch.device(request.param)

@@ -12,8 +12,6 @@ from tightfit_graphtree import UncapturedWarning, _torch, wrap
 from tightfit_graphtree._cpu import Cpu
 from tightfit_graphtree._cuda import Cuda
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 
 def test_a_cpu_capture_defers_its_kernels_and_binds_them_to_addresses():
     x = torch.zeros(2)
@@ -63,7 +61,7 @@ def test_the_cuda_layer_keeps_its_pool_and_clears_workspaces_around_a_capture(ca
     cuda = Cuda(torch.device("cuda", 0))
     cuda.capture(lambda submit: submit(calls.kernel, (), {}), ())()
     assert names(calls) == (
-        "current_stream synchronize device stream current_blas_handle "
+        "current_stream synchronize device current_blas_handle device stream "
         "graph_pool_handle capture_begin capture_end "
         "clear_workspaces capture_begin kernel capture_end clear_workspaces replay"
     )
@@ -90,7 +88,7 @@ def secretly_waits(x: torch.Tensor) -> torch.Tensor:
     return x * x.sum().item()
 
 
-@needs_gpu
+@pytest.mark.card
 def test_cuda_works_on_after_it_has_invalidated_a_capture(tree):
     def waits(x):
         return [secretly_waits(x) + torch.rand_like(x) * 0]
@@ -102,7 +100,7 @@ def test_cuda_works_on_after_it_has_invalidated_a_capture(tree):
     torch.cuda.empty_cache()
 
 
-@needs_gpu
+@pytest.mark.card
 def test_cuda_streams_take_turns_in_the_arena(tree):
     run, w = wrap(boxed(layer), tree=tree), batch("cuda", 1024, 1024) / 32
     batches, sums = [batch("cuda", 2048, 1024) for _ in range(12)], []
@@ -115,10 +113,30 @@ def test_cuda_streams_take_turns_in_the_arena(tree):
     assert tree.counters.replays == 10
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.card(count=2)
 def test_two_cuda_devices_in_one_call_are_refused(tree):
     def both(x, y):
         return [x + 1, y + 1]
 
     with pytest.warns(UncapturedWarning, match=r"several devices \(cuda:0, cuda:1\)"):
         agree(wrap(boxed(both), tree=tree), both, lambda: [batch("cuda:0"), batch("cuda:1")])
+
+
+@pytest.mark.cuda
+def test_other_graphs_replay_after_a_capture_has_failed(tree):
+    def waits(x):
+        result = x.sin()
+        torch.cuda.synchronize()
+        return [result]
+
+    def call(function):
+        run = wrap(boxed(function), tree=tree, opaque=False)
+        for _ in range(4):
+            tree.mark_step()
+            run([batch("cuda")])
+
+    call(lambda x: [x.exp()])
+    with pytest.warns(UncapturedWarning, match="its capture failed"):
+        call(waits)
+    call(lambda x: [x.cos()])
+    assert tree.counters.replays == 4

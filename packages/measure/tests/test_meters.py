@@ -10,10 +10,9 @@ from tightfit_measure import peak, read, time_pairs
 from tightfit_measure._flops import op_flops
 
 MIB = 2**20
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
 
@@ -78,9 +77,9 @@ def test_a_product_inside_another_is_counted_once():
     ("device", "kernel"),
     [
         ("cpu", SDPBackend.FLASH_ATTENTION),
-        pytest.param("cuda", SDPBackend.FLASH_ATTENTION, marks=needs_cuda),
-        pytest.param("cuda", SDPBackend.EFFICIENT_ATTENTION, marks=needs_cuda),
-        pytest.param("cuda", SDPBackend.CUDNN_ATTENTION, marks=needs_cuda),
+        pytest.param("cuda", SDPBackend.FLASH_ATTENTION, marks=pytest.mark.cuda),
+        pytest.param("cuda", SDPBackend.EFFICIENT_ATTENTION, marks=pytest.mark.cuda),
+        pytest.param("cuda", SDPBackend.CUDNN_ATTENTION, marks=pytest.mark.cuda),
     ],
 )
 def test_fused_attention_is_two_products_forward_and_five_backward(device, kernel):
@@ -124,3 +123,9 @@ def test_what_cannot_be_measured_is_refused():
         peak(list, "meta")
     with pytest.raises(ValueError, match="at least 1"):
         time_pairs(list, list, pairs=0)
+
+
+@pytest.mark.cuda
+def test_reserved_bytes_count_the_segment_that_a_small_block_lies_in():
+    reading = read(lambda: mebibytes(2, "cuda"), "cuda")
+    assert (reading.peak, reading.reserved) == (2 * MIB, 20 * MIB)

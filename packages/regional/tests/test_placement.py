@@ -5,9 +5,7 @@ from torch._inductor.utils import align_inputs_from_check_idxs
 
 from tightfit_regional._placement import placeable
 
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-)
+CUDA = pytest.param("cuda", marks=pytest.mark.card)
 
 
 def accumulate(x, w, total):

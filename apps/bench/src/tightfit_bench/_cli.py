@@ -4,9 +4,11 @@ import typer
 
 from . import (
     _draw,
+    _finetune,
     _frontier,
     _loss_head,
     _overhead,
+    _peaks,
     _planning,
     _ranks,
     _regions,
@@ -26,6 +28,8 @@ def main() -> None:
 app.command("frontier")(_frontier.frontier)
 app.command("show")(_summary.show)
 app.command("draw")(_draw.draw)
+app.command("finetune")(_finetune.finetune)
+app.command("peaks")(_peaks.peaks)
 app.command("loss-head")(_loss_head.loss_head)
 app.command("ranks")(_ranks.ranks)
 app.command("overhead")(_overhead.overhead)

@@ -1,4 +1,4 @@
-"""The `replay` command: the graph tree runtime beside the direct one, and torch's CUDA graphs.
+"""The `replay` command: the graph tree runtime beside the direct one, and on CUDA its peers.
 
 Host time is how long a step keeps the calling thread, divided among its graphs. On CPU that
 includes the kernels, so the `launches` workload has many that are too small to matter.
@@ -15,7 +15,7 @@ import torch
 import typer
 
 import tightfit
-from tightfit_measure import Workload, WorkloadError, load_workload, peak, time_pairs
+from tightfit_measure import Workload, WorkloadError, load_workload, peak, peer_step, time_pairs
 
 from ._options import Compiler, Device, Out, Pairs, write_json
 from ._results import MIB
@@ -69,6 +69,8 @@ def compare(workload: Workload, compiler: str, budget: str | None, pairs: int) -
     if device.type == "cuda":
         losses["reduce-overhead"] = torch.compile(workload.loss_function(), mode="reduce-overhead")
     steps = {name: workload.step(loss) for name, loss in losses.items()}
+    if device.type == "cuda":
+        steps["block checkpointing"] = peer_step(workload, "blocks", compiler)
     peaks = {name: _settle(step, device) for name, step in steps.items()}
 
     before = tightfit.report(losses["graph_tree"]).replays
@@ -119,7 +121,7 @@ def replay(
     pairs: Pairs = 15,
     out: Out = None,
 ) -> None:
-    """Time the graph_tree runtime beside the direct one, and on CUDA beside reduce-overhead.
+    """Time the graph_tree runtime beside the direct one, and on CUDA beside two peers.
 
     Exits with 1 if a workload never replayed.
     """

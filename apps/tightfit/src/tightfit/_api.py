@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend import Backend
+from tightfit._data_parallel import refuse_data_parallel
 from tightfit._fields import Fields, returning_only
 from tightfit._max_sizes import without_max_sizes
 from tightfit._spec import SpecError, SpecSource, load_spec
@@ -46,6 +47,7 @@ def compile_with(owner: Backend, model: Any, outputs: Fields | None = None, **op
         return _torch_compile(model, backend, options).forward
 
     wrapper = _torch_compile(model, owner, options)
+    refuse_data_parallel(wrapper)
     if outputs is None:
         wrapper.forward = as_step(forward_for, owner, model.forward)
     else:
@@ -68,6 +70,7 @@ def apply(
             "Use tightfit.compile for a function."
         )
     owner = Backend(load_spec(spec, budget=budget))
+    refuse_data_parallel(model)
     _torch.compile_in_place(model, lambda call: _step(call, model, owner, outputs, options))
 
 

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._agreement import agreeing, refuse
+from tightfit._allocator import Allocator
 from tightfit._dumping import Watched
 from tightfit._engines import Engines, sharded_inputs, warn_of_nothing_sharded
 from tightfit._ledger import Entry, Ledger
@@ -50,6 +51,7 @@ class Backend:
         self._parameters, self._engines = Parameters(), Engines()
         self._owes_warning = spec.remat.regather == "always"
         """Until something sharded has been seen, or the user has been told that nothing is."""
+        self._cards: set[torch.device] = set()
         self._first_node: Callable[[], object] = lambda: None
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -96,7 +98,14 @@ class Backend:
                 raise
             if not is_nested:
                 collectives = planned.collectives
-                entry = Entry(planned.key, planned.plan, planned.explained(), gradients, is_whole)
+                entry = Entry(
+                    planned.key,
+                    planned.plan,
+                    planned.explained(),
+                    gradients,
+                    is_whole,
+                    planned.waste,
+                )
                 may_skip = bool(_torch.optional_tangents(planned.backward))
                 found.append((entry, static, may_skip))
             return planned.forward, planned.backward
@@ -145,14 +154,26 @@ class Backend:
         latest = self.ledger.latest
         return Report(
             budget=latest.budget,
-            predicted_peak=latest.peak,
+            predicted_peak=latest.peak - max((entry.waste for entry in latest.calls), default=0),
             graphs=tuple(entry.report for entry in dict.fromkeys(latest.calls) if entry.report),
             uncompiled_bytes=latest.uncompiled,
             replays=self._runtime.replays,
             engine_bytes=self._engines.bytes,
             parameter_bytes=self._parameters.bytes,
             trained_bytes=self._parameters.trained_bytes,
+            **self._measured(),
         )
+
+    def _measured(self) -> dict[str, Any]:
+        """Torch's own counters for the card whose memory ran highest."""
+        if not self._cards:
+            return {}
+        card = max(self._cards, key=torch.cuda.max_memory_reserved)
+        return {
+            "allocator": str(Allocator.current()),
+            "allocated_bytes": torch.cuda.max_memory_allocated(card),
+            "reserved_bytes": torch.cuda.max_memory_reserved(card),
+        }
 
     def _plan(self, planner: Planner, is_whole: bool) -> Planned:
         if self.largest:
@@ -205,6 +226,8 @@ class Backend:
                 self._runtime.begin_step(ledger.bytes or latest.budget, latest.uncompiled)
                 self._engines.begin_step()
             if not ledger.latest.calls:
+                tensors = (x for x in inputs if isinstance(x, torch.Tensor))
+                self._cards |= {x.device for x in tensors if x.is_cuda and not _torch.is_fake(x)}
                 self._parameters.note(inputs)
             self._engines.note(inputs)
             try:

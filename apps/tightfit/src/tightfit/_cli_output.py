@@ -116,12 +116,14 @@ def _gradients(gradients: Gradients) -> str:
 def _side_by_side(rows: list[Row], budget: int | None) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.add_column("", overflow="fold")
-    for heading in ("Peak", "Fits", "GFLOP", "Step", "vs eager"):
+    on_card = any(row.reserved is not None for row in rows)
+    for heading in ("Peak", *["Reserved"] * on_card, "Fits", "GFLOP", "Step", "vs eager"):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
         table.add_row(
             row.name,
             _size(row.peak),
+            *[_size(row.reserved)] * on_card,
             "-" if row.peak is None or budget is None else "yes" if row.peak <= budget else "no",
             "-" if row.flops is None else _figures(row.flops / 1e9),
             "-" if row.seconds is None else f"{_figures(row.seconds * 1e3)} ms",

@@ -20,6 +20,7 @@ class Row:
     seconds: float | None = None
     time_ratio: float | None = None  # to eager, as the median over alternating pairs
     note: str | None = None  # why figures are missing
+    reserved: int | None = None  # on CUDA, what one warm step takes from the card
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,9 @@ def run_eager(workload: Workload, progress: Progress) -> Baseline:
     except torch.OutOfMemoryError:
         workload.model.zero_grad(set_to_none=True)
         return Baseline(Row("eager", note=OUT_OF_MEMORY), None)
-    return Baseline(Row("eager", reading.peak, reading.flops, time_ratio=1.0), step)
+    return Baseline(
+        Row("eager", reading.peak, reading.flops, time_ratio=1.0, reserved=reading.reserved), step
+    )
 
 
 def measure_row(
@@ -90,7 +92,7 @@ def measure_row(
     """The row of a warmed step, and the seconds that eager took beside it."""
     reading = measure.read(step, workload.device)
     timing = measure.time_pairs(step, eager.step or step, workload.device, pairs=_PAIRS)
-    row = Row(name, reading.peak, reading.flops, timing.ours)
+    row = Row(name, reading.peak, reading.flops, timing.ours, reserved=reading.reserved)
     if eager.step is None:
         return row, None
     return replace(row, time_ratio=timing.ratio), timing.theirs

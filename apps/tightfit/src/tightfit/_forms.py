@@ -1,12 +1,13 @@
 """The equivalent joint graphs that one partition call chooses from."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from torch.fx import GraphModule
 
-from tightfit_graph import Probe, Problem, Schedule, emit, extract, split_loss
+from tightfit_graph import Problem, Schedule, emit, extract, split_loss
 from tightfit_regional import Compiler
 
 
@@ -53,12 +54,11 @@ class Forms:
         )
 
     def timeline(
-        self, graphs: tuple[GraphModule, GraphModule], sizes: Mapping[str, int], probe: Probe
-    ) -> list[int] | None:
-        held = self._compiler.timeline(
-            *graphs, num_fwd_outputs=self._outputs, sizes=sizes, workspace=probe.workspace
+        self, graphs: tuple[GraphModule, GraphModule], sizes: Mapping[str, int], workspace: Any
+    ) -> Sequence[tuple[str, int]] | None:
+        return self._compiler.timeline(
+            *graphs, num_fwd_outputs=self._outputs, sizes=sizes, workspace=workspace
         )
-        return None if held is None else [size for _, size in held]
 
     def _form(self, joint: GraphModule) -> Form:
         problem = extract(

@@ -1,26 +1,51 @@
 """`budget: auto`: what the device has free, less a margin and the user's reserve."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 import torch
 
-MARGIN = 0.1
-"""The share left for fragmentation and for memory that libraries allocate themselves."""
+from tightfit._allocator import Allocator
+
+_MARGIN = 0.1
+"""The share left for part-used pages, and for memory that libraries allocate themselves."""
+_LIBRARIES = 2**30
+"""On a card the margin is at least this. Kernels that are loaded later, cuDNN's handles and NCCL's
+buffers lie outside torch's allocator, and do not shrink with the card."""
+_LARGEST_MARGIN = 0.25
+"""A nearly full card still gives most of what is left to the step."""
 
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
+    ("", "memory.high", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
 
-def auto_budget(device: str, reserve: int) -> int:
-    if device == "cpu":
+def auto_budget(devices: Iterable[torch.device], reserve: int) -> int:
+    """That of the fullest device."""
+    return max(min(map(_usable, devices)) - reserve, 0)
+
+
+def _usable(device: torch.device) -> int:
+    if device.type == "cpu":
         free = min([psutil.virtual_memory().available, *cgroup_room(Path("/"))])
-    else:
-        module = torch.get_device_module(device)
-        free = module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated()
-    return max(int(free * (1 - MARGIN)) - reserve, 0)
+        return int(free * (1 - _MARGIN))
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    reserved = module.memory_reserved(device)
+    # The free parts of a fixed segment that is in use cannot be given back, or joined to others.
+    stranded = module.memory_stats(device).get("inactive_split_bytes.all.current", 0)
+    fragmentation = 1.0
+    if device.type == "cuda":
+        fragmentation = Allocator.current().fragmentation
+        if torch.cuda.get_allocator_backend() == "native":
+            allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+            free = min(free, allowed - reserved)
+    free += reserved - module.memory_allocated(device) - stranded
+    margin = max(_MARGIN * free, min(_LIBRARIES, _LARGEST_MARGIN * free))
+    return int(min(free - margin, free / fragmentation))
 
 
 def cgroup_room(root: Path) -> list[int]:

@@ -14,7 +14,7 @@ from typing import Any
 import tightfit_remat as remat
 from tightfit._budget import Budget, spell_size
 from tightfit._free_memory import auto_budget
-from tightfit._planner import Aim
+from tightfit._planner import Aim, Devices
 from tightfit._uncompiled import Stretch, Walker
 from tightfit_report import GraphReport
 
@@ -40,6 +40,8 @@ class Entry:
     gradients: int
     """Bytes of the parameter gradients that it makes."""
     is_whole: bool
+    waste: int = 0
+    """What the plan's peak leaves for the allocator, and no prediction includes."""
     is_stale: bool = False
     has_run: bool = False
 
@@ -81,6 +83,7 @@ class Ledger:
         self.bytes = int(budget.value) if budget and budget.kind == "bytes" else None
         """The budget, unless it depends on the step's own size."""
         self.latest = Totals(budget=self.bytes)
+        self._devices: Devices = frozenset()
         self._aims: dict[Hashable, Aim] = {}
         self._known: dict[tuple[Entry, ...], Totals] = {}
         self._refused: Counter[Path] = Counter()
@@ -92,11 +95,12 @@ class Ledger:
     def has_calls(self) -> bool:
         return bool(self._step.calls)
 
-    def aim(self, key: Hashable, device: str, is_whole: bool) -> Aim:
+    def aim(self, key: Hashable, devices: Devices, is_whole: bool) -> Aim:
         if self._budget is None:
             return Aim()
-        if self._budget.kind == "auto" and self.bytes is None:
-            self.bytes = auto_budget(device, self._reserve)
+        if self._budget.kind == "auto" and (unread := devices - self._devices):
+            self._devices |= unread
+            self.bytes = min(auto_budget(unread, self._reserve), self.bytes or _UNLIMITED)
         if not is_whole:
             return self._aims.get(key, Aim("min", most_held=0))
         if self._budget.kind == "min":

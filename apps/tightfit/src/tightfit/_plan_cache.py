@@ -50,9 +50,9 @@ def spec_key(spec: PipelineSpec) -> str | None:
 
 
 class PlanCache:
-    def __init__(self, joint: GraphModule, spec: PipelineSpec | None) -> None:
+    def __init__(self, joint: GraphModule, spec: PipelineSpec | None, allocator: object) -> None:
         key = None if spec is None or _torch.caches_disabled() else spec_key(spec)
-        self._context = key and repr((key, _machine(), _describe(joint)))
+        self._context = key and repr((key, _machine(), allocator, _describe(joint)))
 
     def get(
         self,

@@ -19,6 +19,8 @@ from tightfit_remat import BudgetError
 
 _PACKING = 110
 """An arena's size, in percent of the peak of what it holds: buffers cannot move to close gaps."""
+_CAPTURED_BLAS = 33 * 2**20
+"""Where torch keeps the workspaces of cuBLAS and cuBLASLt, a capture gets a pair of its own."""
 _PADDING = {"cpu": 64, "cuda": 512}
 
 
@@ -52,6 +54,13 @@ class Runtime:
     @property
     def replays(self) -> int:
         return self._tree.counters.replays if self._tree else 0
+
+    @property
+    def spare(self) -> int | None:
+        """What the budget has left beside an arena that is held between steps, if there is one."""
+        if self._tree is None or self._tree.max_bytes is None:
+            return None
+        return self._tree.max_bytes + self._compiled.workspace - self._tree.counters.arena_bytes
 
     def wrap(self, compiled: Any, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
         if self._tree is None:
@@ -129,4 +138,6 @@ def _overhead(joint: GraphModule, problem: Problem, static_inputs: Collection[in
     unit = _PADDING.get(problem.device, 1)
     padding = sum(-size % unit for size in sizes)
     workspace = max((int(op.workspace) for op in problem.ops), default=0)
+    if problem.card and not problem.card.blas_workspace and any(op.flops for op in problem.ops):
+        workspace += _CAPTURED_BLAS
     return _Overhead(workspace, copied + on_the_way + padding)

@@ -34,5 +34,5 @@ def compiler_options(spec: PipelineSpec) -> dict[str, Any]:
     options = spec.compile.model_dump(
         include=set(COMPILER_KEYS.get(given, COMPILER_KEYS["regional"]))
     )
-    options["keep_peak"] = given == "regional" and spec.remat.budget is not None
+    options["keep_peak"] = given in ("inductor", "regional") and spec.remat.budget is not None
     return {key: value for key, value in options.items() if value}

@@ -13,6 +13,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import (
@@ -34,10 +35,11 @@ from torch._guards import CompileContext, Guard, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, is_fake, unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "FakeTensor",
     "aot_autograd",
     "cache_dir",
+    "is_fake",
     "tree_leaves",
 ]
 
@@ -289,6 +292,30 @@ def is_compiling() -> bool:
 
 def real_tensors() -> AbstractContextManager[object]:
     return unset_fake_temporarily()
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Runs ops on real tensors as plain eager code would, in the middle of a compilation."""
+    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
+        yield
+
+
+def allocator_settings() -> dict[str, Any]:
+    """Those of torch's own CUDA allocator. Empty if another is in use."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return {}
+    settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
+    return settings
+
+
+def set_allocator_settings(text: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(text)
+
+
+def on_replication(module: torch.nn.Module, call: Callable[[], None]) -> None:
+    """Has `nn.DataParallel` make that call where it would copy the module to another card."""
+    vars(module)["_replicate_for_data_parallel"] = call
 
 
 def is_distributed() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tightfit_graph import _nodes, _torch
+from tightfit_graph import _draws, _nodes, _torch
 from tightfit_graph._dump_loader import FORMAT, extent, read_metadata
 
 _UNKNOWN_SIZE = 8
@@ -32,10 +32,12 @@ def write_metadata(graph: GraphModule, constants: Mapping[str, Any], folder: Pat
 def write_values(values: Mapping[str, Any], folder: Path) -> None:
     """Adds the real values of those inputs of a dumped graph that `values` names."""
     metadata = read_metadata(folder)
-    metadata["inputs"] = [
-        _real_entry(name, values[name], folder) if (name := entry["name"]) in values else entry
-        for entry in metadata["inputs"]
-    ]
+    for position, entry in enumerate(metadata["inputs"]):
+        if (name := entry["name"]) in values:
+            value = values[name]
+            if entry["kind"] == "rng_state":
+                value = _draws.as_torch_keeps_it(value, torch.device(entry["device"]))
+            metadata["inputs"][position] = _real_entry(name, value, folder)
     _write(metadata, folder)
 
 
@@ -45,7 +47,8 @@ def _write(metadata: Mapping[str, Any], folder: Path) -> None:
 
 def _traced_entry(node: Node) -> dict[str, Any]:
     for user in node.users:
-        if user.target is _torch.run_with_rng_state and user.args[0] is node:  # zeros are invalid
+        is_redraw = user.target in (_draws.redraw, _torch.run_with_rng_state)
+        if is_redraw and user.args[0] is node:  # zeros are invalid
             device = _torch.tree_leaves(_nodes.value(user))[0].device
             return {"name": node.name, "kind": "rng_state", "device": str(device)}
     if "val" not in node.meta:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tightfit_graph import _dump_loader, _nodes, _torch
+from tightfit_graph import _draws, _dump_loader, _nodes, _torch
 from tightfit_graph._draw import describe
 
 _HEAD = '''"""A graph dumped by tightfit. Run this file to run the graph on the inputs beside it.
@@ -132,6 +132,7 @@ class Script:
             self._import(_torch.defining_module(target))
             return f"torch.ops.{target}"
         if getattr(target, "namespace", None) == "higher_order":
+            target = _draws.TORCHS_OWN.get(target, target)
             self._import(type(target).__module__)
             return f"torch.ops.higher_order.{target.name()}"
         module, name = getattr(target, "__module__", None), getattr(target, "__name__", "")

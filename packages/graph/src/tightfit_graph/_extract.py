@@ -7,13 +7,15 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule, Node
 
-from tightfit_graph import _gathers, _nodes, _torch, _work
-from tightfit_graph._problem import Op, Problem, Storage, Symbol
+from tightfit_graph import _draws, _gathers, _nodes, _torch, _work
+from tightfit_graph._card import card_of
+from tightfit_graph._problem import Card, Op, Problem, Storage, Symbol
 from tightfit_graph._rereading import volatile_roots
 from tightfit_graph._rules import Rules
 from tightfit_graph._simplify import simplify
 from tightfit_graph._sizes import Size
 from tightfit_graph._values import Values
+from tightfit_graph._workspace import estimate
 
 Fusion = Mapping[str, Literal["inline", "loop"]]
 
@@ -39,21 +41,25 @@ def extract(
     volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
     fused = fusion(joint) if fusion else {}
     device = _device(values)
+    multiplies = any(map(_work.is_product, values.calls))
+    is_card = device.type == "cuda" and torch.cuda.is_available()
+    card = card_of(device, multiplies) if is_card else None
     _gathers.note(joint.graph, rules.gathers)
     epilogue = _epilogue(joint, values, num_fwd_outputs)
     return Problem(
         storages=tuple(
             _storage(values, rules, i, i in volatile, fused) for i in range(len(rules.root))
         ),
-        ops=tuple(_op(node, rules, fused) for node in (*rules.forward, *rules.backward)),
+        ops=tuple(_op(node, rules, fused, card) for node in (*rules.forward, *rules.backward)),
         boundary=len(rules.forward),
         outputs=rules.outputs,
         gradients=rules.gradients,
-        device=device,
+        device=device.type,
         epilogue=_size(_work.largest(epilogue, _gathers.room_for_one(rules.gathers))),
         constants=_constants(joint),
-        rng_state=_torch.rng_state_size(torch.device(device)) if device == "cpu" else 0,
+        rng_state=_draws.state_bytes(device) if device.type == "cpu" else 0,
         symbols=_symbols(values),
+        card=card,
     )
 
 
@@ -71,7 +77,7 @@ def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fu
     return Storage(name, size, role, volatile and role == "input")
 
 
-def _op(node: Node, rules: Rules, fused: Fusion) -> Op:
+def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
     floats = [tensor for tensor in _work.operands(node) if tensor.is_floating_point()]
     return Op(
         name=node.name,
@@ -83,7 +89,7 @@ def _op(node: Node, rules: Rules, fused: Fusion) -> Op:
         flops=_size(_work.flops(node)),
         scalar_ops=_size(_work.scalar_ops(node)),
         traffic=_size(_work.traffic(node)),
-        workspace=0 if node.name in fused else _size(_gathers.workspace(node)),
+        workspace=0 if node.name in fused else _size(estimate(node, card)),
         half=bool(floats) and floats[0].element_size() <= 2,
         fusion=fused.get(node.name),
         once=rules.once.get(node),
@@ -101,9 +107,11 @@ def _size(size: Any) -> Size:
     return int(size) if isinstance(size, int) or size.is_number else _torch.python_source(size)
 
 
-def _device(values: Values) -> str:
-    kinds = {tensor.device.type for tensor in _work.tensors([root.value for root in values.roots])}
-    return min(kinds - {"cpu", "meta"}, default="cpu")
+def _device(values: Values) -> torch.device:
+    """Of several, the first accelerator."""
+    found = {tensor.device for tensor in _work.tensors([root.value for root in values.roots])}
+    accelerators = (device for device in found if device.type not in ("cpu", "meta"))
+    return min(accelerators, key=str, default=torch.device("cpu"))
 
 
 def _constants(joint: GraphModule) -> int:

@@ -70,12 +70,8 @@ def number(node: Node) -> int | None:
 
 
 def workspace(node: Node) -> Any:
-    """The estimate for any op, collectives included."""
-    return (
-        node.meta[_WORKSPACE]
-        if _WORKSPACE in node.meta and _nodes.is_launch(node)
-        else _work.workspace(node)
-    )
+    """The estimate that `note` made for a collective, or None."""
+    return node.meta.get(_WORKSPACE) if _nodes.is_launch(node) else None
 
 
 def room_for_one(gathers: Mapping[Node, list[Node]]) -> int:

@@ -1,68 +1,40 @@
 """Measures what shapes do not tell: an op's workspace, its real result sizes, and its time.
 
-Each distinct ATen call runs on dummy tensors. That happens in a thread of its own, which has none
-of the tracing modes of the compiling thread and can be profiled while the caller is profiling too.
+Each distinct ATen call runs on dummy tensors, in a thread of its own that can be profiled while the
+caller is profiling too. Only a CUDA product stays on the caller's thread, since cuBLAS may keep a
+workspace for each thread for good.
 """
 
-import itertools
 import math
-import statistics
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from tightfit_graph import _gathers, _nodes, _torch, _work
-from tightfit_graph._problem import Problem
+from tightfit_graph import _nodes, _torch, _work, _workspace
+from tightfit_graph._problem import Card, Op, Problem
 from tightfit_graph._sizes import evaluate
+from tightfit_graph._trial import Dummy, Reading, Trial
 
-_TIMED_RUNS = 3
 _SMALL_INPUTS = 2**24
-
-
-@dataclass(frozen=True)
-class _Dummy:
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    is_conjugate: bool
-
-    @property
-    def length(self) -> int:
-        last = sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
-        return last + 1 if all(self.shape) else 0
-
-    def build(self) -> torch.Tensor:
-        # Zero is a valid index, and one a valid probability, divisor and mask.
-        is_index = self.dtype in (torch.int32, torch.int64)
-        flat = torch.full((self.length,), int(not is_index), dtype=self.dtype, device=self.device)
-        tensor = flat.as_strided(self.shape, self.stride)
-        return tensor.conj() if self.is_conjugate else tensor
-
-
-@dataclass(frozen=True)
-class _Reading:
-    workspace: int
-    results: tuple[int, ...]
-    seconds: float | None
+"""Room for dummies of the batch and of small weights, which no plan counts."""
 
 
 class Probe:
-    """A context manager. A call is estimated, not run, if its operands exceed `limit` bytes.
+    """A context manager. A call is estimated, not run, if it would hold over `limit` bytes.
 
-    Nor is it run if they exceed what the step needs anyway, as a large frozen weight may.
+    Nor is it run if that exceeds what the step needs anyway, as a large frozen weight may.
     """
 
     def __init__(
         self, sizes: Mapping[str, int], *, limit: int | None = None, timed: bool = False
     ) -> None:
         self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
-        self._readings: dict[str, _Reading | None] = {}
+        self._card: Card | None = None
+        self._readings: dict[str, Reading | None] = {}
         self._thread = ThreadPoolExecutor(1, "tightfit-probe")
 
     def __enter__(self) -> Self:
@@ -71,58 +43,77 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
 
+    def confine(self, budget: int, problems: Iterable[Problem]) -> None:
+        """Stays within `budget`, or else within what any plan of any of `problems` must hold.
+
+        A higher budget only measures more, so one that was found with a budget of 0 still works.
+        """
+        least = math.inf
+        for problem in problems:
+            if (least := min(least, _least_peak(problem.at(self._sizes)))) <= budget:
+                break
+        self._limit = min(self._limit, max(budget, least))
+
     def refine(self, joint: GraphModule, problem: Problem) -> Problem:
         """`problem` at these sizes, with measured figures wherever an op could be run."""
         problem = problem.at(self._sizes)
         nodes = {node.name: node for node in joint.graph.nodes}
-        self._limit = min(self._limit, _needed_anyway(problem))
+        self._limit, self._card = min(self._limit, _needed_anyway(problem)), problem.card
         ops, storages = list(problem.ops), list(problem.storages)
         for index, op in enumerate(ops):
             node = nodes[op.name]
-            if op.fusion or not _is_safe_to_run(node):
+            args, kwargs = map_arg((node.args, node.kwargs), _nodes.value)
+            if op.fusion or not (reading := self._read(node, args, kwargs)):
                 continue
-            if reading := self._read(node.target, *self._arguments(node)):
-                ops[index] = replace(op, workspace=reading.workspace, seconds=reading.seconds)
-                if len(reading.results) == len(op.makes) and not _torch.binds_symbols(node):
-                    for made, size in zip(op.makes, reading.results, strict=True):
-                        size = max(size, int(storages[made].bytes))
-                        storages[made] = replace(storages[made], bytes=size)
-                else:
-                    excess = sum(reading.results) - sum(int(storages[s].bytes) for s in op.makes)
-                    ops[index] = replace(ops[index], workspace=reading.workspace + max(excess, 0))
+            ops[index] = replace(op, workspace=reading.workspace, seconds=reading.seconds)
+            if len(reading.results) == len(op.makes) and not _torch.binds_symbols(node):
+                for made, size in zip(op.makes, reading.results, strict=True):
+                    size = max(size, int(storages[made].bytes))
+                    storages[made] = replace(storages[made], bytes=size)
+            else:
+                excess = sum(reading.results) - sum(int(storages[s].bytes) for s in op.makes)
+                ops[index] = replace(ops[index], workspace=reading.workspace + max(excess, 0))
         return replace(problem, ops=tuple(ops), storages=tuple(storages))
 
     def workspace(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
         """The scratch bytes of `node`'s op on these fake arguments."""
-        if _is_safe_to_run(node) and (reading := self._read(node.target, args, kwargs)):
+        if reading := self._read(node, args, kwargs):
             return reading.workspace
-        return self._integer(_gathers.workspace(node))
+        return self._integer(_workspace.estimate(node, self._card))
 
-    @staticmethod
-    def _arguments(node: Node) -> tuple[Any, Any]:
-        args, kwargs = map_arg((node.args, node.kwargs), _nodes.value)
-        return args, kwargs
-
-    def _read(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Reading | None:
-        if not _torch.is_op(op) or op.namespace != "aten":
+    def _read(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reading | None:
+        op: Any = node.target
+        if not (_torch.is_op(op) and op.namespace == "aten" and _has_no_effect(node)):
             return None
+        written = _torch.written_values(op, args, kwargs)
         try:
-            call = self._describe(tuple(args)), {k: self._describe(v) for k, v in kwargs.items()}
+            named = {name: self._describe(value, written) for name, value in kwargs.items()}
+            call = self._describe(args, written), named
         except TypeError:
             return None
         key = repr((op, call))
         if key not in self._readings:
-            dummies = [leaf for leaf in _torch.tree_leaves(call) if isinstance(leaf, _Dummy)]
-            size = sum(dummy.length * dummy.dtype.itemsize for dummy in dummies)
-            fits = size <= self._limit
-            self._readings[key] = (
-                self._thread.submit(self._run, op, call).result() if fits else None
-            )
+            self._readings[key] = self._try(node, Trial(op, call))
         return self._readings[key]
 
-    def _describe(self, argument: Any) -> Any:
+    def _try(self, node: Node, trial: Trial) -> Reading | None:
+        held = trial.operand_bytes
+        held += 0 if _torch.written(node) else self._integer(_work.result_bytes(node))
+        held += self._card.blas_workspace if self._card and _work.is_product(node) else 0
+        if held > self._limit:
+            return None
+        if trial.cards:
+            # No index is valid in an empty tensor, and only torch's own allocator is observed.
+            is_safe = _workspace.cannot_assert(node) and all(each.length for each in trial.dummies)
+            if not is_safe or torch.cuda.get_allocator_backend() != "native":
+                return None
+            if _work.is_product(node):
+                return trial.run(self._timed, profiled=False)
+        return self._thread.submit(trial.run, self._timed, profiled=True).result()
+
+    def _describe(self, argument: Any, written: Sequence[Any]) -> Any:
         if isinstance(argument, tuple | list):
-            return tuple(map(self._describe, argument))
+            return tuple(self._describe(item, written) for item in argument)
         if isinstance(argument, torch.SymInt):
             return self._integer(argument)
         if isinstance(argument, (*_nodes.SCALARS, torch.Generator)):
@@ -131,48 +122,16 @@ class Probe:
             return argument
         if argument.layout != torch.strided or argument.is_meta:
             raise TypeError("it has no dummy")
-        shape, stride = self._describe(argument.shape), self._describe(argument.stride())
-        return _Dummy(shape, stride, argument.dtype, argument.device, argument.is_conj())
+        shape, stride = self._describe((argument.shape, argument.stride()), ())
+        written_as = next((i for i, each in enumerate(written) if each is argument), None)
+        return Dummy(shape, stride, argument.dtype, argument.device, argument.is_conj(), written_as)
 
     def _integer(self, size: Any) -> int:
         size = _torch.expression(size)
         return size if isinstance(size, int) else evaluate(_torch.python_source(size), self._sizes)
 
-    def _run(self, op: Any, call: Any) -> _Reading | None:
-        leaves = _torch.tree_leaves(call)
-        devices = {leaf.device if isinstance(leaf, _Dummy) else leaf for leaf in leaves}
-        gpus = [d for d in devices if isinstance(d, torch.device) and d.type == "cuda"]
-        try:
-            args, kwargs = _torch.tree_map(
-                lambda leaf: leaf.build() if isinstance(leaf, _Dummy) else leaf, call
-            )
 
-            def run() -> Any:
-                result = op(*args, **kwargs)
-                for gpu in gpus:
-                    torch.cuda.synchronize(gpu)
-                return result
-
-            with torch.no_grad(), torch.random.fork_rng(devices=gpus):
-                if gpus:
-                    run()  # A library sets itself up in its first call.
-                result, changes = _torch.allocations(run)
-                given = {
-                    tensor.untyped_storage() for tensor in _work.tensors([args, [*kwargs.values()]])
-                }
-                made = [tensor.untyped_storage() for tensor in _work.tensors(result)]
-                sizes = tuple(0 if storage in given else storage.nbytes() for storage in made)
-                del result, made
-                seconds = [_seconds(run) for _ in range(_TIMED_RUNS * self._timed)]
-        except (RuntimeError, IndexError, ValueError):
-            return None  # The dummies are not valid input for this op, so the estimate stands.
-        peak = max(itertools.accumulate(changes, initial=0))
-        return _Reading(
-            max(peak - sum(sizes), 0), sizes, statistics.median(seconds) if seconds else None
-        )
-
-
-def _is_safe_to_run(node: Node) -> bool:
+def _has_no_effect(node: Node) -> bool:
     """Writing to a dummy is harmless. Any other effect, such as a check or a print, is not."""
     has_result = bool(_work.tensors(_nodes.value(node)))
     return has_result and (bool(_torch.written(node)) or not _nodes.is_effect(node))
@@ -180,12 +139,23 @@ def _is_safe_to_run(node: Node) -> bool:
 
 def _needed_anyway(problem: Problem) -> int:
     """The gradients and the largest op's own values, with room for small inputs."""
-    size = [0 if storage.role == "input" else int(storage.bytes) for storage in problem.storages]
-    largest = max((sum(size[s] for s in (*op.reads, *op.makes)) for op in problem.ops), default=0)
-    return largest + sum(size[storage] for storage in problem.gradients) + _SMALL_INPUTS
+    largest = max((_own_bytes(problem, op) for op in problem.ops), default=0)
+    return largest + _gradient_bytes(problem) + _SMALL_INPUTS
 
 
-def _seconds(run: Any) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+def _least_peak(problem: Problem) -> int:
+    """What every schedule holds at some time. Fused ops are left out: theirs may take no memory."""
+    own = (_own_bytes(problem, op) for op in problem.ops if not op.fusion)
+    return max([_gradient_bytes(problem), *own])
+
+
+def _own_bytes(problem: Problem, op: Op) -> int:
+    storages = (problem.storages[index] for index in {*op.reads, *op.makes} - {*op.overwrites})
+    size = sum(int(storage.bytes) for storage in storages if storage.role != "input")
+    calls_cublas = op.target in ("aten.mm", "aten.bmm")  # `addmm` may take cuBLASLt's smaller one.
+    return size + (problem.card.blas_workspace if problem.card and calls_cublas else 0)
+
+
+def _gradient_bytes(problem: Problem) -> int:
+    storages = (problem.storages[index] for index in problem.gradients)
+    return sum(int(storage.bytes) for storage in storages if storage.role != "input")

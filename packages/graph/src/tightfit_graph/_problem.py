@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from tightfit_graph._sizes import Size, evaluate
 
-_FORMAT = 1
+_FORMAT = 2
 _OP_SIZES = ("flops", "scalar_ops", "traffic", "workspace", "gathers")
 _Sized = TypeVar("_Sized", "Storage", "Op", "Problem")
 
@@ -79,6 +79,19 @@ class Symbol:
 
 
 @dataclass(frozen=True, slots=True)
+class Card:
+    """The GPU that a step runs on. Rates are what a large kernel reaches in a second."""
+
+    name: str
+    flops: float
+    half_flops: float
+    scalar_ops: float
+    bytes: float
+    blas_workspace: int = 0
+    """What cuBLAS allocates in each matrix product. It is 0 where torch keeps one for good."""
+
+
+@dataclass(frozen=True, slots=True)
 class Problem:
     """`ops` is a valid order with no recomputation; its first `boundary` ops are the forward."""
 
@@ -96,6 +109,7 @@ class Problem:
     rng_state: int = 0
     """Bytes of one saved generator state."""
     symbols: tuple[Symbol, ...] = ()
+    card: Card | None = None
 
     def at(self, sizes: Mapping[str, int] | None = None) -> "Problem":
         """The same problem with integers for sizes. A symbol not given takes its default."""
@@ -133,6 +147,7 @@ class Problem:
             )
         for field, kind in ("storages", Storage), ("ops", Op), ("symbols", Symbol):
             data[field] = [kind(**_with_tuples(item)) for item in data[field]]
+        data["card"] = data["card"] and Card(**data["card"])
         return Problem(**_with_tuples(data))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Node
 
-from tightfit_graph import _nodes, _torch, _work
+from tightfit_graph import _draws, _nodes, _torch, _work
 
 if TYPE_CHECKING:
     from tightfit_graph._builder import Builder
@@ -31,11 +31,9 @@ class Replay:
             return builder.call(node, args, kwargs, _torch.graphsafe_run_with_rng_state)
         if node in self._states:
             state = builder.receive(self._states[node])
-            return builder.call(node, (state, *args), kwargs, _torch.run_with_rng_state)
+            return builder.call(node, (state, *args), kwargs, _draws.redraw)
         example = _state_like(_work.tensors(_nodes.value(node))[0])
-        both = builder.call(
-            node, args, kwargs, _torch.run_and_save_rng_state, val=(example, _nodes.value(node))
-        )
+        both = builder.call(node, args, kwargs, _draws.draw, val=(example, _nodes.value(node)))
         self._states[node] = builder.call(node, (both, 0), {}, operator.getitem, val=example)
         self._states[node].meta.pop(_torch.UNCHECKED, None)
         return builder.call(node, (both, 1), {}, operator.getitem)
@@ -59,4 +57,4 @@ class Replay:
 
 
 def _state_like(fake: torch.Tensor) -> torch.Tensor:
-    return fake.new_empty(_torch.rng_state_size(fake.device), dtype=torch.uint8, device="cpu")
+    return fake.new_empty(_draws.state_bytes(fake.device), dtype=torch.uint8, device="cpu")

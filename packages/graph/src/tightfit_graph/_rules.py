@@ -192,11 +192,12 @@ class Rules:
 
 
 def _is_replayable(node: Node) -> bool:
-    """Restoring the global generator repeats its draws, and its arguments say on which device."""
+    """A copy of the global generator repeats its draws, and its arguments say on which device."""
     has_device = bool(_work.operands(node)) or "device" in node.kwargs
-    return (
-        has_device and _torch.is_op(node.target) and _torch.arguments(node).get("generator") is None
-    )
+    devices = {tensor.device.type for tensor in _work.tensors(_nodes.value(node))}
+    if not (has_device and devices <= {"cpu", "cuda"} and _torch.is_op(node.target)):
+        return False
+    return _torch.arguments(node).get("generator") is None
 
 
 def _traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:

@@ -7,21 +7,22 @@ from typing import Any, Literal
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._functorch._aot_autograd import descriptors
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims import rng_prims
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental._backward_state import BackwardState
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["BackwardState", "tree_leaves", "tree_map"]
+__all__ = ["BackwardState", "TorchDispatchMode", "tree_leaves", "tree_map"]
 
 UNCHECKED = "saved_tensor_with_no_vc_check"
 
@@ -66,10 +67,14 @@ def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any
 
 def written(node: Node) -> list[Node]:
     """The arguments that the op changes in place."""
-    if not is_op(node.target) or not (names := _written_names(node.target)):
+    if not is_op(node.target) or not _written_names(node.target):
         return []
-    changed = tree_leaves(list(map(arguments(node).get, names)))
+    changed = written_values(node.target, node.args, node.kwargs)
     return [leaf for leaf in changed if isinstance(leaf, Node)]
+
+
+def written_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return tree_leaves(list(map(named_arguments(op, args, kwargs).get, _written_names(op))))
 
 
 @cache
@@ -233,6 +238,76 @@ def faking(mode: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Runs ops on real tensors as plain eager code would, in the middle of a compilation."""
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def wrapping_op(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`torch.ops.higher_order.<name>`, which takes an op and its arguments, and calls it once."""
+
+    class Wrapping(HigherOrderOperator):
+        wraps_one_op = True  # Tells a compiler to call it as it is.
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return super().__call__(*args, **kwargs)
+
+    op = Wrapping(name, cacheable=True)
+    op.py_impl(torch._C.DispatchKey.CompositeExplicitAutograd)(run)
+    op.py_impl(torch._C.DispatchKey.BackendSelect)(run)
+    op.py_impl(FakeTensorMode)(lambda mode, *args, **kwargs: _in(mode, fake, args, kwargs))
+    for key in ("AutogradCPU", "AutogradCUDA", "AutogradOther"):
+        op.fallthrough(getattr(torch._C.DispatchKey, key))
+    return op
+
+
+def _in(mode: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with mode:
+        return run(*args, **kwargs)
+
+
+def with_generator_argument(op: Any) -> Any:
+    """The overload of `op` that differs at most by taking a generator; or None."""
+    return _with_generator_argument(op) if is_op(op) else None
+
+
+@cache
+def _with_generator_argument(op: Any) -> Any:
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+
+    siblings = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    taking = (each for each in (op, *siblings) if "generator" in _defaults(each))
+    return next((each for each in taking if signature(each) == signature(op)), None)
+
+
+@contextmanager
+def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode` would also set flags that the whole process shares."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def call_cpu_kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Goes past the active dispatch mode, which so sees the ops that the kernel calls."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
 def cuda_generator(index: int) -> torch.Generator:
     return torch.cuda.default_generators[index].clone_state()
 
@@ -253,13 +328,6 @@ def allocations(call: Callable[[], Any]) -> tuple[Any, list[int]]:
 def symbols_bound_by(scalar: Any) -> set[sympy.Symbol]:
     """The symbols that a symbolic scalar simply is."""
     return {form for form in (scalar.node.expr, scalar.node._expr) if form.is_Symbol}
-
-
-def rng_state_size(device: torch.device) -> int:
-    with unset_fake_temporarily():
-        if device.type == "cpu":
-            return torch.get_rng_state().numel()
-        return int(torch.get_device_module(device).get_rng_state(device).numel())
 
 
 def defining_module(op: Any) -> str | None:

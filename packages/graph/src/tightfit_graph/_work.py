@@ -1,4 +1,4 @@
-"""How much arithmetic, traffic and scratch memory an op takes, from its shapes alone.
+"""How much memory, arithmetic and traffic an op takes, from its shapes alone.
 
 Results are integers or SymPy expressions. Nothing here adds a guard to the ShapeEnv.
 """
@@ -52,7 +52,15 @@ def storage_bytes(tensor: Any) -> Any:
         strides = map(_torch.expression, tensor.stride())
         last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
         size = largest(size, (last + 1) * tensor.element_size())
-    is_cuda = tensor.device.type == "cuda"  # Asking a fake tensor `is_cuda` is far slower.
+    return rounded(size, tensor.device)
+
+
+def copy_bytes(tensor: torch.Tensor) -> Any:
+    return rounded(dense_bytes(tensor), tensor.device)
+
+
+def rounded(size: Any, device: torch.device) -> Any:
+    is_cuda = device.type == "cuda"
     return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if is_cuda else size
 
 
@@ -136,33 +144,5 @@ def _picks_elements(name: str) -> bool:
     return name in ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
 
 
-def workspace(node: Node) -> Any:
-    """A generous estimate, for when the op cannot be measured."""
-    if modules := _nodes.subgraphs(node):
-        return largest(*(_all_results(module.graph.nodes) for module in modules)) + _scores(node)
-    name, inputs = _nodes.name(node.target), operands(node)
-    if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
-        return sum(map(storage_bytes, inputs)) + result_bytes(node)
-    if name in _PRODUCTS:
-        return sum(storage_bytes(tensor) for tensor in inputs if not _has_unit_stride(tensor))
-    if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
-        return 2 * sum(map(storage_bytes, inputs[1:]))
-    return result_bytes(node)  # It may build its result, then copy it.
-
-
-def _has_unit_stride(tensor: torch.Tensor) -> bool:
-    return tensor.dim() < 2 or any(_torch.surely(step == 1) for step in tensor.stride()[-2:])
-
-
-def _all_results(nodes: Any) -> Any:
-    calls = [n for n in nodes if n.op == "call_function"]
-    calls = [n for n in calls if not _nodes.is_view(n) and not _nodes.is_getitem(n)]
-    return sum(map(result_bytes, calls)) + largest(0, *map(workspace, calls))
-
-
-def _scores(node: Node) -> Any:
-    """Unfused flex attention builds the whole score matrix, several times over."""
-    if not _nodes.name(node.target).startswith("flex_attention"):
-        return 0
-    query, key = map(shape, operands(node)[:2])
-    return 8 * 4 * math.prod(query[:-1]) * key[-2]
+def is_product(node: Node) -> bool:
+    return _nodes.name(node.target) in _PRODUCTS

@@ -36,8 +36,11 @@ class Cuda:
     ) -> Replay:
         generators = [each for each in generators if each.device.type == "cuda"]
         torch.cuda.synchronize(self.where)
+        with torch.cuda.device(self.where):
+            # Each thread has its own handle, and a capture can make none. Asked for on the capture
+            # stream, it would come with a second workspace.
+            torch.cuda.current_blas_handle()
         with torch.cuda.device(self.where), torch.cuda.stream(self._capture_stream):
-            torch.cuda.current_blas_handle()  # each thread has its own, and a capture can make none
             if self._pool_keeper is None:
                 # A pool cannot be used again once its last graph is gone.
                 self._pool = torch.cuda.graph_pool_handle()
@@ -89,6 +92,7 @@ class Cuda:
         """Does what `capture_end` leaves undone when CUDA has invalidated the capture."""
         with suppress(RuntimeError):  # raised if `capture_end` got this far after all
             _torch.stop_allocating_to_pool(self.where, self._pool)
+        self._pool = self._pool_keeper = None  # Pinned memory still takes the pool to be recording.
         # Generators refuse eager use until a capture that they took part in has ended well.
         self._record(lambda _: None, generators, torch.cuda.graph_pool_handle())
 

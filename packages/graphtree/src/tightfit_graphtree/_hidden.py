@@ -70,8 +70,8 @@ class Seeds:
         self.changed |= not all(map(torch.equal, self._states, self._read()))
 
     def _read(self) -> list[torch.Tensor]:
-        on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-        return [torch.get_rng_state(), *on_gpu]
+        generators = torch.default_generator, *torch.cuda.default_generators
+        return [generator.get_state() for generator in generators]
 
 
 class DirectAccess(TorchFunctionMode):

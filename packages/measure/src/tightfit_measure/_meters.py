@@ -25,6 +25,7 @@ class Reading:
 
     peak: int  # most bytes held at once, above what was held before the step
     flops: int  # of matrix products, convolutions and fused attention
+    reserved: int | None = None  # on CUDA, the same as `peak` for what torch takes from the card
 
     def __str__(self) -> str:
         return f"{self.peak / 2**20:.0f} MiB, {self.flops / 1e9:.1f} GFLOP"
@@ -46,8 +47,11 @@ def read(step: Step, device: Device = "cpu") -> Reading:
         events = _profile(step, shapes=True)
         return Reading(_cpu_peak(events), executed_flops(events))
     events = []
+    gc.collect()
+    torch.cuda.empty_cache()  # or the step would seem to reserve nothing
+    before = torch.cuda.memory_reserved(device)
     held = _cuda_peak(lambda: events.extend(_profile(step, shapes=True)), device)
-    return Reading(held, executed_flops(events))
+    return Reading(held, executed_flops(events), torch.cuda.max_memory_reserved(device) - before)
 
 
 def peak(steps: Step, device: Device = "cpu") -> int:

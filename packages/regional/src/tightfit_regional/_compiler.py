@@ -18,6 +18,9 @@ Fusion = Literal["inline", "loop"]
 Workspace = Callable[[Node, Sequence[Any], Mapping[str, Any]], int]
 """The scratch bytes of one library call, given its node and its arguments as fake tensors."""
 
+UNREAD = "?"
+"""In a timeline, the name of a step whose memory the compiler could not tell."""
+
 
 class Compiler(ABC):
     """Turns FX graphs into callables. An instance is itself an AOTAutograd `fw_compiler`."""
@@ -55,6 +58,7 @@ class Compiler(ABC):
         """The bytes held during each kernel of the step, with the name of a node that it runs.
 
         None means that the graphs run node by node as written, so a simulation is already exact.
+        An entry named `"?"` marks a gap in the account: the simulated peak then counts too.
         """
         return None
 

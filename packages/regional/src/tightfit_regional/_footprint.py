@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from tightfit_regional import _generated as code
 from tightfit_regional import _torch
 from tightfit_regional._nodes import SCALARS, leaves
 
@@ -36,14 +37,12 @@ class _UnreadableError(Exception):
 
 
 def footprint(source: str, inputs: Sequence[Any]) -> list[Moment] | None:
-    """A moment after each allocation, and one for the return. None if the code branches."""
-    calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
-    body = next((function.body for function in calls if function.name == "call"), [])
+    """A moment after each allocation, and one for the return. None if the code cannot be read."""
     layouts = [_layout(value) for value in inputs]
     with _torch.new_fake_mode():
         values = [make() for make in layouts]
         try:
-            return list(_Reader(values).read(body)) or None
+            return list(_Reader(values).read(code.statements(source))) or None
         except _UnreadableError:
             return None
 
@@ -80,7 +79,6 @@ class _Reader:
             "inf": math.inf,
             "nan": math.nan,
             "device": torch.device,
-            "args": inputs,
             "extern_kernels": _torch.extern_kernels(),
             "reinterpret_tensor": lambda base, size, stride, _=0: base.as_strided(size, stride, 0),
             "copy_misaligned": lambda tensor: tensor,
@@ -88,39 +86,28 @@ class _Reader:
             **{f"empty_strided_{kind}": _allocator(kind) for kind in ("cpu", "cuda", "xpu")},
         }
 
-    def read(self, body: Sequence[ast.stmt]) -> Iterator[Moment]:
+    def read(self, body: Sequence[code.Statement]) -> Iterator[Moment]:
         for statement in body:
             match statement:
-                case ast.With():
-                    yield from self.read(statement.body)
-                case ast.Assign() if self._tracks(statement):
+                case code.Receive(names):
+                    self._names.update(zip(names, self._inputs, strict=True))
+                case code.Assign(name, value) if _TRACKED.fullmatch(name):
                     before = self._moment().allocated
-                    self._run(statement)
-                    made = self._moment().allocated - before
-                    if made > 0:
-                        yield self._moment((_callee(statement.value), made))
-                case ast.Delete():
-                    for name in statement.targets:
-                        self._names.pop(ast.unparse(name), None)
-                case ast.Return(value=ast.expr() as results):
-                    if "partition" in ast.unparse(results):
-                        raise _UnreadableError
-                    kept = {n.id for n in ast.walk(results) if isinstance(n, ast.Name)}
+                    self._names[name] = self._evaluate(value)
+                    if (made := self._moment().allocated - before) > 0:
+                        yield self._moment((_op_name(value), made))
+                case code.Delete(names):
+                    self._names = {k: v for k, v in self._names.items() if k not in names}
+                case code.Return(results):
+                    kept = {name for result in results for name in code.names_in(result)}
                     self._names = {k: v for k, v in self._names.items() if k in kept}
                     yield self._moment()
-                case ast.If() | ast.While() | ast.For() if self._tracks(statement):
+                case code.Unread():
                     raise _UnreadableError
 
-    def _tracks(self, statement: ast.stmt) -> bool:
-        return any(
-            isinstance(node.ctx, ast.Store) and bool(_TRACKED.fullmatch(node.id))
-            for node in ast.walk(statement)
-            if isinstance(node, ast.Name)
-        )
-
-    def _run(self, statement: ast.stmt) -> None:
+    def _evaluate(self, value: ast.expr) -> Any:
         try:
-            exec(ast.unparse(statement), self._globals, self._names)
+            return eval(ast.unparse(value), self._globals, self._names)
         except Exception:  # a subgraph, a memory pool, or a value that only real data has
             raise _UnreadableError from None
 
@@ -147,7 +134,7 @@ def _allocator(device: str) -> Any:
     return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
-def _callee(expression: ast.expr) -> str:
+def _op_name(expression: ast.expr) -> str:
     """`sort` for both `extern_kernels.sort` and `torch.ops.aten.sort.default`."""
-    parts = ast.unparse(getattr(expression, "func", expression)).split(".")
+    parts = code.callee(expression).split(".")
     return parts[-2] if parts[0] in ("torch", "aten") and len(parts) > 2 else parts[-1]

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from tightfit_regional import _inductor_fusion, _torch
 from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
 from tightfit_regional._placement import placeable
-from tightfit_regional._settings import check_keys
+from tightfit_regional._settings import check_keys, untimed
 from tightfit_regional._timeline import step_timeline
 
 _KEEPS_THE_PLAN = {
@@ -27,24 +27,27 @@ _PASSES = {
     "post_grad_custom_pre_pass": _inductor_fusion.pin_products,
     "post_grad_custom_post_pass": _inductor_fusion.store_across_library_calls,
 }
-_UNTRACED = torch.ops.aten.addmm_.default, _torch.to_copy
-"""Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
 
 
 class Inductor(Compiler):
-    """With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes."""
+    """With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes.
+
+    With `keep_peak` it times nothing on a card, since that takes memory in the first step.
+    """
 
     def __init__(
-        self, inductor_configs: Mapping[str, Any] | None = None, stock: bool = False
+        self,
+        inductor_configs: Mapping[str, Any] | None = None,
+        stock: bool = False,
+        keep_peak: bool = False,
     ) -> None:
         given = inductor_configs or {}
         check_keys(given, "the compiler")
-        _torch.leave_to_aten(_UNTRACED)
         shaping: Any = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
         digest = hashlib.sha256("".join(map(inspect.getsource, shaping)).encode()).hexdigest()
         passes = {name: _torch.graph_pass(run, digest) for name, run in _PASSES.items()}
         ours = {} if stock else {**_KEEPS_THE_PLAN, **passes}
-        self._configs, self._stock = {**ours, **given}, stock
+        self._configs, self._stock, self._keep_peak = {**ours, **given}, stock, keep_peak
 
     def tracing(self) -> AbstractContextManager[object]:
         return _torch.inductor_tracing(self._configs)
@@ -62,7 +65,7 @@ class Inductor(Compiler):
                 "clang++ (or point CXX at one), or put `compiler: eager` in the spec's `compile` "
                 "section."
             )
-        return _torch.joint_passes(joint, _example_inputs(joint))
+        return _torch.joint_passes(joint, _example_inputs(joint), self._configs_for(joint))
 
     def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
         kinds = {node.name: _inductor_fusion.fusion_of(node) for node in joint.graph.nodes}
@@ -88,8 +91,19 @@ class Inductor(Compiler):
         return placeable(self._compile(graph, inputs, role))
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        _torch.leave_to_aten(filter(_is_untraced, {node.target for node in graph.graph.nodes}))
         with nullcontext() if self._stock else _torch.fusion_between_library_calls():
-            return _torch.compile_whole(graph, inputs, role, self._configs)
+            return _torch.compile_whole(graph, inputs, role, self._configs_for(graph))
+
+    def _configs_for(self, graph: GraphModule) -> Mapping[str, Any]:
+        ours = untimed(graph.graph, self._configs) if self._keep_peak else {}
+        return {**ours, **self._configs}
+
+
+def _is_untraced(op: Any) -> bool:
+    """Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
+    rewritten = torch.ops.aten.addmm_.default, _torch.to_copy
+    return op in rewritten or getattr(op, "wraps_one_op", False)
 
 
 def _example_inputs(graph: GraphModule) -> list[Any]:

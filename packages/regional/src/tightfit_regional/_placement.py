@@ -4,7 +4,6 @@ The generated `call` finds its allocator and its kernels among its module's glob
 copy of those globals can be given others, and the module, which Inductor caches, is left alone.
 """
 
-import ast
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ import torch
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed
+from tightfit_regional._generated import kernel_names
 
 Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype, torch.device], torch.Tensor]
 """Returns an uninitialised tensor of this shape, stride, dtype and device."""
@@ -70,7 +70,7 @@ class _Placeable:
             for kind in ("cpu", "cuda"):
                 names[f"empty_strided_{kind}"] = partial(_on, self.allocate, torch.device(kind))
         if self.launch is not None:
-            for name in _kernel_names(self.source):
+            for name in kernel_names(self.source):
                 names[name] = _Kernel(call.__globals__[name], self.launch)
         return _around(self.entry, _rebound(call, names)) if names else self.compiled
 
@@ -97,17 +97,6 @@ def _on(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     return allocate(shape, stride, dtype, device)
-
-
-def _kernel_names(source: str) -> list[str]:
-    names = []
-    for statement in ast.parse(source).body:
-        match statement:
-            case ast.Assign(
-                [ast.Name(name)], ast.Call(func=ast.Attribute(value=ast.Name("async_compile")))
-            ):
-                names.append(name)
-    return names
 
 
 def _generated_call(entry: Any) -> Any:

@@ -16,6 +16,7 @@ from tightfit_regional._marks import Mark, mark_of
 from tightfit_regional._nodes import subgraphs
 from tightfit_regional._outline import Piece, outline, replace
 from tightfit_regional._runs import runs
+from tightfit_regional._settings import untimed
 from tightfit_regional._symbols import Symbols
 
 log = logging.getLogger("tightfit.regional")
@@ -45,6 +46,8 @@ class RegionBuilder:
     def _place(self, ops: Sequence[Node], symbols: Symbols, allowance: Allowance | None) -> None:
         piece, mark = outline(ops, symbols), mark_of(ops[0]) or Mark()
         configs = {**self._configs, **mark.configs}
+        if self._keep_peak:
+            configs = {**untimed(piece.body, configs), **configs}
         key = f"{sorted(configs.items())} {piece.fingerprint()}"
         if key not in self._compiled:
             with _torch.fusion_between_library_calls() if allowance else nullcontext():

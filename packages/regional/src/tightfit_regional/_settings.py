@@ -1,10 +1,48 @@
-"""Checks the Inductor settings that a user gives."""
+"""The Inductor settings that a user gives, and those that keep its timing out of a budget."""
 
 import difflib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch.fx import Graph
+
 from tightfit_regional import _torch
+
+_UNTIMED = {
+    "deterministic": True,  # One configuration for each reduction.
+    "triton.autotune_pointwise": False,
+    "dynamic_scale_rblock": False,
+    "shape_padding": False,
+}
+"""On CUDA Inductor decides these by timing, with copies of the operands and a buffer as large as
+the L2 cache. That happens at the peak of the first step, where no plan has room for it."""
+_ASKS_FOR_TIMING = (
+    "max_autotune",
+    "max_autotune_gemm",
+    "max_autotune_pointwise",
+    "coordinate_descent_tuning",
+    "benchmark_fusion",
+    "triton.multi_kernel",
+)
+
+
+def untimed(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings that keep Inductor from timing `graph`'s kernels, unless the user asks it to."""
+    values = (node.meta.get("val") for node in graph.nodes)
+    if not any(isinstance(v, torch.Tensor) and v.device.type == "cuda" for v in values):
+        return {}
+    asked = [key for key in _ASKS_FOR_TIMING if given.get(key, _torch.inductor_setting(key))]
+    asked += [key for key, value in _UNTIMED.items() if given.get(key, value) != value]
+    if not asked:
+        return _UNTIMED
+    warnings.warn(
+        f"Inductor's setting {asked[0]} makes it time kernels on the card, in memory that no plan "
+        "counts. A step that compiles may exceed the budget. Turn it off, or leave room for that.",
+        stacklevel=1,
+    )
+    return {}
 
 
 def check_keys(configs: Mapping[str, Any], owner: object) -> None:

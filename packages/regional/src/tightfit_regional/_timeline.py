@@ -6,18 +6,24 @@ reuse, layout copies and padding are all counted as they will happen.
 
 import ast
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from tightfit_regional import _generated as code
 from tightfit_regional import _torch
-from tightfit_regional._compiler import Role, Workspace
+from tightfit_regional._compiler import UNREAD, Role, Workspace
+from tightfit_regional._nodes import is_view
 
 Generate = Callable[[GraphModule, Sequence[Any], Role], tuple[str, Any]]
 
+_CUDA = torch.device("cuda")
 _CUDA_BLOCK = 512
 _PASS_THROUGH = ("reinterpret_tensor", "copy_misaligned", "copy_if_misaligned")
 
@@ -71,6 +77,7 @@ class _Memory:
         self.samples: list[tuple[str, int]] = []
         self._sizes, self._workspace = sizes, workspace
         self._names: dict[str, _Blocks] = {}
+        self._scratch: dict[str, tuple[int, torch.dtype]] = {}
 
     def bind(self, name: str, blocks: _Blocks) -> None:
         for block in blocks:
@@ -102,61 +109,102 @@ class _Memory:
             elif isinstance(operation, _torch.ir().ExternKernel):
                 self._writers.update(dict.fromkeys(operation.get_mutation_names(), operation))
         outer = set(self._names)
-        functions = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
-        *body, last = _flattened(next(f for f in functions if f.name == "call").body)
-        for statement in body:
-            self._step(statement, inputs)
-        results = getattr(getattr(last, "value", None), "elts", [])
-        returned = [self._behind(result) for result in results]
+        returned = []
+        for statement in code.statements(source):
+            match statement:
+                case code.Receive(names):
+                    for name, blocks in zip(names, inputs, strict=True):
+                        self.bind(name, blocks)
+                case code.Assign(name, value):
+                    self._assign(name, value)
+                case code.Launch(call):
+                    self._sample(self._writer(call))
+                case code.Delete(names):
+                    for name in names:
+                        self.bind(name, frozenset())
+                case code.Return(results):
+                    returned = [self._behind(result) for result in results]
+                case code.Unread(line):
+                    self._skip(line)
         for name in set(self._names) - outer:
             self.bind(name, frozenset())
         return returned
 
-    def _step(self, statement: ast.stmt, inputs: Sequence[_Blocks]) -> None:
-        match statement:
-            case ast.Delete(targets=targets):
-                for target in targets:
-                    self.bind(ast.unparse(target), frozenset())
-            case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Name(id="args")):
-                for name, blocks in zip(names, inputs, strict=True):
-                    self.bind(ast.unparse(name), blocks)
-            case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                self._assign(name, value)
-            case ast.Expr(value=ast.Call(func=function, args=args, keywords=keywords)):
-                called = ast.unparse(function)
-                outs = [word.value for word in keywords if word.arg == "out"]
-                writer = None
-                if outs:
-                    writer = self._lowered.name_to_buffer.get(next(_buffers(outs[0]), ""))
-                elif args and called.startswith(("aten.", "torch.ops.")):
-                    writer = self._writers.get(next(_buffers(args[0]), ""))
-                if not called.startswith("assert_"):
-                    self._sample(writer)
+    def _skip(self, line: str) -> None:
+        self.samples.append((UNREAD, self.total))
+        warnings.warn(
+            f"tightfit cannot tell what this statement of Inductor's holds: `{line[:200]}`. The "
+            "peak is taken to be the larger of the simulated one and that of the other statements.",
+            stacklevel=1,
+        )
+
+    def _writer(self, call: ast.Call) -> Any:
+        """The library op that the call runs, if it is one."""
+        if outs := [word.value for word in call.keywords if word.arg == "out"]:
+            return self._lowered.name_to_buffer.get(next(_buffers(outs[0]), ""))
+        if call.args and code.callee(call).startswith(("aten.", "torch.ops.")):
+            return self._writers.get(next(_buffers(call.args[0]), ""))
+        return None
 
     def _assign(self, name: str, value: ast.expr) -> None:
-        buffer = self._lowered.name_to_buffer.get(name)
-        called = ast.unparse(value.func) if isinstance(value, ast.Call) else None
+        buffer, called = self._lowered.name_to_buffer.get(name), code.callee(value)
         if name in self._unpacked:
             self.bind(name, self._unpacked[name])
-        elif called in _PASS_THROUGH or (called is None and name not in self._parts):
+        elif called in _PASS_THROUGH or (not called and name not in self._parts):
             self.bind(name, self._behind(value))
-        elif buffer is not None and "empty" in str(called):
+            if isinstance(value, ast.Name) and value.id in self._scratch:
+                self._scratch[name] = self._scratch[value.id]
+        elif buffer is None and called == "empty_strided_cuda":
+            self._allocate_scratch(name, value)
+        elif buffer is None:
+            if name.startswith(("buf", "workspace")):  # Any other name is a size or a stream.
+                self._skip(f"{name} = {ast.unparse(value)}")
+        elif "empty" in called:
             self.bind(name, self._allocate(buffer))
-        elif buffer is not None:
-            aliased = _Blocks().union(
-                *(self._names.get(other, ()) for other in buffer.get_inputs_that_alias_output())
-            )
-            parts = self._parts.get(name, {name: buffer})
-            is_new = not _torch.returns_only_aliases(getattr(buffer, "op_overload", None))
-            made = {
-                part: self._allocate(each) | aliased if is_new else aliased
-                for part, each in parts.items()
-            }
-            self._unpacked |= made
-            self.bind(name, _Blocks().union(*made.values()))
-            self._sample(buffer)
-            for list_name in (other for other in _buffers(value) if other.endswith("_args")):
-                self.bind(list_name, frozenset())  # A subgraph empties the list that it is given.
+        elif (scratch := called.partition("[")[0]) in self._scratch:
+            self.bind(name, self._allocate(buffer))
+            self._finish_reduction(scratch, value)
+        else:
+            self._call_library(name, buffer, value)
+
+    def _call_library(self, name: str, buffer: Any, value: ast.expr) -> None:
+        aliased = _Blocks().union(
+            *(self._names.get(other, ()) for other in buffer.get_inputs_that_alias_output())
+        )
+        parts = self._parts.get(name, {name: buffer})
+        is_new = not _torch.returns_only_aliases(getattr(buffer, "op_overload", None))
+        made = {
+            part: self._allocate(each) | aliased if is_new else aliased
+            for part, each in parts.items()
+        }
+        self._unpacked |= made
+        self.bind(name, _Blocks().union(*made.values()))
+        self._sample(buffer)
+        for list_name in (other for other in _buffers(value) if other.endswith("_args")):
+            self.bind(list_name, frozenset())  # A subgraph empties the list that it is given.
+
+    def _allocate_scratch(self, name: str, allocation: Any) -> None:
+        """A Triton kernel's workspace, which is none of Inductor's buffers."""
+        shape, _, dtype = map(self._evaluate, allocation.args)
+        self._scratch[name] = math.prod(shape), dtype
+        self.bind(name, frozenset([self.block(*self._scratch[name], _CUDA)]))
+
+    def _finish_reduction(self, scratch: str, value: ast.expr) -> None:
+        """ATen sums the partial results that a kernel left there, with workspace of its own."""
+        elements, dtype = self._scratch[scratch]
+        with _torch.new_fake_mode():
+            partial = torch.empty(elements, dtype=dtype, device=_CUDA)
+            graph = make_fx(lambda tensor: self._evaluate(value, **{scratch: tensor}))(partial)
+        for node in graph.graph.nodes:
+            if node.op == "call_function" and not is_view(node):
+                args, kwargs = map_arg((node.args, node.kwargs), _value)
+                self.samples.append(("", self.total + self._workspace(node, args, kwargs)))
+
+    def _evaluate(self, expression: ast.expr, **tensors: torch.Tensor) -> Any:
+        largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
+        symbols = (name for name in code.names_in(expression) if re.fullmatch(r"(s|u|ps)\d+", name))
+        sizes = {name: self._sizes.get(name, largest) for name in symbols}
+        return eval(ast.unparse(expression), {"math": math, "torch": torch, **sizes, **tensors})
 
     def _allocate(self, buffer: Any) -> _Blocks:
         if not isinstance(buffer.get_output_spec(), _torch.ir().Layout):
@@ -193,14 +241,8 @@ class _Memory:
         return int(size.subs({s: self._sizes.get(s.name, largest) for s in size.free_symbols}))
 
 
-def _flattened(statements: Iterable[ast.stmt]) -> Iterable[ast.stmt]:
-    for statement in statements:
-        yield from _flattened(statement.body) if isinstance(statement, ast.With) else [statement]
-
-
-def _buffers(expression: ast.AST) -> Any:
-    names = (node.id for node in ast.walk(expression) if isinstance(node, ast.Name))
-    return (name for name in names if name not in _PASS_THROUGH)
+def _buffers(expression: ast.AST) -> Iterator[str]:
+    return (name for name in code.names_in(expression) if name not in _PASS_THROUGH)
 
 
 def _value(node: Node) -> Any:

@@ -3,7 +3,8 @@
 import bisect
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -109,6 +110,12 @@ def inductor_settings() -> Sequence[str]:
     return list(config._config)  # type: ignore[attr-defined]
 
 
+def inductor_setting(key: str) -> Any:
+    from torch._inductor import config
+
+    return operator.attrgetter(key)(config)
+
+
 @contextmanager
 def region_scope(values: Sequence[Any], configs: Mapping[str, Any]) -> Iterator[Any]:
     """Sets Inductor up for a part of a graph, and gives the fake mode of `values`."""
@@ -144,12 +151,13 @@ def compile_region(
     graph: GraphModule, inputs: Sequence[Any], strides: Sequence[Any], is_backward: bool
 ) -> Boxed:
     """Inductor's code for a decomposed graph, whose outputs will have exactly these strides."""
-    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.compile_fx import compile_fx_inner, get_cuda_device_context
 
     output = graph.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(strides)))
     output.meta["original_output_strides"] = list(strides)
-    compiled: Boxed = compile_fx_inner(graph, inputs, is_backward=is_backward)
+    with get_cuda_device_context(graph):
+        compiled: Boxed = compile_fx_inner(graph, inputs, is_backward=is_backward)
     return compiled
 
 
@@ -176,13 +184,19 @@ def has_cpp_compiler() -> bool:
         return False
 
 
-def joint_passes(graph: GraphModule, values: Sequence[Any]) -> GraphModule:
+def joint_passes(
+    graph: GraphModule, values: Sequence[Any], configs: Mapping[str, Any]
+) -> GraphModule:
     from torch._guards import detect_fake_mode
-    from torch._inductor import compile_fx
+    from torch._inductor import compile_fx, config
     from torch._inductor.virtualized import V
 
     device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
-    with V.set_fake_mode(detect_fake_mode(values)), compile_fx.get_cuda_device_context(graph):
+    with (
+        config.patch(dict(configs)),
+        V.set_fake_mode(detect_fake_mode(values)),
+        compile_fx.get_cuda_device_context(graph),
+    ):
         return compile_fx._recursive_joint_graph_passes(graph, True, device) or graph
 
 
@@ -197,7 +211,7 @@ def has_generated_kernel(node: torch.fx.Node) -> bool:
     return not lowering.fallback_node_due_to_unsupported_type(node)
 
 
-def leave_to_aten(ops: Sequence[Any]) -> None:
+def leave_to_aten(ops: Iterable[Any]) -> None:
     """Has Inductor call ATen for those of the ops that it has no lowering for."""
     from torch._inductor import lowering
 
@@ -277,7 +291,7 @@ def compile_whole(
     compile_fx._recursive_record_user_visible_output_idxs(graph)
     compile_fx._recursive_record_original_output_strides(graph)
     placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
-    with compile_lock, config.patch(dict(configs)):
+    with compile_lock, config.patch(dict(configs)), compile_fx.get_cuda_device_context(graph):
         compiled: Boxed = compile_fx.compile_fx_inner(
             graph,
             inputs,

@@ -1,6 +1,6 @@
 """Cost models. A step costs the sum of its ops, plus a charge for each fusible value it stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +61,8 @@ class Costs:
 def costs(problem: Problem, model: str) -> Costs:
     if model not in MODELS:
         raise ValueError(f"There is no cost model {model!r}. Use one of {', '.join(MODELS)}.")
-    machine = _CPU if problem.device == "cpu" else _GPU
+    machine = _machine(problem)
+    untouched = problem.card.blas_workspace if problem.card else 0
     load = np.array([storage.bytes for storage in problem.storages], float) / machine.bytes
     store = np.zeros_like(load)
     seconds = np.zeros(len(problem.ops))
@@ -76,7 +77,9 @@ def costs(problem: Problem, model: str) -> Costs:
         elif model == "profile" and op.seconds is not None:
             time = op.seconds
         else:
-            time += machine.launch + (int(op.traffic) + 2 * int(op.workspace)) / machine.bytes
+            # Workspace is written and read back, but a product hardly touches that of cuBLAS.
+            scratch = max(int(op.workspace) - untouched * op.target.endswith(("mm", "mm_")), 0)
+            time += machine.launch + (int(op.traffic) + 2 * scratch) / machine.bytes
         seconds[index] = time
     gathered = np.array([op.gathers for op in problem.ops], float)
     talking = gathered / machine.network + machine.latency * (gathered > 0)
@@ -84,3 +87,15 @@ def costs(problem: Problem, model: str) -> Costs:
         return Costs(seconds + talking, store, load)
     flops = np.array([op.flops for op in problem.ops], float) + talking * machine.flops
     return Costs(flops + _TIE_BREAK * seconds, _TIE_BREAK * store, _TIE_BREAK * load)
+
+
+def _machine(problem: Problem) -> _Machine:
+    if (card := problem.card) is None:
+        return _CPU if problem.device == "cpu" else _GPU
+    return replace(
+        _GPU,
+        flops=card.flops,
+        half_flops=card.half_flops,
+        scalar_ops=card.scalar_ops,
+        bytes=card.bytes,
+    )

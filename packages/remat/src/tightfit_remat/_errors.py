@@ -4,6 +4,7 @@ from collections import Counter
 
 from tightfit_remat._simulate import Held, Simulation
 
+_VERDICT = "\nWithin this budget the step would run out of memory."
 _LISTED = 3
 _REAL_SHARE = 0.1
 
@@ -16,11 +17,12 @@ class BudgetError(RuntimeError):
     """The step does not fit. `floor` is the least budget, in bytes, that is known to."""
 
     def __init__(self, message: str, floor: int) -> None:
-        super().__init__(message, floor)
+        # Batch-size finders, such as accelerate's, look for these words in the only argument.
+        super().__init__(f"{message.replace(_VERDICT, '')}{_VERDICT}")
         self.floor = floor
 
-    def __str__(self) -> str:
-        return str(self.args[0])
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.floor)
 
 
 def below_floor(budget: int, floor: int, simulation: Simulation) -> BudgetError:

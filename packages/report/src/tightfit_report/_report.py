@@ -28,6 +28,12 @@ class Report:
     """The parameters that get gradients. Adam's state, also beside the budget, is twice this."""
     floor: int | None = None
     """The lowest budget that works, if the whole step has been planned for it."""
+    allocator: str | None = None
+    """On CUDA, once a step has run: the kind of segments that torch's allocator uses."""
+    allocated_bytes: int | None = None
+    """With it, torch's `max_memory_allocated` for the card: all that the process holds there."""
+    reserved_bytes: int | None = None
+    """And its `max_memory_reserved`, which is what a card runs out of."""
 
     def __str__(self) -> str:
         return text(self)

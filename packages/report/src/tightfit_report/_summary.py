@@ -45,6 +45,11 @@ def step_facts(report: "Report") -> dict[str, str]:
         )
         total = format_size(peak + report.parameter_bytes + state)
         facts["With both"] = f"{total} at the peak"
+    if report.allocated_bytes is not None and report.reserved_bytes is not None:
+        facts["The card so far"] = (
+            f"at most {format_size(report.allocated_bytes)} allocated and "
+            f"{format_size(report.reserved_bytes)} reserved, in {report.allocator}"
+        )
     return facts
 
 

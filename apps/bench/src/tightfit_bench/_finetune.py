@@ -1,0 +1,78 @@
+"""The `finetune` command: LoRA on a model of Llama 3.1 8B's shape, with random weights."""
+
+import time
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import tightfit
+from tightfit_measure import peak
+
+from ._options import Compiler, Device, Out, write_json
+
+_STEPS = 3
+"""The first plans, the second has the optimizer's state beside it, and the third is typical."""
+_HEAD_WIDTH = 128
+
+
+def llama(layers: int, width: int, device: str) -> Any:
+    """Its other sizes keep the proportions that they have at a width of 4,096."""
+    import peft
+    import transformers
+
+    heads = max(width // _HEAD_WIDTH, 1)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_attention_heads=heads,
+        num_key_value_heads=max(heads // 4, 1),
+        vocab_size=128256 * width // 4096,
+        max_position_embeddings=2**20,
+        use_cache=False,
+    )
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        adapter = peft.LoraConfig(r=32, target_modules="all-linear")
+        return peft.inject_adapter_in_model(adapter, model).train()
+
+
+def finetune(
+    length: Annotated[int, typer.Option(min=2, help="Tokens in the one row.")] = 8192,
+    budget: Annotated[str, typer.Option(help="tightfit's budget.")] = "8GiB",
+    layers: Annotated[int, typer.Option(min=1)] = 32,
+    width: Annotated[int, typer.Option(min=32)] = 4096,
+    compiler: Compiler = Compiler.eager,
+    device: Device = "cuda",
+    out: Out = None,
+) -> None:
+    """Train three steps with AdamW under a budget. Exits with 1 if one goes over it."""
+    model = llama(layers, width, device)
+    ids = torch.randint(model.config.vocab_size, (1, length)).to(device)
+    optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
+    steps: list[dict[str, float]] = []
+    losses: list[float] = []
+
+    def step() -> None:
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        losses.append(loss.item())
+
+    try:
+        spec = {"compile": {"compiler": compiler.value}}
+        tightfit.apply(model, spec, budget=budget, outputs=["loss"])
+        for _ in range(_STEPS):
+            start = time.perf_counter()
+            held = peak(step, device)
+            steps.append({"peak": held, "seconds": time.perf_counter() - start})
+            typer.echo(f"loss {losses[-1]:.4f}, {steps[-1]}", err=True)
+            optimizer.step()
+            optimizer.zero_grad()
+    except (tightfit.SpecError, tightfit.BudgetError) as error:
+        raise typer.BadParameter(str(error)) from None
+    report = tightfit.report(model)
+    facts = ("budget", "predicted_peak", "allocated_bytes", "reserved_bytes")
+    write_json(out, {"steps": steps, "losses": losses} | {f: getattr(report, f) for f in facts})
+    typer.echo(report)
+    raise typer.Exit(int(max(each["peak"] for each in steps) > (report.budget or 0)))

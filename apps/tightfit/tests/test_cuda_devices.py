@@ -1,0 +1,188 @@
+"""The allocator's settings, `auto` on a card, and facts that differ from card to card."""
+
+import threading
+
+import pytest
+import torch
+from cards import ATEN, MIB, assert_holds, mean_of, mlp, peaks
+from torch import nn
+
+import tightfit
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cuda")]
+
+
+def settings():
+    return torch.cuda.memory._snapshot()["allocator_settings"]
+
+
+def limit_to(mebibytes, device=0):
+    """Leaves this much on the card, beside what the process has reserved."""
+    size = mebibytes * MIB + torch.cuda.memory_reserved(device)
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info(device)[1], device)
+
+
+def test_a_budget_turns_expandable_segments_on_and_says_so_once(capsys):
+    tightfit.compile(mean_of(mlp(64, 1), 8, 64), ATEN)()
+    assert not settings()["expandable_segments"]
+    for width in (64, 32):
+        step = tightfit.compile(mean_of(mlp(width, 1), 8, width), ATEN, budget="1GiB")
+        step()
+    assert capsys.readouterr().err.count("turned on the CUDA allocator's expandable segments") == 1
+    report = tightfit.report(step)
+    assert report.allocated_bytes <= report.reserved_bytes == torch.cuda.max_memory_reserved()
+    assert "reserved, in expandable segments" in str(report)
+
+
+@pytest.mark.parametrize(
+    "own", ["expandable_segments:False", "max_split_size_mb:32", "roundup_power2_divisions:4"]
+)
+@pytest.mark.parametrize("rows", [11400, 33000])
+def test_a_users_own_settings_stay_and_their_waste_is_counted(own, rows):
+    torch._C._accelerator_setAllocatorSettings(own)
+    model = mlp(256, 4)
+    report, _ = assert_holds(model, mean_of(model, rows, 256), ATEN, "100%")
+    assert (settings()["PYTORCH_CUDA_ALLOC_CONF"], report.allocator) == (own, "fixed segments")
+    assert report.predicted_peak < report.budget
+
+
+@pytest.mark.parametrize("own", ["", "expandable_segments:False"])
+@pytest.mark.parametrize("room", [900, 1300])
+def test_auto_trains_on_a_small_card_whatever_the_allocator_wastes(own, room):
+    torch._C._accelerator_setAllocatorSettings(own)
+    widths = [(256, 1000), (1000, 300), (300, 700), (700, 256)] * 3
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in widths)).cuda()
+    loss, state = mean_of(model, 24000, 256), 2 * sum(each.nbytes for each in model.parameters())
+    limit_to(room)
+    step = tightfit.compile(loss, ATEN | {"remat": {"budget": "auto", "reserve": state}})
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        step().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    report = tightfit.report(step)
+    assert report.budget < report.graphs[0].frontier[0].peak  # The fastest plan would not fit.
+    assert 0.55 * room * MIB < report.budget < 0.8 * room * MIB
+
+
+@pytest.mark.cuda(count=2)
+def test_auto_reads_the_card_that_the_tensors_are_on():
+    step = tightfit.compile(mean_of(mlp(64, 2, device="cuda:1"), 256, 64), ATEN, budget="auto")
+    limit_to(2048, device=1)
+    try:
+        step().backward()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, 1)
+    assert 1024 * MIB < tightfit.report(step).budget < 2048 * MIB
+
+
+def test_a_plan_is_priced_for_its_card_and_not_served_to_another_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    real, costs = torch.cuda.get_device_properties(0), []
+
+    class Smaller:
+        name, multi_processor_count = "another model", real.multi_processor_count // 2
+        __getattr__ = staticmethod(lambda key: getattr(real, key))
+
+    for card in real, Smaller():
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_, card=card: card)
+        step = tightfit.compile(mean_of(mlp(1024, 2), 4096, 1024), ATEN, budget="1GiB")
+        step()
+        costs.append(tightfit.report(step).graphs[0].cost)
+    assert len([*tmp_path.glob("tightfit/*.json")]) == 2
+    assert costs[1] > 1.5 * costs[0]
+
+
+@pytest.fixture
+def draws():
+    """The generator's offset at each dropout. `draws.before` is called first, if it is set."""
+
+    class Draws(list):
+        before = None
+
+    def dropout(x, p, train):
+        if found.before:
+            found.before()
+        found.append(torch.cuda.default_generators[x.device.index].get_offset())
+        return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+
+    found = Draws()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("native_dropout", dropout, "CUDA")
+        yield found
+
+
+@pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.cuda(count=2))])
+def test_backward_repeats_the_draws_of_the_tensors_card_and_leaves_its_generator(draws, index):
+    model = mlp(256, 4, nn.Dropout(), device=f"cuda:{index}")
+    step = tightfit.compile(mean_of(model, 16384, 256), ATEN, budget="min")
+    peaks(step, model, 1)
+    draws.clear()
+    loss, generator = step(), torch.cuda.default_generators[index]
+    forward, offset = [*draws], generator.get_offset()
+    loss.backward()
+    assert set() < set(draws[len(forward) :]) <= set(forward)
+    assert generator.get_offset() == offset
+
+
+def test_a_thread_that_drew_during_the_forwards_draw_is_an_error_and_no_wrong_gradient(draws):
+    model = mlp(256, 4, nn.Dropout())
+    step = tightfit.compile(mean_of(model, 16384, 256), ATEN, budget="min")
+    peaks(step, model, 1)
+
+    def interfere():
+        thread = threading.Thread(target=lambda: torch.rand(8, device="cuda"))
+        thread.start()
+        thread.join()
+
+    draws.before = interfere
+    loss = step()
+    draws.before = None
+    with pytest.raises(RuntimeError, match="another thread drew"):
+        loss.backward()
+
+
+def test_inductor_calls_a_replayed_attention_with_dropout():
+    weight = torch.ones(64, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    x = torch.ones(4, 4, 1024, 64, device="cuda", dtype=torch.bfloat16)
+
+    def attend(h):
+        return nn.functional.scaled_dot_product_attention(h, h, h, dropout_p=0.1) @ weight
+
+    def loss():
+        return torch.utils.checkpoint.checkpoint(attend, x @ weight, use_reentrant=False).sum()
+
+    value, generator = tightfit.compile(loss, budget="1GiB")(), torch.cuda.default_generators[0]
+    offset = generator.get_offset()
+    value.backward()
+    assert generator.get_offset() == offset > 0
+
+
+@pytest.mark.cuda(count=2)
+@pytest.mark.parametrize("order", ["applied inside", "compiled inside", "around"])
+def test_data_parallel_is_refused_by_name(order, monkeypatch):
+    def copies(tensors, devices, *_):  # NCCL is no part of this test.
+        return [[tensor.detach().to(device) for tensor in tensors] for device in devices]
+
+    def train():
+        model = mlp(64, 1)
+        if order == "applied inside":
+            tightfit.apply(model, ATEN, budget="1GiB")
+        model = tightfit.compile(model, ATEN) if order == "compiled inside" else model
+        model = nn.DataParallel(model)
+        (tightfit.compile(model, ATEN) if order == "around" else model)(torch.ones(8, 64).cuda())
+
+    monkeypatch.setattr(nn.parallel.comm, "broadcast_coalesced", copies)
+    with pytest.raises(RuntimeError, match=r"nn\.DataParallel.*torchrun"):
+        train()
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("budget", ["60%", "min"])
+def test_the_default_pipeline_gives_eagers_gradients_within_the_budget(budget):
+    model, x = mlp(256, 6, nn.LayerNorm(256)), torch.randn(32768, 256, device="cuda")
+    loss = lambda: (model(x) * x).mean()  # noqa: E731
+    step = tightfit.compile(loss, budget=budget)
+    assert max(peaks(step, model, 2)) <= tightfit.report(step).budget
+    got, want = (torch.autograd.grad(run(), [*model.parameters()]) for run in (step, loss))
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)

@@ -1,0 +1,48 @@
+"""Reads the speeds of a CUDA device, and the workspace that cuBLAS takes on it."""
+
+import torch
+
+from tightfit_graph import _torch
+from tightfit_graph._problem import Card
+
+_FLOPS_PER_CLOCK = {
+    (7, 0): (128, 1024),
+    (8, 0): (128, 2048),
+    (8, 6): (256, 1024),
+    (9, 0): (256, 4096),
+    (10, 0): (256, 8192),
+    (12, 0): (256, 1024),
+}
+"""Of one multiprocessor, in float32 and in 16 bits, from each compute capability on."""
+_REACHED = 0.6
+"""The share of its nominal rate that a kernel is taken to reach. No card has confirmed it."""
+
+
+def card_of(device: torch.device, multiplies: bool) -> Card:
+    """`multiplies` says whether the graph has a matrix product, and so needs cuBLAS at all."""
+    card = torch.cuda.get_device_properties(device)
+    known = [key for key in _FLOPS_PER_CLOCK if key <= (card.major, card.minor)]
+    single, half = _FLOPS_PER_CLOCK[max(known, default=min(_FLOPS_PER_CLOCK))]
+    clocks = _REACHED * card.multi_processor_count * card.clock_rate * 1e3
+    return Card(
+        name=card.name,
+        flops=clocks * (half / 2 if _torch.uses_tf32() else single),
+        half_flops=clocks * half,
+        scalar_ops=clocks * single / 2,  # A fused multiply-add counts as two FLOPs.
+        bytes=_REACHED * 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8,
+        blas_workspace=_blas_workspace(device) if multiplies else 0,
+    )
+
+
+def allocated_so_far(device: torch.device) -> int:
+    """The sum of all the blocks ever allocated. Reading it resets no user's counter."""
+    return int(torch.cuda.memory_stats(device).get("allocated_bytes.all.allocated", 0))
+
+
+def _blas_workspace(device: torch.device) -> int:
+    with _torch.outside_tracing():
+        tiny = torch.zeros(2, 2, device=device)
+        result = torch.mm(tiny, tiny)
+        before = allocated_so_far(device)
+        torch.mm(tiny, tiny, out=result)
+        return allocated_so_far(device) - before
