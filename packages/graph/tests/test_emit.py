@@ -109,3 +109,15 @@ def test_the_readme_examples_run():
     torch.testing.assert_close(
         namespace["x"].grad, namespace["x"].exp().cos() * namespace["x"].exp()
     )
+
+
+def test_the_code_of_a_small_schedule_stays_the_same():
+    compiled, seen = split(lambda x: x.exp().t().sin(), everything_thrice)
+    compiled(torch.ones(2, 3, requires_grad=True))
+
+    def code(graph):
+        calls = (node for node in graph.graph.nodes if node.op == "call_function")
+        return " ".join(f"{node.name}{list(node.args)}" for node in calls if "detach" not in node.name)
+
+    print(code(seen.forward), code(seen.backward), sep="\n")
+    assert code(seen.forward) == ""

@@ -164,9 +164,9 @@ class Planner:
             limit = min(limit, runtime.spare)
         with Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile") as probe:
             if aiming and confined:
-                allowed = aiming(self._key(sizes), devices).budget
-                allowed = allowed - self._started if isinstance(allowed, int) else 0
-                probe.confine(allowed, (form.problem for form in self._forms))
+                aim = aiming(self._key(sizes), devices)
+                allowed = aim.budget - self._started if isinstance(aim.budget, int) else 0
+                probe.confine(allowed, aim.fraction or 0, (form.problem for form in self._forms))
             made: dict[int, remat.Variant] = {}
 
             def variants() -> Iterator[remat.Variant]:

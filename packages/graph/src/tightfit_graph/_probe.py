@@ -43,14 +43,16 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
 
-    def confine(self, budget: int, problems: Iterable[Problem]) -> None:
+    def confine(self, budget: int, fraction: float, problems: Iterable[Problem]) -> None:
         """Stays within `budget`, or else within what any plan of any of `problems` must hold.
 
+        A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
         A higher budget only measures more, so one that was found with a budget of 0 still works.
         """
         least = math.inf
         for problem in problems:
-            if (least := min(least, _least_peak(problem.at(self._sizes)))) <= budget:
+            least = min(least, _least_peak(problem.at(self._sizes)))
+            if least <= (budget := max(budget, int(fraction * least))):
                 break
         self._limit = min(self._limit, max(budget, least))
 

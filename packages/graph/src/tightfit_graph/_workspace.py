@@ -15,12 +15,13 @@ _IN_ONE_KERNEL = re.compile(
     r"aten\.(_(log_)?softmax(_backward_data)?|nll_loss(2d)?_(forward|backward)|embedding|gather"
     r"|index_select|cat|clone|_to_copy|copy_?|(new_)?(empty|full|ones|zeros)(_like|_strided)?"
     r"|arange|scalar_tensor|constant_pad_nd|(select|slice)_(backward|scatter)|native_dropout"
-    r"(_backward)?|(gelu|silu|tanh|sigmoid|threshold)_backward|flip|tri[lu]|repeat|roll)"
+    r"(_backward)?|(gelu|silu|tanh|sigmoid|threshold)_backward|flip|tri[lu]|repeat|roll"
+    r"|scatter(_add)?_?)"
 )
 """On CUDA these allocate nothing but contiguous copies of their operands."""
 _ACCEPTS_DUMMIES = re.compile(
     r"aten\.(.*(convolution|_norm|_pool[123]d|upsample).*|_scaled_dot_product_.*|.*embedding_dense_"
-    r"backward|index|index_add_?|index_put_?|_unsafe_index(_put)?|scatter(_add)?_?|sort|topk|cumsum"
+    r"backward|index|index_add_?|index_put_?|_unsafe_index(_put)?|sort|topk|cumsum"
     r"|(mse|smooth_l1|huber)_loss.*|_safe_softmax|(var|std)(_mean)?)"
 )
 """Further ops whose CUDA kernels assert at most that an index is in range, as zero always is."""
