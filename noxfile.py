@@ -1,22 +1,38 @@
 """`uv run nox` runs the default sessions; `uv run nox --list` shows the longer ones too."""
 
+import os
 import re
+import sys
 import tempfile
 import tomllib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import nox
 
-nox.options.default_venv_backend = "uv"
+nox.options.default_venv_backend = "none"
 
 TORCH = "2.16"
 SUPPORTED_TORCH = ("2.11", "2.13", TORCH)
-MEMBERS = {
-    path.parent.name: path.parent
-    for group in ("packages", "apps")
-    for path in sorted(Path(group).glob("*/pyproject.toml"))
-}
+# Those that need no torch come first and those that need transformers last, so that the shared
+# environment changes little from one to the next.
+ORDER = [
+    "knapsack",
+    "nullgpu",
+    "graph",
+    "remat",
+    "report",
+    "step",
+    "regional",
+    "graphtree",
+    "measure",
+    "tightfit",
+    "bench",
+]
+FOUND = {path.parent.name: path.parent for path in Path().glob("[ap]*/*/pyproject.toml")}
+MEMBERS = {name: FOUND[name] for name in [*ORDER, *sorted(FOUND.keys() - ORDER)]}
 PINS = ("--constraint", "ci/constraints.txt")
 PARALLEL = ("--numprocesses", "2", "--dist", "worksteal")
 NO_NULL_GPU = 69  # the exit status of `nullgpu` where its stub cannot be built
@@ -35,8 +51,9 @@ def manifest(member: Path) -> dict[str, Any]:
     return tomllib.loads((member / "pyproject.toml").read_text())
 
 
-def pins(session: nox.Session, torch: str = TORCH) -> tuple[str, ...]:
-    pin = Path(session.create_tmp(), "torch.txt")
+def pins(torch: str = TORCH) -> tuple[str, ...]:
+    pin = Path(".nox", f"torch-{torch}.txt")
+    pin.parent.mkdir(exist_ok=True)
     pin.write_text(f"torch=={torch}.*\n")
     return *PINS, "--constraint", str(pin)
 
@@ -49,33 +66,61 @@ def test_needs(member: Path) -> list[str]:
 
 
 def install(session: nox.Session, members: list[Path], *more: str, torch: str = TORCH) -> None:
-    """The members, what they declare, and nothing else. Torch is pinned but not asked for."""
-    editable = [part for member in members for part in ("--editable", str(member))]
-    session.install(*pins(session, torch), *editable, *more)
+    """Leaves the members, what they declare and `more`, and nothing else. Torch is only pinned.
+
+    Sessions share one environment for each torch, and so its bytecode and its compiled headers.
+    """
+    folder = Path(".nox", f"torch-{torch}").absolute()
+    if not folder.exists():
+        session.run("uv", "venv", "--quiet", "--python", sys.executable, str(folder))
+    session.env["VIRTUAL_ENV"] = str(folder)
+    session.env["PATH"] = os.pathsep.join([str(folder / "bin"), os.environ["PATH"]])
+    editable = [f"--editable={member}" for member in members]
+    session.run("uv", "pip", "install", "--quiet", "--exact", *pins(torch), *editable, *more)
 
 
-def run_tests(session: nox.Session, member: Path, *options: str, torch: str = TORCH) -> None:
-    install(session, [member], *test_needs(member), "pytest-xdist", torch=torch)
+def python(session: nox.Session, *args: str, **options: Any) -> Any:
+    return session.run(f"{session.env['VIRTUAL_ENV']}/bin/python", *args, **options)
+
+
+def run_tests(
+    session: nox.Session, member: Path, *options: str, more: Sequence[str] = (), torch: str = TORCH
+) -> None:
+    install(session, [member], *test_needs(member), *more, "pytest-xdist", torch=torch)
     with session.chdir(member):
-        session.run("pytest", "-q", *PARALLEL, *options, *session.posargs, env=TEST_ENV)
+        python(session, "-m", "pytest", "-q", *PARALLEL, *options, *session.posargs, env=TEST_ENV)
 
 
-@nox.session
+def run_cuda_tests(session: nox.Session, torch: str = TORCH) -> None:
+    members = [each for each in MEMBERS.values() if cuda_test_files(each)]
+    needs = {need for member in members for need in test_needs(member)}
+    install(session, members, *needs, torch=torch)
+    nullgpu = f"{session.env['VIRTUAL_ENV']}/bin/nullgpu"
+    if reason := session.run(nullgpu, "-c", "", success_codes=[0, NO_NULL_GPU], silent=True):
+        session.skip(str(reason).strip())
+    env = TEST_ENV | {"NULL_GPU_COUNT": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+    def run(file: Path) -> None:
+        options = "-q", "-m", "cuda", str(file), *session.posargs
+        session.log(session.run(nullgpu, "-m", "pytest", *options, env=env, silent=True))
+
+    files = [file for member in reversed(members) for file in cuda_test_files(member)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, files))
+
+
+def cuda_test_files(member: Path) -> list[Path]:
+    return [file for file in sorted(member.glob("tests/test_*")) if "mark.cuda" in file.read_text()]
+
+
+@nox.session(venv_backend="uv")
 def lint(session: nox.Session) -> None:
-    """Style on all code, and the boundaries between packages."""
+    """Style on all code, and the boundaries between packages and folders."""
     session.install(*PINS, "ruff", "import-linter")
     session.install("--no-deps", *(f"--editable={member}" for member in MEMBERS.values()))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
-
-
-@nox.session
-def types(session: nox.Session) -> None:
-    """mypy, strict, on the source."""
-    install(session, list(MEMBERS.values()), "mypy", "types-psutil", "types-PyYAML")
-    sources = (str(member / "src") for member in MEMBERS.values())
-    session.run("mypy", "--num-workers", "2", *sources)
 
 
 for name, folder in MEMBERS.items():
@@ -86,63 +131,53 @@ for name, folder in MEMBERS.items():
         run_tests(session, member)
 
 
-def run_cuda_tests(session: nox.Session, torch: str = TORCH) -> None:
-    members = [each for each in MEMBERS.values() if has_cuda_tests(each)]
-    needs = {need for member in members for need in test_needs(member)}
-    install(session, members, *needs, "pytest-xdist", torch=torch)
-    if reason := session.run("nullgpu", "-c", "", success_codes=[0, NO_NULL_GPU], silent=True):
-        session.skip(str(reason).strip())
-    env = TEST_ENV | {"NULL_GPU_COUNT": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    for member in members:
-        with session.chdir(member):
-            options = ("-q", *(PARALLEL if member == MEMBERS["tightfit"] else ()), "-m", "cuda")
-            session.run("nullgpu", "-m", "pytest", *options, *session.posargs, env=env)
-
-
-def has_cuda_tests(member: Path) -> bool:
-    return any("mark.cuda" in test.read_text() for test in member.glob("tests/*.py"))
-
-
 @nox.session
 def cuda(session: nox.Session) -> None:
     """The tests marked `cuda`, on the null GPU."""
     run_cuda_tests(session)
 
 
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy, strict, on the source."""
+    install(session, list(MEMBERS.values()), "mypy", "types-psutil", "types-PyYAML")
+    sources = (str(member / "src") for member in MEMBERS.values())
+    python(session, "-m", "mypy", "--num-workers", "2", *sources)
+
+
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
     """Every fault case under every policy and both compilers, and tests that start processes."""
     run_tests(session, MEMBERS["tightfit"], "-m", "slow")
+    run_tests(session, MEMBERS["bench"], "-m", "slow")
 
 
 @nox.session(default=False)
 def trainers(session: nox.Session) -> None:
     """Real training loops. Downloads distilbert/distilgpt2 from huggingface.co."""
-    install(session, [MEMBERS["tightfit"]], "transformers", "accelerate", "peft", "lightning")
-    run_tests(session, MEMBERS["tightfit"], "-m", "trainers")
+    run_tests(session, MEMBERS["tightfit"], "-m", "trainers", more=["peft", "lightning"])
 
 
 @nox.session(default=False)
 def deepspeed(session: nox.Session) -> None:
     """ZeRO-3 on two CPU ranks."""
-    install(session, [MEMBERS["tightfit"]], "deepspeed", "ninja", "setuptools")
-    run_tests(session, MEMBERS["tightfit"], "-m", "deepspeed")
+    more = ["deepspeed", "ninja", "setuptools"]
+    run_tests(session, MEMBERS["tightfit"], "-m", "deepspeed", more=more)
 
 
 @nox.session(default=False)
 def browser(session: nox.Session) -> None:
     """The report's page in headless Chromium, which must be on PATH or named by CHROMIUM."""
-    session.install(*PINS, "playwright")
-    run_tests(session, MEMBERS["report"], "-m", "browser")
+    run_tests(session, MEMBERS["report"], "-m", "browser", more=["playwright"])
 
 
-@nox.session(default=False)
+@nox.session(default=False, venv_backend="uv")
 def wheels(session: nox.Session) -> None:
     """Outside the checkout: each package's wheel alone, then the app by pip and from git."""
     built = build_wheels(session)
     with tempfile.TemporaryDirectory() as outside:
         for member in (each for each in built if each.parent.name == "packages"):
-            session.install("--exact", *pins(session), *with_siblings(member, built))
+            session.install("--exact", *pins(), *with_siblings(member, built))
             readme = (member / "README.md").read_text()
             example = Path(outside, "example.py")
             example.write_text(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0])
@@ -150,7 +185,7 @@ def wheels(session: nox.Session) -> None:
                 session.run("python", example.name, env=TEST_ENV)
 
         # uv leaves only torch and pip in place, so that pip has no gigabytes to unpack.
-        session.install("--exact", *pins(session), "pip", "torch")
+        session.install("--exact", *pins(), "pip", "torch")
         session.run("python", "-m", "pip", "install", *with_siblings(MEMBERS["tightfit"], built))
         with session.chdir(outside):
             session.run("tightfit", "run", env=TEST_ENV)
@@ -159,7 +194,7 @@ def wheels(session: nox.Session) -> None:
                 if f'pip install "{needs}' not in str(said):
                     session.error(f"tightfit {line} does not say how to install {needs}: {said}")
 
-        session.install("--exact", *pins(session), "torch")
+        session.install("--exact", *pins(), "torch")
         committed = f"git+{Path.cwd().as_uri()}#subdirectory=apps/tightfit"
         with session.chdir(outside):
             session.install(committed)
@@ -200,4 +235,4 @@ def versions(session: nox.Session, torch: str) -> None:
 def benchmark(session: nox.Session) -> None:
     """Side by side with the peers: `nox -s benchmark -- frontier --workload llama`."""
     install(session, [MEMBERS["bench"]])
-    session.run("python", "-m", "tightfit_bench", *(session.posargs or ["frontier"]))
+    python(session, "-m", "tightfit_bench", *(session.posargs or ["frontier"]))

@@ -106,10 +106,10 @@ def test_a_point_that_did_not_run_counts_against_us(setting, floor):
     assert broken(series) == (floor is None)
 
 
-def test_llama_is_exempt_from_the_floor_target():
+def test_no_workload_is_exempt_from_the_floor_target():
     high = changed("min", ours("min", 79, 79, 150))
     assert missed(SERIES, high) == {"Floor / blocks' peak": 79 / 80}
-    assert not missed(SERIES, dataclasses.replace(high, workload="llama"))
+    assert missed(SERIES, dataclasses.replace(high, workload="llama")) == missed(SERIES, high)
 
 
 def test_files_round_trip_and_the_later_measurement_wins(tmp_path):

@@ -58,3 +58,7 @@ def gradients(model, loss, batch):
 
 def compiled(model, budget, **options):
     return tightfit.compile(model, EAGER, budget=budget, **options)
+
+
+def around(inner):
+    return lambda x: inner(x) * 1

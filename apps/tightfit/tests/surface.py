@@ -1,4 +1,4 @@
-"""What a program may rely on, as a set of lines. Run this file at a release to add to the record."""
+"""What a program may rely on, as a set of lines. At a release, run this file to record it."""
 
 import dataclasses
 import importlib

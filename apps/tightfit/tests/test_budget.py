@@ -86,7 +86,7 @@ def test_a_percentage_is_of_the_peak_with_no_budget():
 
 
 def test_auto_is_what_is_free_less_the_reserve(monkeypatch):
-    monkeypatch.setattr("tightfit._free_memory.cgroup_room", lambda root: [10_000_000])
+    monkeypatch.setattr("tightfit_step._free_memory.cgroup_room", lambda root: [10_000_000])
     loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "7.8MB"}})
     loss(rows())
     assert tightfit.report(loss).predicted_peak <= tightfit.report(loss).budget == 1_200_000
@@ -202,3 +202,35 @@ def test_a_batch_size_finder_takes_a_refusal_as_a_reason_to_try_a_smaller_batch(
     assert 1000 < train() < 2800
     error = pickle.loads(pickle.dumps(tightfit.BudgetError("Too little.", 7)))
     assert (error.floor, str(error).count("out of memory")) == (7, 1)
+
+
+def test_a_branch_that_inductors_account_leaves_out_still_counts():
+    model, batch = Stack(1), rows()
+
+    def wide(x):
+        return ((x.repeat(1, 16) @ x.new_ones(256, 16)).sin(),)
+
+    def function(x):
+        return model(x) + torch.cond(x.sum() < 1e9, wide, lambda x: (x.cos(),), [x])[0].sum()
+
+    loss = tightfit.compile(function, budget="min")
+    with pytest.warns(UserWarning, match="cannot tell what this statement"):
+        measured = peak(training(model, loss, batch))
+    assert 16 * batch.nbytes < measured <= tightfit.report(loss).budget
+
+
+def test_an_op_that_cannot_be_recomputed_as_asked_is_an_exported_error():
+    from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+    def context():
+        return create_selective_checkpoint_contexts(
+            lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE
+        )
+
+    def function(x):
+        return checkpoint(
+            lambda x: x[x > 0].sin(), x, use_reentrant=False, context_fn=context
+        ).sum()
+
+    with pytest.raises(tightfit.ScheduleError, match="MUST_RECOMPUTE"):
+        compiled(function, None, fullgraph=True)(rows(4).requires_grad_())

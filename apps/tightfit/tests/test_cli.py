@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tightfit._cli import app
+from tightfit._cli.commands import app
 from tightfit._spec import load_spec
 
 ROOT = Path(__file__).parents[3]
@@ -143,7 +143,12 @@ def tightfit(folder, monkeypatch):
 
 
 def command(*arguments, prelude=""):
-    return [sys.executable, "-c", f"{prelude}\nfrom tightfit._cli import main; main()", *arguments]
+    return [
+        sys.executable,
+        "-c",
+        f"{prelude}\nfrom tightfit._cli.commands import main; main()",
+        *arguments,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 
 import tightfit
 import tightfit_regional
-from tightfit._dumping import Drawing
+from tightfit._stages.dumping import Drawing
 from tightfit_graph import load_inputs
 from tightfit_measure import peak
 from tightfit_regional import Compiler

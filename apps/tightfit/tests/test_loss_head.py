@@ -1,5 +1,7 @@
 """A split loss head gives eager's loss and gradients in a fraction of the memory."""
 
+import re
+
 import heads
 import pytest
 import torch
@@ -146,3 +148,13 @@ def test_the_spec_can_forbid_it():
 def test_ops_that_mix_rows_keep_their_meaning(mixing):
     model = heads.Model(lambda model, h, labels: heads.flat(mixing(model.project(h)), labels))
     assert_like_eager("", model, compiled(model, "min"), heads.batch())
+
+
+def test_the_report_and_a_refusal_say_why_a_head_stayed_whole():
+    model = heads.Model(lambda model, h, labels: heads.flat(model.project(h).cumsum(1), labels))
+    reason = r"stays whole: aten.cumsum \(test_loss_head.py:\d+\) needs all the rows"
+    with pytest.raises(tightfit.BudgetError, match=reason):
+        compiled(model, ROOMY)(*heads.batch())
+    step = compiled(model, "min")
+    step(*heads.batch())
+    assert re.search(reason, " ".join(str(tightfit.report(step)).split()))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from stack import EAGER, Stack, compiled, gradients, plain, rows, training
+from stack import EAGER, Stack, around, compiled, gradients, plain, rows, training
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
@@ -13,10 +13,6 @@ pytestmark = pytest.mark.usefixtures("fresh")
 
 def stock(model):
     return torch.compile(model, backend="aot_eager")
-
-
-def around(inner):
-    return lambda x: inner(x) * 1
 
 
 def applied(model, **options):

@@ -1,11 +1,15 @@
 """The plan cache, and the partitioner for stock pipelines with its own cache key."""
 
+import gc
 import pickle
+import weakref
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from stack import Stack, compiled, gradients, plain, rows, training
+from stack import EAGER, Stack, around, compiled, gradients, plain, rows, training
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed._functional_collectives import all_reduce
 from torch.profiler import profile
@@ -13,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tightfit
 import tightfit_remat
+from tightfit import _api
+from tightfit._planning import cache
 from tightfit_measure import peak
 from tightfit_regional import compiler
 
@@ -62,7 +68,7 @@ def test_the_partitioners_key_covers_the_spec_and_the_version(monkeypatch):
 
     before = key("1GiB")
     assert before == key("1024 MiB") != key("2GiB")
-    monkeypatch.setattr("tightfit._plan_cache.code_version", lambda: "another release")
+    monkeypatch.setattr("tightfit._planning.cache.code_version", lambda: "another release")
     assert key("1GiB")[0] != before[0]
 
 
@@ -86,3 +92,42 @@ def test_a_collective_runs_once_unless_the_user_checkpoints_it(tagged, runs):
         assert sum(event.name == "_c10d_functional::all_reduce" for event in run.events()) == runs
     finally:
         dist.destroy_process_group()
+
+
+def test_a_stored_plan_is_held_to_the_budget_asked_for_and_simulated_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    model, batch, budget = Stack(4), rows(), 1_300_000
+
+    def planned():
+        torch.compiler.reset()
+        loss = compiled(around(model), budget)
+        assert peak(training(model, loss, batch)) <= budget
+
+    compiled(around(model), "1GiB")(batch)
+    (roomy,) = tmp_path.glob("tightfit/*")
+    plan, simulated = cache._parse(roomy.read_text(), roomy.stem)
+    planned()
+    (entry,) = set(tmp_path.glob("tightfit/*")) - {roomy}
+    for stored in (plan, simulated), (replace(plan, peak=budget), budget):
+        cache._write(entry, entry.stem, *stored)
+        planned()
+
+
+def test_the_code_version_covers_files_in_folders(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or b"")
+    cache.code_version.__wrapped__()
+    assert {"descent.py", "_ledger.py"} <= set(read)
+
+
+def test_backends_by_name_last_as_long_as_their_graphs():
+    def function(x):
+        return x.sin().sum()
+
+    x, before = torch.ones(2, requires_grad=True), set(_api._BY_OPTIONS.values())
+    torch.compile(function, backend="tightfit", options={"spec": EAGER, "budget": "1MiB"})(x)
+    gc.collect()
+    (owner,) = map(weakref.ref, set(_api._BY_OPTIONS.values()) - before)
+    torch.compiler.reset()
+    gc.collect()
+    assert owner() is None

@@ -5,9 +5,9 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from tightfit import _spec_values
 from tightfit._budget import Budget
-from tightfit._spec import PipelineSpec, SpecError, load_spec
+from tightfit._spec import values as _spec_values
+from tightfit._spec.model import PipelineSpec, SpecError, load_spec
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples").glob("*.yaml"))
 

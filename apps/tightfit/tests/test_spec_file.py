@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tightfit._spec import PipelineSpec, SpecError, load_spec
-from tightfit._spec_file import MAX_BYTES
+from tightfit._spec.file import MAX_BYTES
+from tightfit._spec.model import PipelineSpec, SpecError, load_spec
 
 DATA = {"version": 1, "remat": {"budget": "6GiB", "effort": 10}, "compile": {"compiler": "eager"}}
 CLEAN = "version: 1\nremat:\n  budget: 6GiB\n  effort: 10\ncompile:\n  compiler: eager\n"

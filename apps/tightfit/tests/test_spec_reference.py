@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tightfit._spec import COMPILER_KEYS, POLICY_KEYS, PipelineSpec, load_spec
+from tightfit._spec.model import COMPILER_KEYS, POLICY_KEYS, PipelineSpec, load_spec
 
 PAGE = Path(__file__).parents[3] / "docs" / "spec.md"
 MARK = "<!-- Generated from here on: python apps/tightfit/tests/test_spec_reference.py -->\n"

@@ -10,7 +10,6 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
-from tightfit._free_memory import cgroup_room
 from tightfit_measure import peak, read
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -207,7 +206,7 @@ def test_max_sizes_make_an_impossible_budget_fail_at_the_start():
 
 
 def test_the_recompile_limit_is_an_error_and_not_a_return_to_eager(monkeypatch):
-    monkeypatch.setattr("tightfit._step._COMPILATIONS", 1)
+    monkeypatch.setattr("tightfit._backend.call._COMPILATIONS", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         loss = compiled(Stack(1), "1MiB", dynamic=False)
         loss(rows(10))
@@ -226,19 +225,3 @@ def test_apply_changes_the_step_and_nothing_else():
     assert peak(training(model, model, batch)) <= tightfit.report(model).budget == before.peak // 2
     assert (type(model), list(model.state_dict())) == (Stack, keys)
     assert inspect.signature(model.forward) == signature
-
-
-def test_a_parent_cgroups_limit_counts_and_file_cache_is_free(tmp_path):
-    files = {
-        "proc/self/cgroup": "0::/job/step",
-        "sys/fs/cgroup/job/memory.max": "1000",
-        "sys/fs/cgroup/job/memory.current": "700",
-        "sys/fs/cgroup/job/memory.stat": "anon 500\ninactive_file 200",
-        "sys/fs/cgroup/job/step/memory.max": "max",
-        "sys/fs/cgroup/job/step/memory.high": "900",
-        "sys/fs/cgroup/job/step/memory.current": "600",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert sorted(cgroup_room(tmp_path)) == [300, 500]

@@ -117,7 +117,12 @@ def test_the_code_of_a_small_schedule_stays_the_same():
 
     def code(graph):
         calls = (node for node in graph.graph.nodes if node.op == "call_function")
-        return " ".join(f"{node.name}{list(node.args)}" for node in calls if "detach" not in node.name)
+        return " ".join(
+            f"{node.name}{list(node.args)}" for node in calls if "detach" not in node.name
+        )
 
-    print(code(seen.forward), code(seen.backward), sep="\n")
-    assert code(seen.forward) == ""
+    assert code(seen.forward) == "snapshot[primals_1] exp[primals_1] t[exp] sin[t]"
+    assert code(seen.backward).startswith(
+        "exp[snapshot] t[exp] sin[t] exp_1[snapshot] t_1[exp_1] sin_1[t_1] "
+        "cos[t_1] mul[tangents_1, cos] t_2[mul] mul_1[t_2, "
+    )

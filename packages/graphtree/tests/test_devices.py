@@ -9,8 +9,8 @@ import torch
 from graphs import agree, batch, boxed, layer
 
 from tightfit_graphtree import UncapturedWarning, _torch, wrap
-from tightfit_graphtree._cpu import Cpu
-from tightfit_graphtree._cuda import Cuda
+from tightfit_graphtree._memory.cpu import Cpu
+from tightfit_graphtree._memory.cuda import Cuda
 
 
 def test_a_cpu_capture_defers_its_kernels_and_binds_them_to_addresses():

@@ -9,7 +9,7 @@ from graphs import agree, batch, boxed, eager_block, graphed_block, layer, weigh
 from torch.profiler import ProfilerActivity, profile
 
 from tightfit_graphtree import Tree, UncapturedWarning, wrap
-from tightfit_graphtree._packing import BEYOND, Block, collides, pack
+from tightfit_graphtree._memory.packing import BEYOND, Block, collides, pack
 
 WIDTH, ROWS, LAYERS = 32, 1024, 6
 

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 from tightfit_graphtree import Tree, UncapturedWarning
-from tightfit_graphtree._arena import Arena
+from tightfit_graphtree._memory.arena import Arena
 
 picks = st.integers(0, 1000)
 holds_something = precondition(lambda self: self.held)

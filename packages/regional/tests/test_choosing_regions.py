@@ -10,7 +10,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import annotate
 
-from tightfit_regional import _region_builder, _torch, compiler
+from tightfit_regional import _torch, compiler
+from tightfit_regional._regional import builder as _region_builder
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import torch
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.utils import align_inputs_from_check_idxs
 
-from tightfit_regional._placement import placeable
+from tightfit_regional._inductor.placement import placeable
 
 CUDA = pytest.param("cuda", marks=pytest.mark.card)
 

@@ -7,7 +7,8 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch.fx.traceback import annotate
 from torch.utils.checkpoint import checkpoint
 
-from tightfit_regional import _region_builder, compiler
+from tightfit_regional import compiler
+from tightfit_regional._regional import builder as _region_builder
 
 MARK = {"compile_with_inductor": {}}
 

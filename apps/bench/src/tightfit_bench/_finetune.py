@@ -14,6 +14,7 @@ from ._options import Compiler, Device, Out, write_json
 _STEPS = 3
 """The first plans, the second has the optimizer's state beside it, and the third is typical."""
 _HEAD_WIDTH = 128
+"""Llama 3.1's."""
 
 
 def llama(layers: int, width: int, device: str) -> Any:

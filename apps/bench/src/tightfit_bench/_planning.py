@@ -29,6 +29,7 @@ from ._table import table
 from ._torch import Partition, fresh_dynamo, partitioning_backend, stock_partition
 
 STOCK_RATIO = 0.3
+"""Low enough that torch's partitioner runs its knapsack."""
 
 
 @dataclass(frozen=True)

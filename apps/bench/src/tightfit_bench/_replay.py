@@ -24,6 +24,7 @@ from ._torch import fresh_dynamo
 
 LAUNCHES = "launches"
 _SETTLING_STEPS = 4
+"""A warm-up, a recording, and two replays."""
 
 Step = Callable[[], None]
 

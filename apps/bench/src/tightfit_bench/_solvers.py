@@ -22,6 +22,7 @@ from ._table import table
 from ._torch import STOCK_RESOLUTION, stock_solver
 
 CAPACITY = 0.3
+"""Of the total weight: low enough that the choice of items matters."""
 SOLVERS = ("dp", "hirschberg", "greedy", "ilp")
 
 Pick = Callable[[list[float], list[float]], Sequence[int]]

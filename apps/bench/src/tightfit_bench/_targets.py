@@ -12,8 +12,6 @@ from . import _results as results
 from ._results import Point, Series
 
 HEADLINE = ("llama", "gpt2", "bert", "vit", "resnet")
-# Their loss head, which no choice of what to recompute can shrink, sets their floor.
-_FLOOR_EXEMPT = ("llama", "wide_vocab")
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,7 @@ def figures(group: Sequence[Series]) -> list[Figure]:
     free = [ratio for series in group for ratio in _free_race(series)]
     fused = all(series.compiler == "inductor" for series in group)
 
-    judged = [series for series in group if series.workload not in _FLOOR_EXEMPT]
-    floors = [ratio for series in judged or group for ratio in _floor_to_blocks(series)]
+    floors = [ratio for series in group for ratio in _floor_to_blocks(series)]
 
     points = [point for series in group for point in series.by("tightfit")]
     errors = [abs(p.plan.predicted_peak / p.peak - 1) for p in points if p.plan and p.peak]
@@ -54,7 +51,7 @@ def figures(group: Sequence[Series]) -> list[Figure]:
         Figure("Time / rival's, mean", _geometric_mean(races), 0.9 if fused else None),
         Figure("Time / rival's, worst", max(races, default=None), 1.05 if fused else None),
         Figure("No budget, time / stock's", max(free, default=None), 1.03 if fused else None),
-        Figure("Floor / blocks' peak", max(floors, default=None), 0.9 if judged else None),
+        Figure("Floor / blocks' peak", max(floors, default=None), 0.9),
         Figure("Over budget", sum(map(over_budget, points)), 0, "d"),
         Figure("Prediction error, worst", max(errors, default=None), 0.05, ".1%"),
     ]

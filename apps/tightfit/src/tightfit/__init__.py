@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from tightfit._partitioner import partitioner
     from tightfit._presets import memory_efficient_fusion
     from tightfit._spec import PipelineSpec, SpecError
-    from tightfit_remat import BudgetError
+    from tightfit_remat import BudgetError, ScheduleError
 
 __all__ = [
     "BudgetError",
     "PipelineSpec",
+    "ScheduleError",
     "SpecError",
     "apply",
     "backend",
@@ -26,6 +27,7 @@ __all__ = [
 _HOMES = {
     "BudgetError": "tightfit_remat",
     "PipelineSpec": "tightfit._spec",
+    "ScheduleError": "tightfit_remat",
     "SpecError": "tightfit._spec",
     "memory_efficient_fusion": "tightfit._presets",
     "partitioner": "tightfit._partitioner",

@@ -1,19 +1,18 @@
 """The ways in: `compile`, `apply`, `backend`, and the name that `torch.compile` knows."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.fx import GraphModule
 
 from tightfit import _torch
-from tightfit._backend import Backend
-from tightfit._data_parallel import refuse_data_parallel
-from tightfit._fields import Fields, returning_only
-from tightfit._max_sizes import without_max_sizes
-from tightfit._spec import SpecError, SpecSource, load_spec
-from tightfit._step import OWNER, as_step
+from tightfit._backend.backend import Backend
+from tightfit._backend.call import OWNER, as_step
+from tightfit._backend.data_parallel import refuse_data_parallel
+from tightfit._backend.fields import Fields, returning_only
+from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_sizes
 from tightfit_report import Report
 
 
@@ -102,7 +101,10 @@ def by_name(
             "'spec'; other settings go in the spec."
         )
     spec = load_spec(given.get("spec"), budget=given.get("budget"))
-    return _backend_of(_Same(options), repr(spec))(graph, inputs)
+    key = _Same(options), repr(spec)
+    if (owner := _BY_OPTIONS.get(key)) is None:
+        owner = _BY_OPTIONS[key] = backend(spec)
+    return owner(graph, inputs)
 
 
 class _Same:
@@ -118,10 +120,8 @@ class _Same:
         return isinstance(other, _Same) and other.options is self.options
 
 
-@functools.lru_cache(maxsize=64)
-def _backend_of(same: _Same, _spec: str) -> Backend:
-    options = same.options or {}
-    return backend(options.get("spec"), budget=options.get("budget"))
+_BY_OPTIONS = WeakValueDictionary[tuple[_Same, str], Backend]()
+"""A backend lasts as long as its graphs do, and its key keeps its `options` alive until then."""
 
 
 def _step(

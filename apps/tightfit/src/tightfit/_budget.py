@@ -1,13 +1,13 @@
-"""Reads and writes the spellings of a budget: ``6GiB``, ``1.5e9``, ``50%``, ``min``, ``auto``."""
+"""Reads the spellings of a budget: ``6GiB``, ``1.5e9``, ``50%``, ``min``, ``auto``."""
 
 import difflib
 import numbers
 import re
 import reprlib
 import unicodedata
-from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal
+
+from tightfit_step import Budget
 
 # A lone letter is binary, as it is for Docker, Slurm and the JVM.
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
@@ -25,25 +25,6 @@ _SPELLINGS = "a size such as 6GiB or 1.5e9, a share such as 50%, min or auto"
 # One that was meant in MiB is then far below the floor, which is an error too.
 _LARGEST_AMBIGUOUS = 1024
 _LARGEST_SIZE = 2**63 - 1
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A budget as the user gave it, before any graph or device is known.
-
-    ``value`` is a whole number of bytes for ``bytes``, 0.5 for a ``fraction`` of 50%, and 0 for
-    ``min`` and ``auto``. ``str(budget)`` parses back to an equal budget.
-    """
-
-    kind: Literal["bytes", "fraction", "min", "auto"]
-    value: int | float = 0
-
-    def __str__(self) -> str:
-        if self.kind == "bytes":
-            return spell_size(int(self.value))
-        if self.kind == "fraction":
-            return f"{_plain(Decimal(str(self.value)) * 100)}%"
-        return self.kind
 
 
 def parse_budget(value: object) -> Budget:
@@ -75,15 +56,6 @@ def parse_size(value: object) -> int:
     expected = "a size such as 2GiB or 1.5e9"
     number, unit = _quantity(_text(value, expected), value, expected)
     return _size(number, unit, value, shares=False)
-
-
-def spell_size(size: int) -> str:
-    """The exact size, in the largest binary unit that divides it."""
-    for unit in ("TiB", "GiB", "MiB", "KiB"):
-        count, rest = divmod(size, _UNITS[unit.lower()])
-        if count and not rest:
-            return f"{count}{unit}"
-    return f"{size}B"
 
 
 def _text(value: object, expected: str) -> str:

@@ -9,14 +9,13 @@ import torch
 from torch.fx import GraphModule
 
 from tightfit import _torch
-from tightfit._engines import warn_of_nothing_sharded
-from tightfit._ledger import Ledger
-from tightfit._max_sizes import without_max_sizes
-from tightfit._plan_cache import spec_key
-from tightfit._planner import Planner
-from tightfit._runtime import Runtime
-from tightfit._spec import PipelineSpec, SpecSource, load_spec
+from tightfit._backend.agreement import warn_of_nothing_sharded
+from tightfit._planning.cache import spec_key
+from tightfit._planning.planner import Planner
+from tightfit._spec.model import PipelineSpec, SpecSource, load_spec, without_max_sizes
+from tightfit._stages.runtime import Runtime
 from tightfit_regional import compiler as build_compiler
+from tightfit_step import Ledger
 
 Sharded = tuple[int, ...] | Literal["parameters"]
 
@@ -41,7 +40,7 @@ class Partitioner(_torch.CustomPartitionerFn):
         spec, remat = self._spec, self._spec.remat
         is_inductor = compiler == "inductor"
         stage = build_compiler("inductor", stock=True) if is_inductor else build_compiler("eager")
-        ledger = Ledger(remat.budget, remat.reserve, lambda budget: budget)
+        ledger = Ledger(remat.budget, remat.reserve)
 
         static = static_lifetime_input_indices or ()
         direct = Runtime(load_spec())

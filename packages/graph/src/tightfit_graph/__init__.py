@@ -1,16 +1,20 @@
 """Joint graphs as plain data, and schedules as forward and backward graphs."""
 
-from tightfit_graph._collectives import Collectives
-from tightfit_graph._draw import draw_graph
-from tightfit_graph._dump import Dumper, dump_graph
-from tightfit_graph._dump_loader import load_inputs
-from tightfit_graph._emit import emit
-from tightfit_graph._extract import extract
-from tightfit_graph._probe import Probe
-from tightfit_graph._problem import Op, Problem, Schedule, Storage
-from tightfit_graph._prune import without_tangents
-from tightfit_graph._rereading import note_rereadable
-from tightfit_graph._split import split_loss
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tightfit_graph._dump.draw import draw_graph
+    from tightfit_graph._dump.dumper import Dumper, dump_graph
+    from tightfit_graph._dump.loader import load_inputs
+    from tightfit_graph._emit.collectives import Collectives
+    from tightfit_graph._emit.emit import emit
+    from tightfit_graph._emit.prune import without_tangents
+    from tightfit_graph._extract.extract import extract
+    from tightfit_graph._extract.probe import Probe
+    from tightfit_graph._fx.rereading import note_rereadable
+    from tightfit_graph._problem import Op, Problem, Schedule, Storage
+    from tightfit_graph._rewrites.head.split import split_loss
 
 __all__ = [
     "Collectives",
@@ -29,3 +33,32 @@ __all__ = [
     "split_loss",
     "without_tangents",
 ]
+
+# Loaded on first use, so that whoever needs only the plain data does not import torch.
+_HOMES = {
+    "Collectives": "_emit.collectives",
+    "Dumper": "_dump.dumper",
+    "Op": "_problem",
+    "Probe": "_extract.probe",
+    "Problem": "_problem",
+    "Schedule": "_problem",
+    "Storage": "_problem",
+    "draw_graph": "_dump.draw",
+    "dump_graph": "_dump.dumper",
+    "emit": "_emit.emit",
+    "extract": "_extract.extract",
+    "load_inputs": "_dump.loader",
+    "note_rereadable": "_fx.rereading",
+    "split_loss": "_rewrites.head.split",
+    "without_tangents": "_emit.prune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tightfit_graphtree._arena import Arena, Lease
+from tightfit_graphtree._memory.arena import Arena, Lease
 from tightfit_graphtree._view import PLAIN, View, is_plain
 
 SCALARS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Generator)

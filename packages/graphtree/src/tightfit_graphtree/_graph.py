@@ -1,55 +1,19 @@
-"""One wrapped callable, and what has been learnt about each shape that it was called with."""
+"""One wrapped callable, and how much of it a warm-up can see."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 
 from tightfit_graphtree import _torch
-from tightfit_graphtree._trace import Trace
-
-if TYPE_CHECKING:
-    from tightfit_graphtree._recording import Recording
 
 Boxed = Callable[[list[Any]], Any]
 Role = Literal["forward", "backward", "inference"]
 
-_REMEMBERED_SHAPES = 256
-
 
 class UncapturedWarning(UserWarning):
     """A callable runs as it is, with no replay. Its results are still right."""
-
-
-@dataclass(eq=False)
-class Variant:
-    """A callable at one shape key."""
-
-    owner: Hashable = field(default_factory=object)
-    calls: int = 0
-    objection: str | None = None
-    recordings: list["Recording"] = field(default_factory=list)
-    recorded: int = 0  # with those that were dropped since
-    moves: int = 0  # how often a recording was dropped because a fixed input was gone
-    cramped: int = 0  # how often there was no room to record
-    copied_out: frozenset[int] = frozenset()  # buffers that callers keep, and so get copies of
-    _step_traces: Sequence[Trace] = ()
-    _index: int = 0
-
-    @property
-    def is_warm(self) -> bool:
-        return bool(self._step_traces)
-
-    def forecast(self) -> Sequence[Trace]:
-        """Its latest warm-up, and those that came after it in the same step."""
-        return self._step_traces[self._index :]
-
-    def warmed(self, step_traces: list[Trace]) -> None:
-        """Takes the last of `step_traces`, a list that grows until its step ends, as its own."""
-        if self._step_traces is not step_traces:
-            self._step_traces, self._index = step_traces, len(step_traces) - 1
 
 
 class Graph:
@@ -65,21 +29,7 @@ class Graph:
             if hasattr(placed, "with_launcher"):
                 placed, self.opaque = placed.with_launcher(_torch.launch), False
             self.visible = placed
-        self.variants: dict[Hashable, Variant] = {}
         self._warned: set[str] = set()
-
-    def variant(self, key: Hashable) -> Variant:
-        variant = self.variants.get(key)
-        if variant is None:
-            unrecorded = [key for key, each in self.variants.items() if not each.recorded]
-            if len(unrecorded) >= _REMEMBERED_SHAPES:
-                del self.variants[unrecorded[0]]
-            variant = self.variants[key] = Variant()
-        variant.calls += 1
-        return variant
-
-    def recorded_shapes(self) -> int:
-        return sum(bool(variant.recorded) for variant in self.variants.values())
 
     def warn(self, reason: str) -> None:
         if reason not in self._warned:

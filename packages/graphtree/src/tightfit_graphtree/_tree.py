@@ -9,13 +9,14 @@ import torch
 
 from tightfit_graphtree import _ops, _torch
 from tightfit_graphtree._arguments import Arguments
-from tightfit_graphtree._borrow import Borrower
-from tightfit_graphtree._graph import Boxed, Graph, Role, Variant
-from tightfit_graphtree._recorder import Limits, Recorder
-from tightfit_graphtree._recording import Recording
-from tightfit_graphtree._step import Step
+from tightfit_graphtree._graph import Boxed, Graph, Role
+from tightfit_graphtree._record.recorder import Limits, Recorder
+from tightfit_graphtree._record.recording import Recording
+from tightfit_graphtree._record.shapes import Shapes, ShapeState
+from tightfit_graphtree._record.walk import Walk
 from tightfit_graphtree._trace import Clock, Uncapturable
-from tightfit_graphtree._warmup import WarmUp
+from tightfit_graphtree._warmup.borrow import Borrower
+from tightfit_graphtree._warmup.warmup import WarmUp
 
 _NOT_RUN = object()
 
@@ -57,7 +58,7 @@ class Tree:
         self._running: int | None = None  # the thread that is inside a call
         self._recorder = Recorder()
         self._clock = Clock()
-        self._step = Step(0)
+        self._walk = Walk(0)
         self._warmups = self._replays = self._uncaptured = 0
 
     @property
@@ -84,13 +85,13 @@ class Tree:
 
     def mark_step(self) -> None:
         """Says that the next call begins a step. This is a hint: no result depends on it."""
-        self._step.is_marked_over = True
+        self._walk.is_marked_over = True
 
     def reset(self) -> None:
         """Frees all recordings and the arena, and zeroes the counters. Held outputs stay valid."""
         with self._lock:
             self._recorder.clear()
-            self._step = Step(self._step.number + 1)
+            self._walk = Walk(self._walk.number + 1)
             self._warmups = self._replays = self._uncaptured = 0
 
     def __str__(self) -> str:
@@ -103,7 +104,7 @@ class Tree:
             children.setdefault(node.parent if node.parent in numbers else None, []).append(node)
         return "\n".join([heading, *_lines(children)])
 
-    def _call(self, graph: Graph, inputs: list[Any]) -> Any:
+    def _call(self, graph: Graph, shapes: Shapes, inputs: list[Any]) -> Any:
         if not isinstance(inputs, list):
             raise TypeError(
                 f"{graph.name} was given a {type(inputs).__name__}, and a boxed callable takes one "
@@ -115,71 +116,71 @@ class Tree:
             return graph.function(inputs)
         arguments = Arguments(inputs)
         with self._lock:
-            variant = graph.variant(arguments.key)
-            if self._step.ends_before(graph.role, variant.owner):
-                self._step = Step(self._step.number + 1)
-                self._recorder.compact(self._step)
-            step = self._step
+            shape = shapes.called_with(arguments.key)
+            if self._walk.ends_before(graph.role, shape.owner):
+                self._walk = Walk(self._walk.number + 1)
+                self._recorder.compact(self._walk)
+            walk = self._walk
             self._running = threading.get_ident()
             try:
-                outputs = self._run(graph, variant, arguments, step)
+                outputs = self._run(graph, shapes, shape, arguments, walk)
             finally:
                 self._running = None
         if outputs is _NOT_RUN:
             outputs = graph.function(arguments.take())
-        step.passed(graph.role, variant.owner, arguments.addresses, outputs)
+        walk.passed(graph.role, shape.owner, arguments.addresses, outputs)
         return outputs
 
-    def _run(self, graph: Graph, variant: Variant, arguments: Arguments, step: Step) -> Any:
+    def _run(
+        self, graph: Graph, shapes: Shapes, shape: ShapeState, arguments: Arguments, walk: Walk
+    ) -> Any:
         if reason := arguments.objection or _ambient_objection():
-            self._decline(graph, step, reason)
+            self._decline(graph, walk, reason)
             return _NOT_RUN
-        hint = step.take_hint(variant.owner)
+        hint = walk.take_hint(shape.owner)
         # A mode is no bar to warming up, and AOTAutograd puts one around every first call.
         is_watched = _torch.under_dispatch_mode()
-        candidates = [] if is_watched else variant.recordings
-        for recording in sorted(candidates, key=lambda each: each.parent != step.parent):
+        candidates = [] if is_watched else shape.recordings
+        for recording in sorted(candidates, key=lambda each: each.parent != walk.parent):
             if recording.admits(arguments):
                 self._replays += 1
                 recording.replays += 1
-                return self._replay(recording, variant, arguments, step)
+                return self._replay(recording, shape, arguments, walk)
 
-        self._recorder.note(variant, arguments, step)
-        reason = variant.objection or self._shape_objection(graph, variant)
-        is_due = reason is None and variant.is_warm and not (step.is_warming or step.is_unbounded)
+        self._recorder.note(shape, arguments, walk)
+        reason = shape.objection or self._shape_objection(shapes, shape)
+        is_due = reason is None and shape.is_warm and not (walk.is_warming or walk.is_unbounded)
         if is_due and is_watched:
             reason = "a TorchDispatchMode is active, and would not see the operators of a replay"
         elif is_due:
             try:
-                recording = self._recorder.record(
-                    graph, variant, arguments, step, hint, self._limits
-                )
+                recording = self._recorder.record(graph, shape, arguments, walk, hint, self._limits)
             except Uncapturable as error:
                 reason = str(error)
             else:
                 if not recording.admits(arguments):
                     raise RuntimeError(f"A new recording of {graph.name} overlaps a live tensor.")
-                return self._replay(recording, variant, arguments, step)
+                return self._replay(recording, shape, arguments, walk)
         # Watching a call is slow, so where shapes abound each must first show that it recurs.
-        is_novel = variant.calls == 1 and len(graph.variants) > self._limits.max_shapes
-        borrower = self._borrower(arguments, step)
-        if reason is None and not is_novel and (step.is_warming or not variant.is_warm):
-            step.is_warming = True
-            outputs = self._watch(graph, variant, arguments, step, borrower)
+        is_novel = shape.calls == 1 and len(shapes.states) > self._limits.max_shapes
+        borrower = self._borrower(arguments, walk)
+        if reason is None and not is_novel and (walk.is_warming or not shape.is_warm):
+            walk.is_warming = True
+            outputs = self._watch(graph, shape, arguments, walk, borrower)
             self._warmups += 1
-            variant.warmed(step.traces)
-            if objection := step.traces[-1].objection:
-                variant.objection = objection
+            shape.warmed(walk.traces)
+            if objection := walk.traces[-1].objection:
+                shape.objection = objection
                 graph.warn(objection)
             return outputs
-        self._decline(graph, step, reason)
-        return self._watch(graph, variant, arguments, step, borrower) if borrower else _NOT_RUN
+        self._decline(graph, walk, reason)
+        return self._watch(graph, shape, arguments, walk, borrower) if borrower else _NOT_RUN
 
     def _replay(
-        self, recording: Recording, variant: Variant, arguments: Arguments, step: Step
+        self, recording: Recording, shape: ShapeState, arguments: Arguments, walk: Walk
     ) -> Any:
-        step.parent = recording.number
-        outputs = recording.replay(arguments, step.number, variant.copied_out)
+        walk.parent = recording.number
+        outputs = recording.replay(arguments, walk.number, shape.copied_out)
         if self._debug:
             recording.arena.audit()
             recording.arena.poison()
@@ -188,37 +189,37 @@ class Tree:
     def _watch(
         self,
         graph: Graph,
-        variant: Variant,
+        shape: ShapeState,
         arguments: Arguments,
-        step: Step,
+        walk: Walk,
         borrower: Borrower | None,
     ) -> Any:
         warm_up = WarmUp(graph, self._clock, borrower)
-        outputs, trace = warm_up.run(arguments, variant.owner, self._recorder.in_arena)
-        step.traces.append(trace)
+        outputs, trace = warm_up.run(arguments, shape.owner, self._recorder.in_arena)
+        walk.traces.append(trace)
         return outputs
 
-    def _decline(self, graph: Graph, step: Step, reason: str | None) -> None:
+    def _decline(self, graph: Graph, walk: Walk, reason: str | None) -> None:
         self._uncaptured += 1
         if self._limits.max_bytes is not None:
-            step.is_unbounded = True
+            walk.is_unbounded = True
         if reason is not None:
             graph.warn(reason)
 
-    def _shape_objection(self, graph: Graph, variant: Variant) -> str | None:
+    def _shape_objection(self, shapes: Shapes, shape: ShapeState) -> str | None:
         most = self._limits.max_shapes
-        if variant.recorded or variant.calls == 1 or graph.recorded_shapes() < most:
+        if shape.recorded or shape.calls == 1 or shapes.recorded < most:
             return None
         return f"{most} of its shapes are recorded already; pad the inputs, or raise max_shapes"
 
-    def _borrower(self, arguments: Arguments, step: Step) -> Borrower | None:
+    def _borrower(self, arguments: Arguments, walk: Walk) -> Borrower | None:
         if self._limits.max_bytes is None:
             return None
         devices = {arguments.values[position].device for position in arguments.tensors()}
         for device, arena in self._recorder.arenas.items():
             if device in devices and arena.segments:
                 arena.device.order(arena.segments)
-                return Borrower(arena, step.number)
+                return Borrower(arena, walk.number)
         return None
 
 
@@ -227,13 +228,13 @@ class Wrapped:
 
     def __init__(self, graph: Graph, tree: Tree) -> None:
         self.tree = tree
-        self._graph = graph
+        self._graph, self._shapes = graph, Shapes()
         self._boxed_call = True  # for AOTAutograd; on the instance, so `functools.wraps` copies it
         with tree._lock:
-            tree._recorder.graphs.add(graph)
+            tree._recorder.tables.add(self._shapes)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        return self.tree._call(self._graph, inputs)
+        return self.tree._call(self._graph, self._shapes, inputs)
 
 
 def wrap(

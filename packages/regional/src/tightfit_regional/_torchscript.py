@@ -14,9 +14,9 @@ from torch.fx import Graph, GraphModule, Node
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
 from tightfit_regional._nodes import leaves, traced
-from tightfit_regional._outline import outline, replace
-from tightfit_regional._runs import runs
-from tightfit_regional._symbols import Symbols
+from tightfit_regional._pieces.outline import outline, replace
+from tightfit_regional._pieces.runs import runs
+from tightfit_regional._pieces.symbols import Symbols
 
 # The JIT's fuser knows arithmetic, not activations.
 _ACTIVATIONS = (

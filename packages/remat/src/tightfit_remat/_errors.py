@@ -6,7 +6,9 @@ from tightfit_remat._simulate import Held, Simulation
 
 _VERDICT = "\nWithin this budget the step would run out of memory."
 _LISTED = 3
+"""Groups of live values that a refusal names: what fits on one line."""
 _REAL_SHARE = 0.1
+"""Dropping outputs is advised only where they hold this share of the floor."""
 
 
 class ScheduleError(ValueError):
@@ -18,7 +20,7 @@ class BudgetError(RuntimeError):
 
     def __init__(self, message: str, floor: int) -> None:
         # Batch-size finders, such as accelerate's, look for these words in the only argument.
-        super().__init__(f"{message.replace(_VERDICT, '')}{_VERDICT}")
+        super().__init__(message.replace(_VERDICT, "") + _VERDICT)
         self.floor = floor
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -4,6 +4,8 @@ Forwards run in order and backwards in reverse. While a graph runs, the earlier 
 saved and the later ones have left their gradients. The last call usually binds, and its condition
 is a multiple-choice knapsack: one plan per graph. Any other call that then goes over loses its
 largest plans, and the knapsack is solved again.
+
+The result always fits. It is the cheapest only where the last call is the one that binds.
 """
 
 from collections import Counter
@@ -14,6 +16,7 @@ from tightfit_knapsack import solve_groups
 from tightfit_remat._errors import BudgetError, amount
 
 _ROUNDS = 24
+"""Each round drops options or tightens the knapsack. After these, every graph takes its floor."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,7 +62,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     problem = problem.at()
     kernels = _kernels(problem, schedule)
     end = kernels[-1]
-    turn = kernels[schedule.boundary]
+    boundary = kernels[schedule.boundary]
     copies: list[_Copy] = []
     saved: dict[int, _Copy] = {}
     latest: dict[int, _Copy] = {}
@@ -74,7 +74,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
 
     for index, storage in enumerate(problem.storages):
         if storage.role == "tangent":
-            latest[index] = hold(Held(int(storage.bytes), "incoming gradient"), turn, end)
+            latest[index] = hold(Held(int(storage.bytes), "incoming gradient"), boundary, end)
         elif storage.role == "input":
             latest[index] = exposed[index] = hold(Held(0, storage.name), 0, end)
 
@@ -91,7 +91,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
                 if storage.volatile:
                     snapshot = Held(int(storage.bytes), f"snapshot of {storage.name}")
                     copy = saved[index] = latest[index] = hold(snapshot, copy.born, now)
-            elif copy.born < turn <= now:
+            elif copy.born < boundary <= now:
                 saved[index] = copy
             copy.last = max(copy.last, now)
         if op:

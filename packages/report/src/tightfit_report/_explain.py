@@ -56,6 +56,8 @@ class GraphReport:
     """The simulated bytes before the step, during each kernel, and as the gradients are stored."""
     backward_starts: int
     """An index into `timeline`."""
+    unsplit: tuple[str, ...] = ()
+    """Why each loss head that the planner tried to split stayed whole."""
 
 
 def explain(
@@ -65,6 +67,7 @@ def explain(
     planning_seconds: float = 0.0,
     sizes: Mapping[str, int] | None = None,
     unbounded: Iterable[str] = (),
+    unsplit: Iterable[str] = (),
 ) -> GraphReport:
     """`problem` is the one that the plan's schedule runs, and `sizes` those it was planned at."""
     problem = problem.at(sizes)
@@ -93,6 +96,7 @@ def explain(
         decisions=rows,
         timeline=simulation.timeline,
         backward_starts=1 + _forward_kernels(problem, plan.schedule),
+        unsplit=tuple(unsplit),
     )
 
 

@@ -1,19 +1,16 @@
 """A report as one web page that needs no network."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import jinja2
 
 from tightfit_report import _summary
 from tightfit_report._decisions import ACTIONS
+from tightfit_report._figures import Figures
 from tightfit_report._units import format_flops, format_size, share
 
-if TYPE_CHECKING:
-    from tightfit_report._report import Report
 
-
-def page(report: "Report", title: str, subtitle: str) -> str:
+def page(report: Figures, title: str, subtitle: str) -> str:
     if find_spec("matplotlib") is None:
         raise ModuleNotFoundError(
             "The web page needs matplotlib (the html extra), which is not installed. "

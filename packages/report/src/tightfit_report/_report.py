@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 
-from tightfit_report._explain import GraphReport
+from tightfit_report._figures import Figures
 from tightfit_report._page import page
 from tightfit_report._text import text
 
@@ -11,29 +11,8 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Figures):
     """One training step. Sizes are bytes. `str(report)` gives tables."""
-
-    budget: int | None
-    predicted_peak: int
-    graphs: tuple[GraphReport, ...]
-    uncompiled_bytes: int = 0
-    """What code outside the graphs keeps for backward. It counts, but no plan can lower it."""
-    replays: int = 0
-    engine_bytes: int = 0
-    """What a distributed engine holds during the step, outside every plan."""
-    parameter_bytes: int = 0
-    """Held beside the budget."""
-    trained_bytes: int = 0
-    """The parameters that get gradients. Adam's state, also beside the budget, is twice this."""
-    floor: int | None = None
-    """The lowest budget that works, if the whole step has been planned for it."""
-    allocator: str | None = None
-    """On CUDA, once a step has run: the kind of segments that torch's allocator uses."""
-    allocated_bytes: int | None = None
-    """With it, torch's `max_memory_allocated` for the card: all that the process holds there."""
-    reserved_bytes: int | None = None
-    """And its `max_memory_reserved`, which is what a card runs out of."""
 
     def __str__(self) -> str:
         return text(self)

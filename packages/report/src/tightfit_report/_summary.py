@@ -1,19 +1,15 @@
 """The facts that the tables and the page both state, in words."""
 
-from typing import TYPE_CHECKING
-
 from tightfit_report._explain import CORRECTION, GraphReport
+from tightfit_report._figures import Figures
 from tightfit_report._units import format_flops, format_size, share
-
-if TYPE_CHECKING:
-    from tightfit_report._report import Report
 
 NO_STEP = "No training step has run yet."
 _WORTH_SAYING = 0.1
 """The share of the peak that returned outputs may hold before the remedy is named."""
 
 
-def step_facts(report: "Report") -> dict[str, str]:
+def step_facts(report: Figures) -> dict[str, str]:
     budget, peak = report.budget, report.predicted_peak
     devices = " and ".join(sorted({graph.device for graph in report.graphs}))
     facts = {"Kernels": f"those of {devices}; another device has others, and other figures"}
@@ -76,8 +72,8 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
     return facts
 
 
-def notes(report: "Report") -> list[str]:
-    found = []
+def notes(report: Figures) -> list[str]:
+    found = [reason for graph in report.graphs for reason in graph.unsplit]
     returned = report.graphs[-1].returned_bytes  # Earlier graphs return activations to later ones.
     if returned > _WORTH_SAYING * report.predicted_peak:
         found.append(

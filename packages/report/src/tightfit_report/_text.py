@@ -4,7 +4,6 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -12,21 +11,23 @@ from rich.table import Table
 
 from tightfit_report import _summary
 from tightfit_report._explain import CORRECTION, GraphReport, Live, grouped
+from tightfit_report._figures import Figures
 from tightfit_report._units import format_size, share
 
-if TYPE_CHECKING:
-    from tightfit_report._report import Report
-
 _WIDTH = 140
+"""Columns. Module paths are long, and a terminal wraps what it cannot show."""
 _WHAT = 32
+"""Characters of an op's name."""
 _PLANS = 8
+"""Rows of the frontier."""
 _ROWS = 12
+"""Rows of live values. With the frontier they fill about one screen."""
 _UNDERLINED = box.Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
 """ASCII only, so that any terminal's encoding can print it."""
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
 
 
-def text(report: "Report") -> str:
+def text(report: Figures) -> str:
     if not report.graphs:
         return _summary.NO_STEP
     parts = [_facts(_summary.step_facts(report))]

@@ -1,0 +1,81 @@
+"""Each command that has no test file of its own runs on something tiny, and gives its figures."""
+
+import json
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tightfit_bench import _overhead, _regions
+from tightfit_bench._cli import app
+
+TINY = f"{Path(__file__).with_name('tiny_workload.py')}:build"
+EAGER = ["--compiler", "eager"]
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def cell(table, row, column):
+    (line,) = (line for line in table.splitlines() if row in line)
+    return float(line.split("|")[column + 1])
+
+
+def test_overhead(monkeypatch):
+    monkeypatch.setattr(_overhead, "_STEPS", 2)
+    assert len(re.findall(r"in a step: -?[\d.]+ microseconds", run("overhead"))) == 2
+
+
+def test_replay(tmp_path):
+    run("replay", "--workload", TINY, *EAGER, "--pairs", 1, "--out", tmp_path / "out.json")
+    rows = json.loads((tmp_path / "out.json").read_text())
+    assert {row["runtime"]: row["replays_per_step"] for row in rows}["graph_tree"] == 2
+
+
+def test_loss_head():
+    table = run("loss-head", "--workload", TINY, "--budget", "min", *EAGER, "--pairs", 1)
+    assert 0 < cell(table, "tightfit, min", 1) < cell(table, "torch.compile", 1)
+
+
+def test_peaks_beside_those_of_another_run(tmp_path):
+    command = "peaks", "--workload", TINY, *EAGER, "--device", "cpu", "--dtype", "float32"
+    run(*command, "--out", tmp_path / "out.json")
+    (row,) = json.loads((tmp_path / "out.json").read_text())["peaks"]
+    assert row["later_step"] <= row["predicted"] <= row["budget"] < row["eager"]
+    assert cell(run(*command, "--against", tmp_path / "out.json"), " in ", 1) > 0
+
+
+def test_finetune(tmp_path):
+    sizes = "--layers", 1, "--width", 32, "--length", 16, "--budget", "1MiB"
+    run("finetune", *sizes, "--device", "cpu", "--out", tmp_path / "out.json")
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert figures["losses"][-1] < figures["losses"][0]
+
+
+def test_ranks():
+    table = run("ranks", "--width", 256, "--layers", 2, "--pairs", 1)
+    assert cell(table, "regather: always", 4) < cell(table, "torch.compile", 4)
+
+
+@pytest.mark.slow
+def test_regions():
+    assert cell(run("regions", "--layers", 1, "--rounds", 1), _regions.REGIONAL, 2) == 1
+
+
+def test_regions_in_one_process_and_uncompiled(monkeypatch):
+    @contextmanager
+    def contender(name, layers):
+        torch.manual_seed(0)
+        workload = _regions.llama(layers)
+        seconds = 1 + list(_regions.CONTENDERS).index(name)
+        loss = float(workload.backward(workload.loss_function()))
+        yield lambda: (seconds, loss)
+
+    monkeypatch.setattr(_regions, "_contender", contender)
+    assert cell(run("regions", "--layers", 1, "--rounds", 1), "torch.compile", 2) == 3

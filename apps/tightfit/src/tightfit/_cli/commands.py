@@ -1,0 +1,238 @@
+"""The ``tightfit`` command: its arguments and exit statuses.
+
+torch takes seconds to import, so nothing here imports it until the spec has been accepted.
+Nor does `--help` wait for pydantic.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from tightfit._cli.page import OutputError, check_page, check_page_extra, write_page
+
+if TYPE_CHECKING:
+    from tightfit._cli.results import Comparison, Progress, Trial
+    from tightfit._spec.model import PipelineSpec
+    from tightfit_measure import Workload
+
+BROKEN_PROMISE = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Train inside a memory budget.\n\nExit status: 0 fine, 1 a broken promise (over budget, "
+    "gradients differ, budget below the floor), 2 bad input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+WorkloadName = Annotated[
+    str,
+    typer.Argument(
+        metavar="WORKLOAD",
+        help="transformer or unet; with the transformers library, llama, gpt2, bert, vit, resnet, "
+        "wide_vocab, t5 or hf:NAME_OR_FOLDER; or file.py:function returning (model, batch).",
+    ),
+]
+SpecFile = Annotated[
+    Path | None, typer.Option("--spec", metavar="FILE", help="A YAML or JSON pipeline spec.")
+]
+BudgetText = Annotated[
+    str | None,
+    typer.Option(
+        "--budget",
+        metavar="BUDGET",
+        help="6GiB, 50%, min or auto. Overrides the spec; 50% if neither gives one.",
+    ),
+]
+Steps = Annotated[int, typer.Option(min=1, help="Training steps to run and measure.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. CUDA when present.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows in an hf: workload's batch.")]
+Length = Annotated[int | None, typer.Option(min=1, help="Tokens in each row of an hf: workload.")]
+Dials = Annotated[
+    list[float] | None,
+    typer.Option(
+        "--dial",
+        min=0,
+        max=1,
+        help="Also run stock torch.compile at this activation_memory_budget. May be repeated.",
+    ),
+]
+Page = Annotated[
+    Path | None,
+    typer.Option("--html", metavar="FILE", help="Also write the plan as one web page."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def run(
+    workload: WorkloadName = "transformer",
+    spec: SpecFile = None,
+    budget: BudgetText = None,
+    steps: Steps = 3,
+    device: Device = None,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a few steps, and measure the peak, the time and the gradients against eager."""
+    with _exit_statuses(as_json):
+        pipeline = _pipeline(spec, budget)
+        with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
+            from tightfit._cli.trial import try_out
+
+            trial = try_out(loaded, pipeline, steps, progress)
+    _finish(trial, as_json)
+
+
+@app.command()
+def plan(
+    workload: WorkloadName = "transformer",
+    spec: SpecFile = None,
+    budget: BudgetText = None,
+    html: Page = None,
+    device: Device = None,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a step will fit and at what cost, without allocating or running the model."""
+    with _exit_statuses(as_json):
+        pipeline = _pipeline(spec, budget)
+        if html:
+            check_page(html)
+            check_page_extra()
+        working = _working(workload, device, batch_size, length, as_json, allocate=False)
+        with working as (loaded, progress):
+            from tightfit._cli.plan import forecast
+
+            found = forecast(loaded, pipeline, progress)
+        from tightfit._cli.output import forecast_page, print_forecast
+
+        if html:
+            write_page(html, forecast_page(found))
+    print_forecast(found, as_json)
+    _judge(found.broken)
+
+
+@app.command()
+def compare(
+    workload: WorkloadName = "transformer",
+    spec: SpecFile = None,
+    budget: BudgetText = None,
+    dials: Dials = None,
+    steps: Steps = 3,
+    device: Device = None,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run beside eager, stock torch.compile and block checkpointing."""
+    with _exit_statuses(as_json):
+        pipeline = _pipeline(spec, budget)
+        with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
+            from tightfit._cli.compare import compare_with_peers
+
+            comparison = compare_with_peers(loaded, pipeline, steps, dials or [], progress)
+    _finish(comparison, as_json)
+
+
+@app.command()
+def schema(
+    _: Annotated[bool, typer.Option("--json", help="The output is JSON either way.")] = False,
+) -> None:
+    """Print the JSON Schema of the spec, for editors."""
+    from tightfit._spec.model import PipelineSpec
+
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    typer.echo(json.dumps(dialect | PipelineSpec.model_json_schema(), indent=2))
+
+
+def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    app(prog_name="tightfit")
+
+
+def _pipeline(file: Path | None, budget: str | None) -> "PipelineSpec":
+    from tightfit._spec.model import load_spec
+
+    spec = load_spec(file, budget=budget)
+    if spec.remat.policy == "peak" and "budget" not in spec.remat.model_fields_set:
+        return load_spec(spec, budget="50%")
+    return spec
+
+
+@contextmanager
+def _exit_statuses(as_json: bool) -> Iterator[None]:
+    from tightfit._spec.model import SpecError
+
+    try:
+        yield
+    except (SpecError, OutputError) as error:
+        _fail(error, BAD_INPUT, as_json)
+    except KeyboardInterrupt:
+        typer.echo("Interrupted.", err=True)
+        raise typer.Exit(INTERRUPTED) from None
+
+
+@contextmanager
+def _working(
+    name: str,
+    device: str | None,
+    batch_size: int | None,
+    length: int | None,
+    as_json: bool,
+    allocate: bool = True,
+) -> Iterator[tuple["Workload", "Progress"]]:
+    """Shows progress, keeps the workload's own prints out of the result, and loads it."""
+    from tightfit._cli.output import showing_progress
+
+    with redirect_stdout(sys.stderr), showing_progress() as progress:
+        progress(f"Loading {name}")
+        import torch
+
+        from tightfit import BudgetError
+        from tightfit_measure import WorkloadError, load_workload, shapes_only
+
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            with nullcontext() if allocate else shapes_only():
+                yield load_workload(name, device, batch_size=batch_size, length=length), progress
+            return
+        except (BudgetError, WorkloadError) as error:
+            failure = error
+    if isinstance(failure, BudgetError):
+        _fail(failure, BROKEN_PROMISE, as_json, floor=failure.floor)
+    _fail(failure, BAD_INPUT, as_json)
+
+
+def _fail(error: Exception, status: int, as_json: bool, **facts: object) -> NoReturn:
+    kind = type(error).__name__
+    typer.echo(f"{kind}: {error}", err=True)
+    if as_json:
+        described = {"type": kind, "message": str(error), **facts}
+        typer.echo(json.dumps({"ok": False, "error": described}, indent=2))
+    raise typer.Exit(status)
+
+
+def _finish(result: "Trial | Comparison", as_json: bool) -> None:
+    from tightfit._cli.output import print_result
+
+    print_result(result, as_json)
+    _judge(result.broken)
+
+
+def _judge(broken: list[str]) -> None:
+    for promise in broken:
+        typer.echo(promise, err=True)
+    if broken:
+        raise typer.Exit(BROKEN_PROMISE)

@@ -1,0 +1,46 @@
+"""Plans a step on tensors that have shapes but no memory. No kernel is built or run."""
+
+import math
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit._api import compile_with
+from tightfit._backend.backend import Backend
+from tightfit._spec.model import PipelineSpec
+from tightfit_measure import Workload
+from tightfit_regional import compiler
+
+LARGEST_PROBED = 2**28
+"""Ops are measured on dummies only in a graph with no tensor above this many bytes."""
+_STEPS = 3
+"""Several graphs start on their floor plans, and have their shares by the third step."""
+
+
+class DryRun:
+    """Plans as the spec's compiler would, then passes only shapes through each graph."""
+
+    def __init__(self, spec: PipelineSpec) -> None:
+        self.probed = True
+        self.backend = Backend(spec, build=compiler("eager").compile, may_probe=self._may_probe)
+
+    def settle(self, workload: Workload) -> None:
+        """Call it under `shapes_only`. The backend's report is then that of a settled step."""
+        torch.compiler.reset()
+        loss = compile_with(self.backend, workload.loss_function())
+        for _ in range(_STEPS):
+            workload.forward(loss)
+            if not any(graph.is_stale for graph in self.backend.ledger.latest.calls):
+                return
+
+    def _may_probe(self, graph: GraphModule) -> bool:
+        examples = (node.meta.get("example_value") for node in graph.graph.nodes)
+        sizes = (_bytes(each) for each in examples if isinstance(each, torch.Tensor))
+        self.probed &= max(sizes, default=0) <= LARGEST_PROBED
+        return self.probed
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    """A symbolic side counts as its traced value, read without adding a guard."""
+    sides = (n if isinstance(n, int) else n.node.hint or 1 for n in tensor.shape)
+    return math.prod(sides) * tensor.element_size()

@@ -1,0 +1,142 @@
+"""Shows progress on standard error, and a result as a table or as JSON on standard output."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import rich.progress
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tightfit._cli.results import Comparison, Forecast, Gradients, Progress, Row, Trial
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """A spinner with a clock on a terminal, and one line for each stage in a log."""
+    console = _console(stderr=True)
+    if not console.is_interactive:
+        yield lambda stage: console.print(f"{stage}...", soft_wrap=True)
+        return
+    with rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=2,  # it draws from a thread, which competes with the step being timed
+    ) as display:
+        task = display.add_task("", total=None)
+        yield lambda stage: display.update(task, description=stage, refresh=True)
+
+
+def print_result(trial: Trial, as_json: bool) -> None:
+    if as_json:
+        verdict = {"ok": not trial.broken, "broken": trial.broken}
+        print(json.dumps(verdict | asdict(trial), indent=2))
+        return
+    peers = trial.peers if isinstance(trial, Comparison) else ()
+    rows = [trial.eager, *peers, trial.tightfit]
+    console = _console(stderr=False)
+    console.print(_summary(trial), soft_wrap=True)
+    console.print(_side_by_side(rows, trial.budget))
+    for row in rows:
+        if row.note:
+            console.print(f"{row.name}: {row.note}.")
+
+
+def print_forecast(forecast: Forecast, as_json: bool) -> None:
+    report = forecast.report
+    if as_json:
+        totals = {"budget": report.budget, "predicted_peak": report.predicted_peak}
+        found = vars(forecast) | totals | {"floor": report.floor}
+        found["report"] = json.loads(report.to_json())
+        print(json.dumps({"ok": not forecast.broken, **found}, indent=2))
+        return
+    lines = [f"{label:<20}{fact}" for label, fact in _assumptions(forecast).items()]
+    _console(stderr=False).print(*lines, str(report), sep="\n", soft_wrap=True)
+
+
+def forecast_page(forecast: Forecast) -> str:
+    facts = _assumptions(forecast)
+    title = f"tightfit plan {facts.pop('Workload')}"
+    subtitle = " ".join(f"{label}: {fact}." for label, fact in facts.items())
+    return forecast.report.to_html(title, subtitle)
+
+
+def _assumptions(forecast: Forecast) -> dict[str, str]:
+    remat = forecast.spec["remat"]
+    written = f", budget {remat['budget']}" if remat.get("budget") else ""
+    facts = {
+        "Workload": forecast.workload,
+        "Pipeline": f"{remat['policy']}, {forecast.spec['compile']['compiler']}{written}",
+        "Op workspace": "measured on dummy tensors"
+        if forecast.workspace == "measured"
+        else "estimated generously, since the tensors are too large to try",
+    }
+    if forecast.broken:
+        facts["Verdict"] = "DOES NOT FIT; the floor plan is shown instead"
+    return facts
+
+
+def _console(stderr: bool) -> Console:
+    """Names and paths are the user's, so none of their characters is markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _summary(trial: Trial) -> str:
+    written = trial.spec["remat"].get("budget")
+    budget = "none" if trial.budget is None else f"{_size(trial.budget)} ({written})"
+    losses = ["not finite" if loss is None else f"{loss:#.5g}" for loss in trial.losses]
+    if len(losses) > 5:
+        losses[2:-2] = ["..."]
+    facts = {
+        "Workload": f"{trial.workload} on {trial.device}",
+        "Pipeline": f"{trial.spec['remat']['policy']}, {trial.spec['compile']['compiler']}",
+        "Budget": budget,
+        "Predicted peak": _size(trial.predicted_peak),
+        "Measured peak": f"{_size(trial.tightfit.peak)}, from the first step on",
+        "Loss": ", ".join(losses),
+        "Gradients": _gradients(trial.gradients),
+    }
+    return "".join(f"{label:<16}{fact}\n" for label, fact in facts.items())
+
+
+def _gradients(gradients: Gradients) -> str:
+    if gradients.matches is None:
+        return f"not compared: {gradients.note}"
+    verdict = "match eager" if gradients.matches else "DIFFER from eager"
+    difference = "not finite" if gradients.difference is None else f"{gradients.difference:.1e}"
+    note = f" {gradients.note}" if gradients.note else ""
+    return f"{verdict}{note}: difference {difference}, tolerance {gradients.tolerance:.1e}"
+
+
+def _side_by_side(rows: list[Row], budget: int | None) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("", overflow="fold")
+    on_card = any(row.reserved is not None for row in rows)
+    for heading in ("Peak", *["Reserved"] * on_card, "Fits", "GFLOP", "Step", "vs eager"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(
+            row.name,
+            _size(row.peak),
+            *[_size(row.reserved)] * on_card,
+            "-" if row.peak is None or budget is None else "yes" if row.peak <= budget else "no",
+            "-" if row.flops is None else _figures(row.flops / 1e9),
+            "-" if row.seconds is None else f"{_figures(row.seconds * 1e3)} ms",
+            "-" if row.time_ratio is None else f"{row.time_ratio:.2f}x",
+        )
+    return table
+
+
+def _figures(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _size(size: int | None) -> str:
+    from tightfit_report import format_size  # It imports torch, and progress starts before that.
+
+    return "-" if size is None else format_size(size)

@@ -1,0 +1,134 @@
+"""Trains a workload for a few steps under a spec, and measures it beside eager."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+import tightfit
+import tightfit_measure as measure
+from tightfit._cli.pipeline import at_floor, compiler_refusals
+from tightfit._cli.results import Gradients, Progress, Row, Trial
+from tightfit._spec.model import PipelineSpec
+from tightfit_measure import Workload
+
+Step = Callable[[], None]
+Loss = Callable[..., torch.Tensor]
+
+LEARNING_RATE = 0.01
+"""Enough to see the loss move in three steps."""
+OUT_OF_MEMORY = "out of memory"
+_PAIRS = 5
+"""An odd number for the median, and few enough to keep the command quick."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The uncompiled step. It may well not fit the device: that is what a budget is for."""
+
+    row: Row
+    step: Step | None
+
+
+def try_out(
+    workload: Workload,
+    spec: PipelineSpec,
+    steps: int,
+    progress: Progress,
+    eager: Baseline | None = None,
+) -> Trial:
+    eager = eager or run_eager(workload, progress)
+    losses: list[float] = []
+
+    def train() -> None:
+        for index in range(steps):
+            progress(f"Step {index + 1} of {steps}" if index else "Planning and compiling step 1")
+            losses.append(float(workload.backward(loss)))
+            _descend(workload.model)
+
+    with compiler_refusals():
+        loss = tightfit.compile(workload.loss_function(), spec)
+        first_peak = measure.peak(train, workload.device)
+    report = tightfit.report(loss)
+
+    progress("Timing")
+    ours, eager_seconds = measure_row("tightfit", workload.step(loss), workload, eager)
+    ours = replace(ours, peak=max(first_peak, ours.peak or 0))
+    if workload.device.type == "cuda" and spec.runtime.kind == "graph_tree":
+        ours = replace(ours, flops=None, note="FLOPs inside CUDA graphs cannot be counted")
+
+    progress("Comparing gradients")
+    return Trial(
+        workload=workload.name,
+        device=str(workload.device),
+        spec=spec.model_dump(mode="json"),
+        budget=report.budget,
+        predicted_peak=report.predicted_peak,
+        report=json.loads(report.to_json()),
+        losses=tuple(map(_finite, losses)),
+        tightfit=ours,
+        eager=replace(eager.row, seconds=eager_seconds),
+        gradients=_gradients(workload, spec, loss, eager),
+    )
+
+
+def run_eager(workload: Workload, progress: Progress) -> Baseline:
+    progress("Running eager")
+    try:
+        with workload.blamed():
+            step = measure.peer_step(workload, "uncompiled")
+            reading = measure.read(step, workload.device)
+    except torch.OutOfMemoryError:
+        workload.model.zero_grad(set_to_none=True)
+        return Baseline(Row("eager", note=OUT_OF_MEMORY), None)
+    return Baseline(
+        Row("eager", reading.peak, reading.flops, time_ratio=1.0, reserved=reading.reserved), step
+    )
+
+
+def measure_row(
+    name: str, step: Step, workload: Workload, eager: Baseline
+) -> tuple[Row, float | None]:
+    """The row of a warmed step, and the seconds that eager took beside it."""
+    reading = measure.read(step, workload.device)
+    timing = measure.time_pairs(step, eager.step or step, workload.device, pairs=_PAIRS)
+    row = Row(name, reading.peak, reading.flops, timing.ours, reserved=reading.reserved)
+    if eager.step is None:
+        return row, None
+    return replace(row, time_ratio=timing.ratio), timing.theirs
+
+
+def _descend(model: torch.nn.Module) -> None:
+    """Plain SGD, in place: it allocates nothing that the meter would add to the step's peak."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.add_(parameter.grad, alpha=-LEARNING_RATE)
+    model.zero_grad(set_to_none=True)
+
+
+def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseline) -> Gradients:
+    if eager.step is None:
+        return Gradients(None, note="eager is out of memory")
+    note = "with dropout off"
+    try:
+        check = measure.check_gradients(workload, loss)
+    except tightfit.BudgetError:  # without dropout it is another graph, with a floor of its own
+        note = "with dropout off, at that graph's floor"
+        lowest = tightfit.compile(workload.loss_function(), at_floor(spec))
+        check = measure.check_gradients(workload, lowest)
+    if check is None:
+        return Gradients(None, note="the step draws random numbers even with dropout off")
+    return Gradients(
+        matches=check.matches,
+        difference=_finite(check.difference),
+        tolerance=check.tolerance,
+        parameter=check.parameter,
+        note=note if check.dropout_off else None,
+    )
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

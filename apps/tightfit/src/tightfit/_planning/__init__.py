@@ -1,0 +1,1 @@
+"""One partition call, from a joint graph to a checked plan."""

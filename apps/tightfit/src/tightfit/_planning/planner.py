@@ -1,0 +1,205 @@
+"""One partition call: joint graph -> Problem -> checked plan -> forward and backward graphs."""
+
+import copy
+import time
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch.fx import GraphModule
+
+import tightfit_remat as remat
+from tightfit._planning.cache import PlanCache
+from tightfit._planning.sized import Sized
+from tightfit._planning.variants import JointVariant, JointVariants
+from tightfit._spec.model import PipelineSpec, with_remat
+from tightfit._stages.build import build_policy
+from tightfit._stages.runtime import Runtime
+from tightfit_graph import Collectives, Probe, Problem, Schedule
+from tightfit_regional import Compiler, compiler
+from tightfit_report import GraphReport, explain
+from tightfit_step import Aim, Bucket, Devices, Overhead, spell_size
+
+Sizes = Mapping[str, int]
+Aiming = Callable[[Hashable, Devices, Overhead], Aim]
+"""From a graph's key, its devices and the runtime's overhead to its aim."""
+
+_NO_OVERHEAD = Overhead()
+
+
+@dataclass(frozen=True)
+class Planned:
+    forward: GraphModule
+    backward: GraphModule
+    key: Hashable
+    plan: remat.Plan
+    overhead: Overhead
+    waste: int
+    """The part of the plan's peak that the allocator may add at worst, and mostly does not."""
+    collectives: Collectives
+    explain: Callable[[], GraphReport]
+
+
+class Planner:
+    """Plans one joint graph, which it simplifies in place."""
+
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        compiler: Compiler,
+        runtime: Runtime,
+        joint: GraphModule,
+        num_fwd_outputs: int,
+        static_inputs: Collection[int],
+        *,
+        so_far: Overhead = _NO_OVERHEAD,
+        cached: bool = True,
+        probed: bool = True,
+        sharded: Collection[int] = (),
+    ) -> None:
+        """`so_far` is the runtime's overhead for earlier graphs. Without `probed` no op is run.
+
+        `sharded` are the positions of the inputs that an engine gathers outside the graph.
+        """
+        self._start = time.perf_counter()
+        self._spec, self._runtime, self._so_far, self._probed = spec, runtime, so_far, probed
+        self._policy = build_policy(spec)
+        budgeted = spec.remat.budget is not None
+        self._devices = Devices.of(joint, budgeted=budgeted, has_arena=runtime.holds_memory)
+        may_split = spec.remat.split_loss and isinstance(self._policy, remat.Peak)
+        self._variants = JointVariants(joint, compiler, num_fwd_outputs, static_inputs, may_split)
+        self._joint, self._problem = joint, self._variants.traced.problem
+        self._regather = partial(remat.regather, mode=spec.remat.regather, sharded=sharded)
+        self.collectives = Collectives(joint)
+        self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
+        self._cache = PlanCache(joint, spec if cached else None, self._devices.allocator)
+
+    def partition(self, aiming: Aiming | None) -> Planned:
+        """`aiming` is None if there is no budget."""
+        bucket = Bucket(self._joint, self._problem, budgeted=aiming is not None)
+        *larger, traced = bucket.candidates()
+        for sizes in larger:
+            try:
+                plan, variant, overhead = self._plan(sizes, aiming)
+                break
+            except remat.BudgetError:
+                continue
+        else:
+            sizes, (plan, variant, overhead) = traced, self._plan(traced, aiming)
+        bucket.guard(sizes, recomputes=plan.variant > 0 or plan.cost > plan.options[0].cost)
+        forward, backward = self._variants.graphs(variant, plan.schedule, self._graph_safe)
+        waste = self._devices.waste(variant.problem, plan.schedule)
+        is_tight = plan.cost > plan.options[0].cost or plan.budget == plan.peak
+        explained = partial(
+            explain,
+            variant.problem,
+            replace(plan, peak=plan.peak - waste),
+            planning_seconds=time.perf_counter() - self._start,
+            sizes=sizes,
+            unbounded=bucket.unbounded,
+            unsplit=self._variants.why_whole() if is_tight else (),
+        )
+        collectives = Collectives(variant.joint) if plan.variant else self.collectives
+        key = self._key(sizes)
+        return Planned(forward, backward, key, plan, overhead, waste, collectives, explained)
+
+    def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:
+        """Raises if the graph cannot fit once its sides have grown. False if it has none such."""
+        grown = Bucket(self._joint, self._problem, budgeted=False).grown(largest)
+        try:
+            return grown is not None and bool(self._plan(grown, aiming))
+        except remat.BudgetError as error:
+            message = f"A batch as large as remat.max_sizes allows would not fit. {error}"
+            raise remat.BudgetError(message, error.floor) from None
+
+    def _key(self, sizes: Sizes) -> Hashable:
+        return hash((self._problem.storages, self._problem.ops, *sizes.items()))
+
+    def _plan(
+        self, sizes: Sizes, aiming: Aiming | None
+    ) -> tuple[remat.Plan, JointVariant, Overhead]:
+        def aim_beside(overhead: Overhead) -> Aim:
+            return aiming(self._key(sizes), self._devices, overhead) if aiming else Aim()
+
+        with self._probe(sizes, aim_beside(overhead := self._so_far)) as probe:
+            sized = Sized(
+                self._variants, sizes, probe, self._devices, self._regather, self._graph_safe
+            )
+            if self._runtime.holds_memory:
+                overhead = sized.make_room_for(self._runtime, overhead, every=aiming is not None)
+            try:
+                plan = self._within(sized, aim_beside(overhead), overhead)
+            except remat.BudgetError as error:
+                raise self._restated(error, overhead) from None
+            return plan, sized[plan.variant], overhead
+
+    def _probe(self, sizes: Sizes, aim: Aim) -> Probe:
+        """On a card, measuring an op counts against the budget like anything else."""
+        is_confined = aim != Aim() and self._problem.device != "cpu"
+        limit = self._devices.usable() // 2 if self._probed else -1
+        if is_confined and (spare := self._runtime.spare(self._so_far)) is not None:
+            limit = min(limit, spare)
+        probe = Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile")
+        if is_confined:
+            allowed = aim.budget - self._devices.started if isinstance(aim.budget, int) else 0
+            probe.confine(allowed, aim.fraction or 0, (each.problem for each in self._variants))
+        return probe
+
+    def _within(self, sized: Sized, aim: Aim, overhead: Overhead) -> remat.Plan:
+        """With room for what cuBLAS took in this step, if there is any. No floor counts that."""
+        started = self._devices.started
+        if aim.fraction is not None and (started or overhead != _NO_OVERHEAD):
+            unbudgeted = overhead.gross(self._solve(sized, Aim()).peak)
+            aim = Aim(overhead.allowance(int(aim.fraction * unbudgeted)))
+        if not (started and isinstance(aim.budget, int)):
+            return self._solve(sized, aim)
+        try:
+            plan = self._solve(sized, replace(aim, budget=max(aim.budget - started, 0)))
+        except remat.BudgetError:
+            plan = self._solve(sized, aim)
+            warnings.warn(
+                f"cuBLAS has just taken {spell_size(started)} for good, as it does in any "
+                "program's first step. The budget has no room for that, so it comes on top.",
+                stacklevel=1,
+            )
+        return replace(plan, budget=aim.budget)
+
+    def _solve(self, sized: Sized, aim: Aim) -> remat.Plan:
+        def make() -> remat.Plan:
+            first = next(rest := sized.for_policy())
+            return remat.plan(
+                first.problem,
+                policy=self._policy,
+                timeline=first.timeline,
+                variants=rest,
+                **vars(aim),
+            )
+
+        return self._cache.get(lambda index: sized[index].problem, aim, make)
+
+    def _restated(self, error: remat.BudgetError, overhead: Overhead) -> remat.BudgetError:
+        """The policy's refusal of an allowance, in terms of the whole budget."""
+        message, floor = str(error), overhead.gross(error.floor)
+        if overhead != _NO_OVERHEAD:
+            message = (
+                f"With the graph_tree runtime this step needs {spell_size(floor)}, of which "
+                f"{floor - error.floor} bytes are the runtime's own. Raise the budget to that, "
+                'or use budget="min" or the direct runtime.'
+            )
+        return remat.BudgetError("\n".join([message, *self._variants.why_whole()]), floor)
+
+
+def as_traced(spec: PipelineSpec, graph: GraphModule, probed: bool) -> Planned:
+    """The memory of a graph that needs no gradient, run op by op. Fusion mostly lowers it."""
+
+    def policy(problem: Problem) -> Schedule:
+        return Schedule(tuple(range(len(problem.ops))), problem.boundary)
+
+    spec = with_remat(spec, policy=policy)
+    graph = GraphModule(graph, copy.deepcopy(graph.graph))
+    outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    planner = Planner(
+        spec, compiler("eager"), Runtime(PipelineSpec()), graph, outputs, (), probed=probed
+    )
+    return planner.partition(lambda *_: Aim("min"))

@@ -1,0 +1,76 @@
+"""The variants of a joint graph at one set of sizes, measured and constrained for a policy."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+
+import tightfit_remat as remat
+from tightfit._planning.variants import JointVariant, JointVariants
+from tightfit._stages.runtime import Runtime
+from tightfit_graph import Probe, Problem, Schedule
+from tightfit_step import Devices, Overhead
+
+
+@dataclass
+class Sized:
+    """Each variant is measured when first read."""
+
+    variants: JointVariants
+    sizes: Mapping[str, int]
+    probe: Probe
+    devices: Devices
+    regather: Callable[[Problem], Problem]
+    graph_safe_rng: bool
+    _problems: list[Problem] = field(default_factory=list)
+    _has_workspace: bool = True
+
+    def __iter__(self) -> Iterator[JointVariant]:
+        for index, variant in enumerate(self.variants):
+            if index == len(self._problems):
+                problem = self.probe.refine(variant.joint, variant.problem)
+                problem = _drawing_at_most_twice(problem) if self.graph_safe_rng else problem
+                self._problems.append(self.regather(problem))
+            yield JointVariant(variant.joint, self._problems[index])
+
+    def __getitem__(self, index: int) -> JointVariant:
+        return list(islice(self, index + 1))[index]
+
+    def make_room_for(self, runtime: Runtime, so_far: Overhead, every: bool) -> Overhead:
+        """For a runtime that holds memory. Without `every`, only the traced graph will be read."""
+        read = [(each.joint, each.problem) for each in islice(self, None if every else 1)]
+        overhead, self._problems = runtime.overhead(read, self.variants.static, so_far)
+        self._has_workspace = False
+        return overhead
+
+    def for_policy(self) -> Iterator[remat.Variant]:
+        for variant in self:
+            timeline = partial(self._timeline, variant)
+            has_timeline = self.variants.compiler.has_timeline
+            yield remat.Variant(
+                self.devices.in_blocks(variant.problem), timeline if has_timeline else None
+            )
+
+    def _timeline(self, variant: JointVariant, schedule: Schedule) -> Sequence[int] | None:
+        account = self.variants.compiler.timeline(
+            *self.variants.graphs(variant, schedule, self.graph_safe_rng),
+            num_fwd_outputs=self.variants.outputs,
+            sizes=self.sizes,
+            workspace=self.probe.workspace if self._has_workspace else lambda *_: 0,
+        )
+        if account is None:
+            return None
+        held, problem = [size for _, size in account], variant.problem
+        if any(name == "?" for name, _ in account):
+            held.insert(0, remat.simulate(problem, schedule).peak - problem.constants)
+        waste = self.devices.waste(problem, schedule)  # taken to be the same for the compiler
+        return [size + waste for size in held]
+
+
+def _drawing_at_most_twice(problem: Problem) -> Problem:
+    """The graph-safe form replays a draw once, so it is used only where the user asked for that."""
+    why = "a CUDA graph cannot restore the generator at will"
+    ops = (
+        replace(op, once=why) if op.random and op.tag != "recompute" else op for op in problem.ops
+    )
+    return replace(problem, ops=tuple(ops))

@@ -1,0 +1,264 @@
+"""The pipeline spec: which stages build the step, and their settings. Imports no torch."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from tightfit._budget import parse_budget
+from tightfit._spec import values
+from tightfit._spec.errors import KeyRefusedError, Origin, SpecError, explain, fold
+from tightfit._spec.file import read_spec_file
+from tightfit._spec.section import Section
+from tightfit_step import Budget
+
+__all__ = ["PipelineSpec", "SpecError", "SpecSource", "load_spec"]
+
+# Which built-in stages read which keys. Any other stage may read them all.
+POLICY_KEYS = {
+    "peak": ("budget", "reserve", "max_sizes", "max_recompute", "effort", "split_loss", "cost"),
+    "min_cut": (
+        "cost",
+        "saved_ratio",
+        "solver",
+        "save_heavy_ops",
+        "save_materialized",
+        "save_far_apart",
+        "save_long_chains",
+        "save_reductions",
+    ),
+    "save_all": (),
+}
+COMPILER_KEYS = {
+    "inductor": ("inductor_configs",),
+    "regional": ("inductor_configs", "regions"),
+    "eager": (),
+    "checked": (),
+    "print": (),
+    "torchscript": (),
+    "draw": (),
+}
+
+
+class _Stage(Section):
+    @classmethod
+    def homes(cls) -> dict[str, str]:
+        return {
+            key: home for key, home in PipelineSpec.homes().items() if key not in cls.model_fields
+        }
+
+
+class GraphSpec(_Stage):
+    """Copies of the traced graphs, for debugging."""
+
+    dump: values.OptionalFolder = None
+    """A folder for the joint, forward and backward graphs, relative to the working directory."""
+    dump_inputs: bool = False
+    """Also write each graph's input tensors to that folder."""
+
+
+class RematSpec(_Stage):
+    """What forward keeps, and what backward computes again."""
+
+    policy: values.Policy = "peak"
+    """`peak` finds the fastest step under a budget, `min_cut` chooses one set of values to save,
+    and `save_all` recomputes nothing."""
+    budget: values.OptionalBudget = None
+    """The most that one step may hold: a size (`6GiB`), a share of the peak with no budget
+    (`50%`), `min` or `auto`. Left out, the plan is the fastest one."""
+    reserve: values.Size = 0
+    """With `budget: auto`, memory to leave free, such as optimizer state not yet allocated."""
+    max_sizes: dict[str, tuple[Annotated[int, Field(ge=1)] | None, ...]] = Field(default={})
+    """The largest shape of a tensor argument, such as `input_ids: [8, 512]`; `null` leaves a side
+    as it is. The first step then fails if a batch of that shape could not fit."""
+    max_recompute: Annotated[values.Number, Field(ge=1), values.NOT_A_FLAG] = 2.0
+    """The most FLOPs allowed, as a multiple of a plain step's."""
+    effort: Annotated[values.Number, Field(gt=0), values.NOT_A_FLAG] = 1.0
+    """Scales how many moves the planner may try."""
+    split_loss: bool = True
+    """Let the planner run a wide loss head in chunks of rows, where the budget needs it."""
+    cost: values.CostModel = "roofline"
+    """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
+    regather: values.Regather = "auto"
+    """Whether backward gathers a sharded parameter again instead of keeping it: where the policy
+    finds that worth the communication, before each use, or never."""
+    saved_ratio: Annotated[values.Number, Field(ge=0, le=1), values.NOT_A_FLAG] = 1.0
+    """How much to save, from 0 (only the inputs) to 1 (the cut that is fastest to run)."""
+    solver: values.Solver = "dp"
+    """The knapsack solver that chooses what to save when `saved_ratio` is between 0 and 1."""
+    save_heavy_ops: bool = True
+    """Never recompute matrix products, convolutions, attention, random ops and unknown ops."""
+    save_materialized: bool = True
+    """Do not recompute a value that an unfusible backward op reads."""
+    save_far_apart: bool = True
+    """Do not recompute an op that reads a value on the far side of an unfusible op."""
+    save_long_chains: bool = True
+    """Break fusible chains over 100 ops long."""
+    save_reductions: bool = True
+    """Do not recompute an op whose output is under a quarter of its inputs."""
+
+    def unused(self) -> dict[str, str]:
+        unused = _unread_by(self.policy, "policy", POLICY_KEYS)
+        if self.budget != Budget("auto"):
+            unused.setdefault("reserve", "applies only to 'budget: auto'. Remove it, or use auto.")
+        if self.budget is None or self.budget.kind not in ("bytes", "auto"):
+            unused.setdefault("max_sizes", "applies only to a budget in bytes or auto. Remove it.")
+        return unused
+
+
+class RegionSpec(Section):
+    """A part of the graph that Inductor compiles. It needs `modules`, `ops` or both."""
+
+    modules: values.Names = ()
+    """Glob patterns over module paths, such as `*layers.*.mlp`."""
+    ops: values.Names = ()
+    """Op names, such as `softmax` or `aten.mm`; with `modules`, only those inside them."""
+    name: str | None = None
+    """A label for the region."""
+    inductor_configs: values.Options = Field(default={})
+    """Inductor settings for this region alone."""
+
+    @model_validator(mode="after")
+    def _select_something(self) -> Self:
+        if not self.modules and not self.ops:
+            raise ValueError("this region selects nothing. Give it modules, ops or both.")
+        return self
+
+
+class CompileSpec(_Stage):
+    """What turns the forward and backward graphs into kernels."""
+
+    compiler: values.Compiler = "inductor"
+    """`inductor` compiles whole graphs and `regional` only chosen regions; `eager` runs ATen
+    kernels and needs no C++ compiler; `checked`, `print` and `torchscript` are for debugging."""
+    inductor_configs: values.Options = Field(default={})
+    """Inductor settings, as in the `options` of `torch.compile`."""
+    regions: Annotated[tuple[RegionSpec, ...], BeforeValidator(lambda given: given or ())] = ()
+    """The regions to compile."""
+
+    def unused(self) -> dict[str, str]:
+        return _unread_by(self.compiler, "compiler", COMPILER_KEYS)
+
+
+class RuntimeSpec(_Stage):
+    """How the compiled graphs are run."""
+
+    kind: values.RuntimeKind = "direct"
+    """`direct` calls them; `graph_tree` records them once and replays the recording."""
+
+
+class PipelineSpec(Section):
+    """The stages that build a training step. Every key is optional."""
+
+    version: Annotated[Literal[1], BeforeValidator(lambda _: 1)] = 1
+    """The version of the spec format."""
+    graph: GraphSpec = GraphSpec.model_construct()
+    remat: RematSpec = RematSpec.model_construct()
+    compile: CompileSpec = CompileSpec.model_construct()
+    runtime: RuntimeSpec = RuntimeSpec.model_construct()
+
+    @classmethod
+    def homes(cls) -> dict[str, str]:
+        return {
+            key: name
+            for name, field in cls.model_fields.items()
+            if isinstance(field.default, Section)
+            for key in type(field.default).model_fields
+        }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_version(cls, data: object) -> object:
+        """Runs before anything else, because a newer format's keys would all look unknown."""
+        for key, version in data.items() if isinstance(data, Mapping) else ():
+            if fold(str(key)) == "version" and str(version).strip() not in ("1", "1.0"):
+                cause = (
+                    f"{reprlib.repr(version)} is not a version that this tightfit reads. "
+                    "Write 'version: 1' or, if the spec is from a newer release, upgrade tightfit."
+                )
+                raise KeyRefusedError({"version": cause})
+        return data
+
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec | None
+
+
+def load_spec(source: SpecSource = None, *, budget: object = None) -> PipelineSpec:
+    """Reads a spec from a YAML or JSON file, a mapping or another spec. Raises ``SpecError``.
+
+    ``budget`` replaces the spec's own, and with it the ``reserve`` of an ``auto`` that it replaces.
+    """
+    data: object
+    origin = Origin()
+    if isinstance(source, PipelineSpec):
+        if budget is None:
+            return source
+        data = _given(source) | {"remat": _given(source.remat)}
+    elif isinstance(source, str | os.PathLike):
+        data, origin = read_spec_file(Path(source))
+    elif source is None or isinstance(source, Mapping):
+        data = source
+    else:
+        raise SpecError(
+            f"{reprlib.repr(source)} is not a spec. Pass a path, a dict or a PipelineSpec; "
+            "a budget goes in budget=."
+        )
+    if budget is not None:
+        try:
+            data = _with_budget(data, parse_budget(budget))
+        except ValueError as error:
+            raise SpecError(f"budget: {error}") from None
+    try:
+        return PipelineSpec.model_validate(data)
+    except ValidationError as error:
+        raise explain(error, origin) from None
+
+
+def _unread_by(stage: object, what: str, reads: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
+    if not isinstance(stage, str) or stage not in reads:
+        return {}
+    return {
+        key: f"the {what} {stage!r} does not use it. Remove it, or choose the {what} "
+        f"{' or '.join(repr(other) for other in reads if key in reads[other])}."
+        for keys in reads.values()
+        for key in keys
+        if key not in reads[stage]
+    }
+
+
+def _given(section: Section) -> dict[str, object]:
+    return {key: getattr(section, key) for key in section.model_fields_set}
+
+
+def _with_budget(data: object, budget: Budget) -> object:
+    """Malformed data is passed on as it is, for validation to describe."""
+    if not isinstance(data, Mapping | None):
+        return data
+    data = data or {}
+    name = next((key for key in data if fold(str(key)) == "remat"), "remat")
+    remat = data.get(name)
+    if isinstance(remat, RematSpec):
+        remat = _given(remat)
+    if not isinstance(remat, Mapping | None):
+        return data
+    replaced = ("budget",) if budget.kind == "auto" else ("budget", "reserve")
+    kept = {key: value for key, value in (remat or {}).items() if fold(str(key)) not in replaced}
+    return {**data, name: kept | {"budget": budget}}
+
+
+def with_remat(spec: PipelineSpec, **keys: object) -> PipelineSpec:
+    """A copy with other `remat` values, which are not validated."""
+    return spec.model_copy(update={"remat": spec.remat.model_copy(update=keys)})
+
+
+def without_max_sizes(spec: PipelineSpec) -> PipelineSpec:
+    """For the ways in that never see the step's arguments."""
+    if spec.remat.max_sizes:
+        raise SpecError(
+            "remat.max_sizes names arguments, which a bare backend or partitioner never sees. Use "
+            "tightfit.compile or tightfit.apply, or declare a range with mark_dynamic."
+        )
+    return spec

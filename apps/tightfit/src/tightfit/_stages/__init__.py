@@ -1,0 +1,1 @@
+"""Builds the policy, compiler and runtime that a spec names."""

@@ -1,0 +1,1 @@
+"""From a `Schedule` to graphs, and later edits of those."""

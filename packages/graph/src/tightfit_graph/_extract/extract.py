@@ -1,0 +1,157 @@
+"""Joint graph -> Problem."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._extract.card import card_of
+from tightfit_graph._extract.rules import Rules
+from tightfit_graph._extract.workspace import estimate
+from tightfit_graph._fx import draws as _draws
+from tightfit_graph._fx import gathers as _gathers
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.rereading import volatile_roots
+from tightfit_graph._fx.simplify import simplify
+from tightfit_graph._fx.values import Values
+from tightfit_graph._problem import Card, Op, Problem, Storage, Symbol
+from tightfit_graph._sizes import Size
+
+Fusion = Mapping[str, Literal["inline", "loop"]]
+
+_PER_FLOAT = 16
+"""Dynamo may wrap a float in a float64 tensor, and hold one copy of that."""
+
+
+def extract(
+    joint: GraphModule,
+    *,
+    num_fwd_outputs: int,
+    static_inputs: Collection[int] = (),
+    fusion: Callable[[GraphModule], Fusion] | None = None,
+) -> Problem:
+    """Describes AOTAutograd's joint graph, after removing its dead and repeated nodes in place.
+
+    `static_inputs` is AOTAutograd's `static_lifetime_input_indices`. `fusion` is a compiler's
+    account of which nodes it fuses.
+    """
+    simplify(joint.graph)
+    values = Values(joint.graph)
+    rules = Rules(joint.graph, values, num_fwd_outputs)
+    volatile = volatile_roots(joint, values, num_fwd_outputs, static_inputs)
+    volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
+    fused = fusion(joint) if fusion else {}
+    device = _device(values)
+    multiplies = any(map(_work.is_product, values.calls))
+    is_card = device.type == "cuda" and torch.cuda.is_available()
+    card = card_of(device, multiplies) if is_card else None
+    _gathers.note(joint.graph, rules.gathers)
+    epilogue = _epilogue(joint, values, num_fwd_outputs)
+    return Problem(
+        storages=tuple(
+            _storage(values, rules, i, i in volatile, fused) for i in range(len(rules.root))
+        ),
+        ops=tuple(_op(node, rules, fused, card) for node in (*rules.forward, *rules.backward)),
+        boundary=len(rules.forward),
+        outputs=rules.outputs,
+        gradients=rules.gradients,
+        device=device.type,
+        epilogue=_size(_work.largest(epilogue, _gathers.room_for_one(rules.gathers))),
+        constants=_constants(joint),
+        rng_state=_draws.state_bytes(device) if device.type == "cpu" else 0,
+        symbols=_symbols(values),
+        card=card,
+    )
+
+
+def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fusion) -> Storage:
+    root = values.roots[rules.root[index]]
+    name = root.node.name + "".join(f"[{i}]" for i in root.path)
+    inherited = 0 if root.node.name in fused else _work.inherited_bytes(root.node)
+    size = _work.storage_bytes(root.value)
+    size = _size(size if inherited == 0 else _work.largest(size, inherited))
+    if root.node.op != "placeholder":
+        return Storage(name, size, volatile=volatile)
+    if rules.root[index] != index:  # The new contents of an input, which take no new memory.
+        return Storage(name, 0)
+    role: Any = "tangent" if _nodes.is_backward_input(root.node) else "input"
+    return Storage(name, size, role, volatile and role == "input")
+
+
+def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
+    floats = [tensor for tensor in _work.operands(node) if tensor.is_floating_point()]
+    return Op(
+        name=node.name,
+        target=_nodes.name(node.target),
+        reads=rules.reads[node],
+        makes=rules.makes[node],
+        side=rules.side[node],
+        overwrites=rules.overwrites.get(node, ()),
+        flops=_size(_work.flops(node)),
+        scalar_ops=_size(_work.scalar_ops(node)),
+        traffic=_size(_work.traffic(node)),
+        workspace=0 if node.name in fused else _size(estimate(node, card)),
+        half=bool(floats) and floats[0].element_size() <= 2,
+        fusion=fused.get(node.name),
+        once=rules.once.get(node),
+        random=node in rules.random,
+        tag=rules.tag(node),
+        module=_nodes.module_path(node),
+        source=_nodes.source_line(node),
+        gathers=_work.dense_bytes(_nodes.value(node)) if node in rules.gathers else 0,
+        collective=_nodes.is_collective(node),
+        chunk=node.meta.get(_nodes.CHUNK),
+    )
+
+
+def _size(size: Any) -> Size:
+    return int(size) if isinstance(size, int) or size.is_number else _torch.python_source(size)
+
+
+def _device(values: Values) -> torch.device:
+    """Of several, the first accelerator."""
+    found = {tensor.device for tensor in _work.tensors([root.value for root in values.roots])}
+    accelerators = (device for device in found if device.type not in ("cpu", "meta"))
+    return min(accelerators, key=str, default=torch.device("cpu"))
+
+
+def _constants(joint: GraphModule) -> int:
+    """The graph's own tensors, and room for the one in which Dynamo wraps each float it reads."""
+    attributes = {
+        node.target: _nodes.attribute(node) for node in joint.graph.find_nodes(op="get_attr")
+    }
+    floats = sum(isinstance(arg, float) for node in joint.graph.nodes for arg in node.args)
+    return int(sum(map(_work.storage_bytes, attributes.values()))) + _PER_FLOAT * floats
+
+
+def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:
+    """Autograd adopts a gradient only if nobody else holds it and its strides are the input's."""
+    results = _nodes.results(joint.graph)
+    holders = Counter(values.held_by([results, joint.graph.find_nodes(op="placeholder")]))
+    lasting, passing = 0, [0]
+    for position, owner in _torch.gradient_owners(joint.graph).items():
+        if position < num_fwd_outputs or not (held := values.held_by(results[position])):
+            continue
+        gradient, size = _nodes.value(results[position]), _work.storage_bytes(_nodes.value(owner))
+        if holders[held[0]] > 1 or size != _work.storage_bytes(values.roots[held[0]].value):
+            lasting += size
+        elif not _same_strides(gradient, _nodes.value(owner)):
+            passing.append(size)  # The original is freed before the next one is copied.
+    return lasting + _work.largest(*passing)
+
+
+def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
+    sides = zip(one.shape, one.stride(), other.stride(), strict=False)
+    return all(_torch.surely(n == 1) or _torch.surely(a == b) for n, a, b in sides)
+
+
+def _symbols(values: Values) -> tuple[Symbol, ...]:
+    results = [_nodes.value(node) for node in values.holds]
+    results = [*_work.tensors(results), *(r for r in results if isinstance(r, torch.SymInt))]
+    env = _torch.shape_env(results)
+    found = sorted(_torch.symbols_in(results), key=str)
+    return tuple(Symbol(s.name, _torch.hint(env, s), _torch.upper_bound(env, s)) for s in found)

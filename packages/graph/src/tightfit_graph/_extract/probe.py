@@ -1,0 +1,166 @@
+"""Measures what shapes do not tell: an op's workspace, its real result sizes, and its time.
+
+Each distinct ATen call runs on dummy tensors, in a thread of its own that can be profiled while the
+caller is profiling too. Only a CUDA product stays on the caller's thread, since cuBLAS may keep a
+workspace for each thread for good.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from tightfit_graph import _torch
+from tightfit_graph._extract import workspace as _workspace
+from tightfit_graph._extract.trial import Dummy, Reading, Trial
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._problem import Card, Op, Problem
+from tightfit_graph._sizes import evaluate
+
+_SMALL_INPUTS = 2**24
+"""Room for dummies of the batch and of small weights, which no plan counts."""
+
+
+class Probe:
+    """A context manager. A call is estimated, not run, if it would hold over `limit` bytes.
+
+    Nor is it run if that exceeds what the step needs anyway, as a large frozen weight may.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], *, limit: int | None = None, timed: bool = False
+    ) -> None:
+        self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
+        self._card: Card | None = None
+        self._readings: dict[str, Reading | None] = {}
+        self._thread = ThreadPoolExecutor(1, "tightfit-probe")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
+    def confine(self, budget: int, fraction: float, problems: Iterable[Problem]) -> None:
+        """Stays within `budget`, or else within what any plan of any of `problems` must hold.
+
+        A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
+        A higher budget only measures more, so one that was found with a budget of 0 still works.
+        """
+        least = math.inf
+        for problem in problems:
+            least = min(least, _least_peak(problem.at(self._sizes)))
+            if least <= (budget := max(budget, int(fraction * least))):
+                break
+        self._limit = min(self._limit, max(budget, least))
+
+    def refine(self, joint: GraphModule, problem: Problem) -> Problem:
+        """`problem` at these sizes, with measured figures wherever an op could be run."""
+        problem = problem.at(self._sizes)
+        nodes = {node.name: node for node in joint.graph.nodes}
+        self._limit, self._card = min(self._limit, _needed_anyway(problem)), problem.card
+        ops, storages = list(problem.ops), list(problem.storages)
+        for index, op in enumerate(ops):
+            node = nodes[op.name]
+            args, kwargs = map_arg((node.args, node.kwargs), _nodes.value)
+            if op.fusion or not (reading := self._read(node, args, kwargs)):
+                continue
+            ops[index] = replace(op, workspace=reading.workspace, seconds=reading.seconds)
+            if len(reading.results) == len(op.makes) and not _torch.binds_symbols(node):
+                for made, size in zip(op.makes, reading.results, strict=True):
+                    size = max(size, int(storages[made].bytes))
+                    storages[made] = replace(storages[made], bytes=size)
+            else:
+                excess = sum(reading.results) - sum(int(storages[s].bytes) for s in op.makes)
+                ops[index] = replace(ops[index], workspace=reading.workspace + max(excess, 0))
+        return replace(problem, ops=tuple(ops), storages=tuple(storages))
+
+    def workspace(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+        """The scratch bytes of `node`'s op on these fake arguments."""
+        if reading := self._read(node, args, kwargs):
+            return reading.workspace
+        return self._integer(_workspace.estimate(node, self._card))
+
+    def _read(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reading | None:
+        op: Any = node.target
+        if not (_torch.is_op(op) and op.namespace == "aten" and _has_no_effect(node)):
+            return None
+        written = _torch.written_values(op, args, kwargs)
+        try:
+            named = {name: self._describe(value, written) for name, value in kwargs.items()}
+            call = self._describe(args, written), named
+        except TypeError:
+            return None
+        key = repr((op, call))
+        if key not in self._readings:
+            self._readings[key] = self._try(node, Trial(op, call))
+        return self._readings[key]
+
+    def _try(self, node: Node, trial: Trial) -> Reading | None:
+        held = trial.operand_bytes
+        held += 0 if _torch.written(node) else self._integer(_work.result_bytes(node))
+        held += self._card.blas_workspace if self._card and _work.is_product(node) else 0
+        if held > self._limit:
+            return None
+        if trial.cards:
+            # No index is valid in an empty tensor, and only torch's own allocator is observed.
+            is_safe = _workspace.cannot_assert(node) and all(each.length for each in trial.dummies)
+            if not is_safe or torch.cuda.get_allocator_backend() != "native":
+                return None
+            if _work.is_product(node):
+                return trial.run(self._timed, profiled=False)
+        return self._thread.submit(trial.run, self._timed, profiled=True).result()
+
+    def _describe(self, argument: Any, written: Sequence[Any]) -> Any:
+        if isinstance(argument, tuple | list):
+            return tuple(self._describe(item, written) for item in argument)
+        if isinstance(argument, torch.SymInt):
+            return self._integer(argument)
+        if isinstance(argument, (*_nodes.SCALARS, torch.Generator)):
+            raise TypeError("its value is known only when the step runs")
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        if argument.layout != torch.strided or argument.is_meta:
+            raise TypeError("it has no dummy")
+        shape, stride = self._describe((argument.shape, argument.stride()), ())
+        written_as = next((i for i, each in enumerate(written) if each is argument), None)
+        return Dummy(shape, stride, argument.dtype, argument.device, argument.is_conj(), written_as)
+
+    def _integer(self, size: Any) -> int:
+        size = _torch.expression(size)
+        return size if isinstance(size, int) else evaluate(_torch.python_source(size), self._sizes)
+
+
+def _has_no_effect(node: Node) -> bool:
+    """Writing to a dummy is harmless. Any other effect, such as a check or a print, is not."""
+    has_result = bool(_work.tensors(_nodes.value(node)))
+    return has_result and (bool(_torch.written(node)) or not _nodes.is_effect(node))
+
+
+def _needed_anyway(problem: Problem) -> int:
+    """The gradients and the largest op's own values, with room for small inputs."""
+    largest = max((_own_bytes(problem, op) for op in problem.ops), default=0)
+    return largest + _gradient_bytes(problem) + _SMALL_INPUTS
+
+
+def _least_peak(problem: Problem) -> int:
+    """What every schedule holds at some time. Fused ops are left out: theirs may take no memory."""
+    own = (_own_bytes(problem, op) for op in problem.ops if not op.fusion)
+    return max([_gradient_bytes(problem), *own])
+
+
+def _own_bytes(problem: Problem, op: Op) -> int:
+    storages = (problem.storages[index] for index in {*op.reads, *op.makes} - {*op.overwrites})
+    size = sum(int(storage.bytes) for storage in storages if storage.role != "input")
+    calls_cublas = op.target in ("aten.mm", "aten.bmm")  # `addmm` may take cuBLASLt's smaller one.
+    return size + (problem.card.blas_workspace if problem.card and calls_cublas else 0)
+
+
+def _gradient_bytes(problem: Problem) -> int:
+    storages = (problem.storages[index] for index in problem.gradients)
+    return sum(int(storage.bytes) for storage in storages if storage.role != "input")

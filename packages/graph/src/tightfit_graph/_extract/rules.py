@@ -1,0 +1,216 @@
+"""The constraints on each call of a joint graph: what it reads, where it runs, and how often."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch.fx import Graph, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import gathers as _gathers
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.values import Values
+
+Side = Literal["forward", "backward", "either"]
+
+
+class Rules:
+    """Storages are numbered as `Values.roots`, followed by one for each write to a root."""
+
+    def __init__(self, graph: Graph, values: Values, num_fwd_outputs: int) -> None:
+        self._values = values
+        self._traced = _traced_sides(graph)
+        self.root = list(range(len(values.roots)))
+        self.reads: dict[Node, tuple[int, ...]] = {}
+        self.makes: dict[Node, tuple[int, ...]] = {}
+        self.overwrites: dict[Node, tuple[int, ...]] = {}
+        self.written_inputs: dict[str, set[int]] = {"forward": set(), "backward": set()}
+        self._number_writes(_nodes.results(graph), num_fwd_outputs)
+        self.written_only_in_backward = (
+            self.written_inputs["backward"] - self.written_inputs["forward"]
+        )
+        self._maker = {storage: node for node in values.calls for storage in self.makes[node]}
+        self._readers: dict[int, list[Node]] = {}
+        for node in values.calls:
+            for storage in self.reads[node]:
+                self._readers.setdefault(storage, []).append(node)
+        self._changing = {s for written in self.overwrites.values() for s in written}
+        self._changing -= self.written_inputs["forward"]  # A snapshot stands in for these.
+        self._changing.update(range(len(values.roots), len(self.root)))
+        self.once = {node: why for node in values.calls if (why := self._why_once(node))}
+        self.random = {node for node in values.calls if self._draws(node)}
+        self._written_after_forward = _torch.inputs_written_after_forward(graph)
+        self.gathers = _gathers.find(graph, self._may_repeat)
+        self.side = self._sides()
+        self.forward, self.backward = self._orders()
+
+    def tag(self, node: Node) -> Literal["save", "recompute"] | None:
+        asked = _torch.checkpoint_tag(node)
+        if asked == "MUST_SAVE":
+            return "save"
+        if not asked.endswith("RECOMPUTE") or self.side[node] == "backward":
+            return None
+        if node in self.once:
+            # Sizes and Inductor's seeds inherit a region's tag, but are no values of the user's.
+            is_ours = not _work.tensors(_nodes.value(node)) or "seeds" in _nodes.name(node.target)
+            return "recompute" if asked == "MUST_RECOMPUTE" and not is_ours else None
+        # What leaves a region may be kept: the next region starts from it.
+        region = _torch.checkpoint_region(node)
+        for storage in self.makes[node]:
+            readers = [r for r in self._readers.get(storage, []) if self._traced[r] == "forward"]
+            if any(_torch.checkpoint_region(r) != region for r in readers if self.makes[r]):
+                return None
+        return None if set(self.makes[node]) & set(self.outputs) else "recompute"
+
+    def _number_writes(self, results: list[Any], num_fwd_outputs: int) -> None:
+        values = self._values
+        latest: dict[int, int] = {}
+        after_forward: dict[int, int] = {}
+        for node in values.calls:
+            targets = list(dict.fromkeys(values.held_by(_torch.written(node))))
+            inputs = {root for root in targets if values.roots[root].node.op == "placeholder"}
+            self.reads[node] = tuple(
+                latest.get(r, r) for r in values.reads(node) if r not in inputs
+            )
+            self.makes[node] = tuple(values.made[node])
+            if targets:
+                self.overwrites[node] = tuple(latest.get(root, root) for root in targets)
+                self.written_inputs[self._traced[node]] |= inputs
+            for root in targets:
+                latest[root] = len(self.root)
+                if self._traced[node] == "forward":
+                    after_forward[root] = len(self.root)
+                self.makes[node] += (len(self.root),)
+                self.root.append(root)
+
+        def final(nodes: list[Any], version: dict[int, int]) -> tuple[int, ...]:
+            roots = (r for node in nodes if isinstance(node, Node) for r in values.needs[node])
+            return tuple(dict.fromkeys(version.get(root, root) for root in roots))
+
+        self.outputs = final(results[:num_fwd_outputs], after_forward)
+        self.gradients = final(results[num_fwd_outputs:], latest)
+
+    def _why_once(self, node: Node) -> str | None:
+        asked = _torch.checkpoint_tag(node)
+        results = _torch.tree_leaves(_nodes.value(node))
+        if _nodes.is_collective(node):
+            return None if asked.endswith("RECOMPUTE") else "it is a collective"
+        if _nodes.is_effect(node):
+            return "it has an effect"
+        if _torch.binds_symbols(node):
+            return "the data decides the size of its result"
+        if not any(isinstance(result, torch.Tensor) for result in results):
+            return "its result is not a tensor"
+        if not self._changing.isdisjoint((*self.reads[node], *self.makes[node])):
+            return "it touches a tensor that is written in place"
+        if self._addresses_an_input(node):
+            return "it depends on where an input lies in memory"
+        if asked == "MUST_SAVE":
+            return "it is tagged MUST_SAVE"
+        if _nodes.is_random(node) and not _is_replayable(node):
+            return "it draws random numbers that cannot be replayed"
+        if _nodes.is_opaque(node) and not (asked.endswith("RECOMPUTE") and _is_replayable(node)):
+            return "it is opaque, and may not give the same result twice"
+        return None
+
+    def _may_repeat(self, node: Node) -> bool:
+        """Whether a step towards a gather gives the same result at any time."""
+        written = self.written_inputs["forward"] | self.written_inputs["backward"]
+        if not self._changing.isdisjoint(self._values.needs[node]):
+            return False
+        if not written.isdisjoint(self._values.reads(node)):
+            return False
+        if not self._written_after_forward.isdisjoint(node.all_input_nodes):
+            return False
+        if _nodes.is_collective(node):
+            return _torch.checkpoint_tag(node) != "MUST_SAVE"
+        return node not in self.once and node not in self.random
+
+    def _addresses_an_input(self, node: Node) -> bool:
+        values = self._values
+        is_direct = "as_strided" in _nodes.name(node.target)
+        direct = [arg for arg in node.all_input_nodes if is_direct or arg in values.addressed]
+        return any(values.roots[root].node.op == "placeholder" for root in values.held_by(direct))
+
+    def _draws(self, node: Node) -> bool:
+        if node in self.once or _nodes.is_collective(node):
+            return False
+        return _nodes.is_random(node) or _nodes.is_opaque(node)
+
+    def _sides(self) -> dict[Node, Side]:
+        roots = enumerate(self._values.roots)
+        late = {index for index, root in roots if _nodes.is_backward_input(root.node)}
+        side: dict[Node, Side] = {}
+        wanted = list(self.outputs)
+        for node in self._values.calls:
+            is_fixed = node in self.once or node in self.random
+            stays_late = self._traced[node] == "backward" and not _nodes.is_size_query(node)
+            if (is_fixed and stays_late) or not late.isdisjoint(self.reads[node]):
+                side[node] = "backward"
+                late.update(self.makes[node])
+            elif is_fixed:
+                side[node] = "forward"
+                wanted += self.reads[node]
+            else:
+                side[node] = "either"
+        if clash := [self._values.roots[self.root[s]].node.name for s in self.outputs if s in late]:
+            raise ValueError(
+                f"The forward output {clash[0]} depends on the backward, which happens when a "
+                "backward writes to a tensor that the forward returned. Return a clone of it."
+            )
+        while wanted:
+            maker = self._maker.get(wanted.pop())
+            if maker is not None and side[maker] == "either":
+                side[maker] = "forward"
+                wanted += self.reads[maker]
+        return side
+
+    def _orders(self) -> tuple[list[Node], list[Node]]:
+        """Traced order, but a size is asked of a tensor at once, so that asking pins nothing."""
+        forward: list[Node] = []
+        backward: list[Node] = []
+        late: set[int] = set()
+        for node in self._with_sizes_first(self._values.calls):
+            side = self.side[node]
+            if side == "either" and late.isdisjoint(self.reads[node]):
+                side = self._traced[node]
+            if side == "forward":
+                forward.append(node)
+            else:
+                backward.append(node)
+                late.update(self.makes[node])
+        return forward, backward
+
+    def _with_sizes_first(self, calls: list[Node]) -> list[Node]:
+        position = {node: index for index, node in enumerate(calls)}
+
+        def rank(node: Node) -> tuple[int, int]:
+            if not _nodes.is_size_query(node):
+                return position[node], 0
+            makers = (self._maker[s] for s in self.reads[node] if s in self._maker)
+            return max((rank(maker)[0] for maker in makers), default=-1), position[node] + 1
+
+        return sorted(calls, key=rank)
+
+
+def _is_replayable(node: Node) -> bool:
+    """A copy of the global generator repeats its draws, and its arguments say on which device."""
+    has_device = bool(_work.operands(node)) or "device" in node.kwargs
+    devices = {tensor.device.type for tensor in _work.tensors(_nodes.value(node))}
+    if not (has_device and devices <= {"cpu", "cuda"} and _torch.is_op(node.target)):
+        return False
+    return _torch.arguments(node).get("generator") is None
+
+
+def _traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
+    """A node that a pass added without a tag is on the side of its neighbour."""
+    sides: dict[Node, Literal["forward", "backward"]] = {}
+    side: Literal["forward", "backward"] = "forward"
+    calls: Iterable[Node] = (node for node in graph.nodes if node.op == "call_function")
+    for node in calls:
+        tagged = _torch.traced_side(node)
+        if tagged and not _torch.written(node):
+            side = tagged
+        sides[node] = tagged or side
+    return sides

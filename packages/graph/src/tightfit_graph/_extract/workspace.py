@@ -1,0 +1,112 @@
+"""An op's scratch memory: a generous estimate from its shapes, and whether it may be measured."""
+
+import math
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import gathers as _gathers
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._problem import Card
+
+_IN_ONE_KERNEL = re.compile(
+    r"aten\.(_(log_)?softmax(_backward_data)?|nll_loss(2d)?_(forward|backward)|embedding|gather"
+    r"|index_select|cat|clone|_to_copy|copy_?|(new_)?(empty|full|ones|zeros)(_like|_strided)?"
+    r"|arange|scalar_tensor|constant_pad_nd|(select|slice)_(backward|scatter)|native_dropout"
+    r"(_backward)?|(gelu|silu|tanh|sigmoid|threshold)_backward|flip|tri[lu]|repeat|roll"
+    r"|scatter(_add)?_?)"
+)
+"""On CUDA these allocate nothing but contiguous copies of their operands."""
+_ACCEPTS_DUMMIES = re.compile(
+    r"aten\.(.*(convolution|_norm|_pool[123]d|upsample).*|_scaled_dot_product_.*|.*embedding_dense_"
+    r"backward|index|index_add_?|index_put_?|_unsafe_index(_put)?|sort|topk|cumsum"
+    r"|(mse|smooth_l1|huber)_loss.*|_safe_softmax|(var|std)(_mean)?)"
+)
+"""Further ops whose CUDA kernels assert at most that an index is in range, as zero always is."""
+_PER_ELEMENT = 8
+"""An op that we know nothing of may number its elements, as `masked_scatter` does, in int64."""
+_STAGED = 2**27
+"""Across rows, a CUDA reduction stages partial sums: at most 8 bytes for each element, and at most
+half a byte beyond this, which is what it takes to occupy a large card."""
+
+
+def estimate(node: Node, card: Card | None) -> Any:
+    """For when the op cannot be measured. An integer or a SymPy expression."""
+    if (of_collective := _gathers.workspace(node)) is not None:
+        return of_collective
+    if modules := _nodes.subgraphs(node):
+        bodies = (_all_results(module.graph.nodes, card) for module in modules)
+        return _work.largest(*bodies) + _scores(node)
+    name, inputs = _nodes.name(node.target), _work.operands(node)
+    if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
+        return _bytes(inputs) + _work.result_bytes(node)
+    if _work.is_product(node):
+        copies = _bytes([tensor for tensor in inputs if not _has_unit_stride(tensor)])
+        return copies + (card.blas_workspace if card else 0)
+    if card and (on_cuda := _on_cuda(node, inputs)) is not None:
+        return on_cuda
+    if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
+        return 2 * _bytes(inputs[1:])
+    return _work.result_bytes(node)  # It may build its result, then copy it.
+
+
+def cannot_assert(node: Node) -> bool:
+    """Whether its CUDA kernel is known to take any dummies. A failed assert ends the process."""
+    name = _nodes.name(node.target)
+    is_listed = _IN_ONE_KERNEL.fullmatch(name) or _ACCEPTS_DUMMIES.fullmatch(name)
+    is_arithmetic = {torch.Tag.pointwise, torch.Tag.reduction} & {*_torch.tags(node)}
+    return bool(is_listed or is_arithmetic or _work.is_product(node))
+
+
+def _on_cuda(node: Node, inputs: list[torch.Tensor]) -> Any:
+    name = _nodes.name(node.target)
+    if torch.Tag.pointwise in _torch.tags(node):
+        return 0
+    elements = _work.largest(0, *(math.prod(_work.shape(tensor)) for tensor in inputs))
+    if torch.Tag.reduction in _torch.tags(node):
+        if _reduces_along_rows(node, inputs[0]):
+            return _work.result_bytes(node) + _work.rounded(elements // 256, inputs[0].device)
+        return _work.result_bytes(node) + sympy.Min(8 * elements, _STAGED + elements // 2)
+    if _IN_ONE_KERNEL.fullmatch(name):
+        return _bytes([tensor for tensor in inputs if not _torch.surely_contiguous(tensor)])
+    if name.startswith("aten.") and _work.tensors(_nodes.value(node)) and not cannot_assert(node):
+        return _work.result_bytes(node) + _bytes(inputs) + _PER_ELEMENT * elements
+    return None
+
+
+def _reduces_along_rows(node: Node, operand: torch.Tensor) -> bool:
+    """Each block of threads then stages one number, for at least a thousand elements."""
+    axes = _torch.tree_leaves(_torch.arguments(node).get("dim"))
+    is_whole = axes in ([], [None])
+    return _torch.surely_contiguous(operand) and (
+        is_whole or bool({-1, operand.dim() - 1} & {*axes})
+    )
+
+
+def _bytes(tensors: list[torch.Tensor]) -> Any:
+    """Of dense copies. A slice is copied without the rest of its storage."""
+    return sum(map(_work.copy_bytes, tensors))
+
+
+def _has_unit_stride(tensor: torch.Tensor) -> bool:
+    return tensor.dim() < 2 or any(_torch.surely(step == 1) for step in tensor.stride()[-2:])
+
+
+def _all_results(nodes: Any, card: Card | None) -> Any:
+    calls = [n for n in nodes if n.op == "call_function"]
+    calls = [n for n in calls if not _nodes.is_view(n) and not _nodes.is_getitem(n)]
+    scratch = _work.largest(0, *(estimate(call, card) for call in calls))
+    return sum(map(_work.result_bytes, calls)) + scratch
+
+
+def _scores(node: Node) -> Any:
+    """Unfused flex attention builds the whole score matrix in float32, up to eight times over."""
+    if not _nodes.name(node.target).startswith("flex_attention"):
+        return 0
+    query, key = map(_work.shape, _work.operands(node)[:2])
+    return 8 * 4 * math.prod(query[:-1]) * key[-2]

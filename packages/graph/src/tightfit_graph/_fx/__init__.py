@@ -1,0 +1,1 @@
+"""Facts about a joint graph that all the stages share."""

@@ -1,0 +1,120 @@
+"""The ops behind a repeated random op: `draw` runs it first, and `redraw` repeats its numbers.
+
+`draw` gives eager's numbers and advances the global generator as eager would. Neither op ever
+sets that generator back, since another thread, such as a data pipeline's, may be drawing from it.
+
+On the CPU the op is handed a generator of our own. CUDA's fused kernels take none, so there the
+card's generator is pointed at a state of our own for the length of the call. Its offset then tells
+whether another thread came between.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import work as _work
+
+_OFFSET_BYTES = 8
+"""A state on CUDA is the generator's, followed by the offset that the draw ended at."""
+_TRIES = 8
+"""Each try is open to another thread for microseconds, so this many fail only if forward did."""
+
+
+def state_bytes(device: torch.device) -> int:
+    with _torch.real_tensors():
+        return torch.get_rng_state().numel() if device.type == "cpu" else 3 * _OFFSET_BYTES
+
+
+def as_torch_keeps_it(state: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return state if device.type == "cpu" else state[:-_OFFSET_BYTES]
+
+
+def _draw(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    device = _device(args, kwargs)
+    if device.type != "cpu":
+        shared = torch.cuda.default_generators[device.index]
+        state, result = shared.get_state(), op(*args, **kwargs)
+        return torch.cat([state, _offset(shared)]), result
+    shared, state = torch.default_generator, torch.get_rng_state()
+    own = torch.Generator().set_state(state)
+    result = _DrawingFrom(own).run(op, args, kwargs)
+    if torch.equal(shared.get_state(), state):
+        shared.set_state(own.get_state())
+        return state, result
+    # Another thread has taken some of these numbers, so no run of this program is like another.
+    del result, state
+    own.manual_seed(int(torch.randint(2**62, ())))
+    return own.get_state(), _DrawingFrom(own).run(op, args, kwargs)
+
+
+def _redraw(state: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+    device = _device(args, kwargs)
+    if device.type == "cpu":
+        return _DrawingFrom(torch.Generator().set_state(state)).run(op, args, kwargs)
+    shared = torch.cuda.default_generators[device.index]
+    for _ in range(_TRIES):
+        own = torch.Generator(device).set_state(as_torch_keeps_it(state, device))
+        theirs = shared.graphsafe_get_state()
+        shared.graphsafe_set_state(own)
+        try:
+            result = op(*args, **kwargs)
+        finally:
+            shared.graphsafe_set_state(theirs)
+        if torch.equal(_offset(own), state[-_OFFSET_BYTES:]):
+            return result
+        del result
+    raise RuntimeError(
+        f"Backward cannot repeat the random numbers of {op}, because another thread drew from the "
+        f"generator of {device} at the same moment. Give that thread a torch.Generator of its own."
+    )
+
+
+def _fake_draw(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    size = state_bytes(_device(args, kwargs))
+    return torch.empty(size, dtype=torch.uint8, device="cpu"), op(*args, **kwargs)
+
+
+draw = _torch.wrapping_op("tightfit_draw", _draw, _fake_draw)
+redraw = _torch.wrapping_op(
+    "tightfit_redraw", _redraw, lambda _, op, *args, **kwargs: op(*args, **kwargs)
+)
+TORCHS_OWN = {draw: _torch.run_and_save_rng_state, redraw: _torch.run_with_rng_state}
+"""What a dump calls in their place, since it may need nothing but torch."""
+
+
+class _DrawingFrom(_torch.TorchDispatchMode):
+    """Looks inside a CPU kernel, and gives a generator to each op there that takes one."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = generator
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if taking := _torch.with_generator_argument(op):
+            named = _torch.named_arguments(op, args, kwargs)
+            named["generator"] = named.get("generator") or self._generator
+            args, kwargs = _torch.as_call(taking, named)
+            return taking(*args, **kwargs)
+        with _torch.on_this_thread(self):
+            return _torch.call_cpu_kernel(op, args, kwargs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
+        if may_draw and _device(args, kwargs or {}).type == "cpu":
+            return self.run(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def _device(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
+    given = (tensor.device for tensor in _work.tensors([args, [*kwargs.values()]]))
+    device = kwargs.get("device") or next((d for d in given if d.type != "cpu"), "cpu")
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _offset(generator: torch.Generator) -> torch.Tensor:
+    return generator.get_state()[-_OFFSET_BYTES:]

@@ -1,0 +1,115 @@
+"""Finds the all-gathers of sharded parameters, and the memory that collectives need.
+
+Any rank can repeat such a gather at any moment, since it reads nothing but a parameter. That is
+what lets a rank take part in a gather that only another rank's plan asks for.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import rereading as _rereading
+from tightfit_graph._fx import work as _work
+
+_NUMBER = "tightfit_gather"
+"""The key in `Node.meta` for a gather's number, which is the same on every rank."""
+_WORKSPACE = "tightfit_workspace"
+
+
+def find(graph: Graph, may_repeat: Callable[[Node], bool]) -> dict[Node, list[Node]]:
+    """Each gather with its recipe: the nodes from the shard to the gather itself, in order.
+
+    Only those of the group that gathers most are given. Ranks agree within one group, and gathers
+    that moved on two groups could wait for each other in a circle.
+    """
+    candidates = list(filter(_is_candidate, graph.nodes))
+    local: set[Node] = set()
+    for node in graph.nodes if candidates else ():
+        if local.issuperset(node.all_input_nodes) and _is_step(node, may_repeat):
+            local.add(node)
+    recipes = {
+        node: _recipe(node)
+        for node in candidates
+        if local.issuperset(node.all_input_nodes) and may_repeat(node)
+    }
+    recipes = {node: steps for node, steps in recipes.items() if steps[0].op == "placeholder"}
+    sizes: Counter[str | None] = Counter()
+    for node in recipes:
+        sizes[_nodes.group_name(node)] += _work.dense_bytes(_nodes.value(node))
+    groups = [group for group, _ in sizes.most_common(1)]
+    return {node: steps for node, steps in recipes.items() if _nodes.group_name(node) in groups}
+
+
+def _recipe(gather: Node) -> list[Node]:
+    return sorted(_nodes.reachable([gather], downstream=False))
+
+
+def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
+    """Numbers the gathers, and gives each collective its workspace.
+
+    That includes room for a gather of another rank's, just before the collective. In forward it may
+    also come just after, when the collective's own result is held.
+    """
+    room = room_for_one(gathers)
+    numbers = {node: index for index, node in enumerate(gathers)}
+    for node in filter(_nodes.is_launch, graph.nodes):
+        node.meta[_NUMBER] = numbers.get(node)
+        results = _work.result_bytes(node)
+        is_backward = _torch.traced_side(node) == "backward"
+        node.meta[_WORKSPACE] = _work.largest(_staging(node), room - results * is_backward)
+
+
+def noted(joint: Graph) -> list[list[Node]]:
+    """The recipes of an extracted graph's gathers, by number."""
+    return [_recipe(node) for node in joint.nodes if number(node) is not None]
+
+
+def number(node: Node) -> int | None:
+    return node.meta.get(_NUMBER) if _nodes.is_launch(node) else None
+
+
+def workspace(node: Node) -> Any:
+    """The estimate that `note` made for a collective, or None."""
+    return node.meta.get(_WORKSPACE) if _nodes.is_launch(node) else None
+
+
+def room_for_one(gathers: Mapping[Node, list[Node]]) -> int:
+    """The most that any one gather takes, from its shard to its result."""
+
+    def size(step: Node) -> int:
+        is_free = step.op == "placeholder" or _nodes.is_view(step) or _nodes.is_getitem(step)
+        return 0 if is_free else _work.result_bytes(step)
+
+    return max((sum(map(size, steps)) + _staging(g) for g, steps in gathers.items()), default=0)
+
+
+def _staging(launch: Node) -> Any:
+    """Gloo copies the result and, if it reduces, the operand too. NCCL works in place."""
+    operands, results = _work.operands(launch), _work.tensors(_nodes.value(launch))
+    if not all(tensor.is_cpu for tensor in operands):
+        return 0
+    copied = results if "all_gather" in _nodes.name(launch.target) else [*operands, *results]
+    return sum(map(_work.storage_bytes, copied))
+
+
+def _is_candidate(node: Node) -> bool:
+    return (
+        _nodes.name(node.target) == "_c10d_functional.all_gather_into_tensor"
+        and _nodes.group_name(node) is not None
+        and _torch.traced_side(node) != "backward"
+        and (wait := _nodes.wait_of(node)) is not None
+        and bool(wait.users)
+    )
+
+
+def _is_step(node: Node, may_repeat: Callable[[Node], bool]) -> bool:
+    results = _work.tensors(_nodes.value(node))
+    if not results or _torch.symbols_in(results) or _nodes.is_collective(node):
+        return False
+    if node.op == "placeholder":
+        return _rereading.is_parameter(node)
+    return node.op == "call_function" and not _nodes.is_random(node) and may_repeat(node)

@@ -1,0 +1,213 @@
+"""What kind of call an FX node is, and what lies around it."""
+
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from tightfit_graph import _torch
+
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CHUNK = "tightfit_chunk"
+"""The key in `Node.meta` for which chunk of a split loss head a node works on."""
+RECOMPUTED = "tightfit_recomputed"
+"""The key in `Node.meta` that marks each run of an op after its first."""
+
+_UNDECLARED_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.lift_fresh"})
+_SIZE_QUERIES = frozenset(
+    {"aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset"}
+)
+_PURE_HIGHER_ORDER = frozenset(
+    {
+        "associative_scan",
+        "cond",
+        "flex_attention",
+        "flex_attention_backward",
+        "invoke_subgraph",
+        "map_impl",
+        "out_dtype",
+        "scan",
+        "while_loop",
+    }
+)
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+
+
+def name(target: Any) -> str:
+    """`aten.mm` for every overload of it; the bare name for anything else."""
+    if _torch.is_op(target):
+        return _packet_name(target)
+    return str(getattr(target, "__name__", target))
+
+
+@cache
+def _packet_name(op: Any) -> str:
+    return str(op.overloadpacket)
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tangent(placeholder: Node) -> bool:
+    return "tangents" in placeholder.name
+
+
+def is_backward_input(node: Node) -> bool:
+    names = ("tangents", "bwd_seed", "bwd_base_offset")
+    return node.op == "placeholder" and any(name in node.name for name in names)
+
+
+def is_view(node: Node) -> bool:
+    """It only points into its first argument, so it can be rebuilt wherever it is read."""
+    if not _torch.is_op(node.target) or _torch.binds_symbols(node) or _torch.written(node):
+        return False
+    return _torch.returns_alias(node.target) or name(node.target) in _UNDECLARED_VIEWS
+
+
+def is_size_query(node: Node) -> bool:
+    return name(node.target) in _SIZE_QUERIES
+
+
+def is_scalar_arithmetic(node: Node) -> bool:
+    return (
+        node.op == "call_function"
+        and isinstance(value(node), SCALARS)
+        and not _torch.binds_symbols(node)
+        and all(isinstance(value(arg), (*SCALARS, int, float)) for arg in node.all_input_nodes)
+    )
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_random(node: Node) -> bool:
+    if not _torch.is_op(node.target) or torch.Tag.nondeterministic_seeded not in _torch.tags(node):
+        return False
+    if name(node.target).endswith("_backward"):  # It gets the forward's seed as an argument.
+        return False
+    return bool(_torch.arguments(node).get("dropout_p", 1) != 0)
+
+
+def is_collective(node: Node) -> bool:
+    return name(node.target).startswith(("_c10d_functional", "c10d", "_dtensor."))
+
+
+def is_wait(node: Node) -> bool:
+    return is_collective(node) and "wait" in name(node.target)
+
+
+def is_launch(node: Node) -> bool:
+    return is_collective(node) and not is_wait(node)
+
+
+def wait_of(launch: Node) -> Node | None:
+    """The wait that comes straight after a collective. The two are planned as one op."""
+    wait = launch.next
+    if not is_wait(wait) or not is_launch(launch) or _torch.written(launch):
+        return None
+    return wait if wait.args == (launch,) and len(launch.users) == 1 else None
+
+
+def is_joined_wait(node: Node) -> bool:
+    """A wait that is part of its collective, or that repeats such a wait."""
+    if not is_wait(node) or not isinstance(source := node.args[0], Node):
+        return False
+    return wait_of(source) is node or is_joined_wait(source)
+
+
+def group_name(launch: Node) -> str | None:
+    group = _torch.arguments(launch).get("group_name")
+    return group if isinstance(group, str) else None
+
+
+def is_effect(node: Node) -> bool:
+    """It must run even if nothing reads its result."""
+    if _torch.written(node) or name(node.target) == "with_effects":
+        return True
+    if any(is_effect(inner) for inner in inner_nodes(node)):
+        return True
+    return node.op == "call_function" and _torch.is_impure(node)
+
+
+def must_run(node: Node) -> bool:
+    """An unread draw still advances the generator, and peers wait for an unread collective."""
+    return is_effect(node) or is_random(node) or is_collective(node)
+
+
+def is_opaque(node: Node) -> bool:
+    """Code that we cannot see into, which may draw random numbers without saying so."""
+    if _torch.is_op(node.target):
+        return not name(node.target).startswith(("aten.", "prims."))
+    if name(node.target) in _PURE_HIGHER_ORDER:
+        return any(is_random(inner) or is_opaque(inner) for inner in inner_nodes(node))
+    return not is_getitem(node) and not isinstance(value(node), SCALARS)
+
+
+def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
+    """The nodes, with all their descendants or all their ancestors."""
+    found = set(pending := list(nodes))
+    for node in pending:
+        near = set(node.users if downstream else node.all_input_nodes) - found
+        found |= near
+        pending += near
+    return found
+
+
+def results(graph: Graph) -> list[Any]:
+    return _torch.tree_leaves(graph.output_node().args)
+
+
+def subgraphs(node: Node) -> list[GraphModule]:
+    if _torch.is_op(node.target):
+        return []
+    found = (attribute(arg) for arg in node.all_input_nodes if arg.op == "get_attr")
+    return [module for module in found if isinstance(module, GraphModule)]
+
+
+def inner_nodes(node: Node) -> Iterator[Node]:
+    for module in subgraphs(node):
+        yield from (inner for inner in module.graph.nodes if inner.op == "call_function")
+
+
+def attribute(node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def module_path(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    return _dotted(tuple(path for path, _ in reversed(stack.values())))
+
+
+@lru_cache(maxsize=1024)
+def _dotted(paths: tuple[str, ...]) -> str:
+    path = next((path for path in paths if not path.startswith("G['__import_")), paths[0])
+    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
+    return (
+        re.sub(r"\._modules\['(\w+)'\]", r".\1", path)
+        .removeprefix("self.")
+        .removeprefix("call.__self__.")
+    )
+
+
+def source_line(node: Node) -> str:
+    """The innermost frame outside torch, as `file.py:12`."""
+    return _innermost(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=1024)
+def _innermost(trace: str) -> str:
+    frames = _FRAME.findall(trace)
+    outside = [frame for frame in frames if not re.search(r"[\\/]torch[\\/]", frame[0])]
+    if not frames:
+        return ""
+    file, line = (outside or frames)[-1]
+    base = re.split(r"[\\/]", file)[-1]
+    return f"{base}:{line}"

@@ -1,0 +1,150 @@
+"""How much memory, arithmetic and traffic an op takes, from its shapes alone.
+
+Results are integers or SymPy expressions. Nothing here adds a guard to the ShapeEnv.
+"""
+
+import math
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node, map_arg
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+
+_CUDA_BLOCK = 512
+"""Torch's CUDA allocator rounds every request up to a multiple of this."""
+_PRODUCTS = {
+    "aten.mm": 0,
+    "aten.bmm": 0,
+    "aten._int_mm": 0,
+    "aten._scaled_mm": 0,
+    "aten.addmm": 1,
+    "aten.addmm_": 1,
+    "aten.baddbmm": 1,
+}
+"""Matrix products, with the position of the left operand."""
+_CLONE_THEIR_BASE = frozenset(
+    {
+        "aten.copy",
+        *(f"aten.{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")),
+    }
+)
+_COSTLY = ("exp", "log", "tanh", "sin", "cos", "erf", "sigmoid", "gelu", "silu", "elu", "soft")
+_CHEAP = ("expand", "logical", "select")
+
+
+def shape(tensor: torch.Tensor) -> list[Any]:
+    return [_torch.expression(side) for side in tensor.shape]
+
+
+def dense_bytes(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return 0
+    return math.prod(shape(tensor)) * tensor.element_size()
+
+
+def storage_bytes(tensor: Any) -> Any:
+    """What the allocator hands out for a new tensor with these sizes and strides."""
+    if not isinstance(tensor, torch.Tensor):
+        return 0
+    size = dense_bytes(tensor)
+    if isinstance(size, int) and size and tensor.layout == torch.strided:
+        strides = map(_torch.expression, tensor.stride())
+        last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
+        size = largest(size, (last + 1) * tensor.element_size())
+    return rounded(size, tensor.device)
+
+
+def copy_bytes(tensor: torch.Tensor) -> Any:
+    return rounded(dense_bytes(tensor), tensor.device)
+
+
+def rounded(size: Any, device: torch.device) -> Any:
+    is_cuda = device.type == "cuda"
+    return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if is_cuda else size
+
+
+def result_bytes(node: Node) -> Any:
+    return sum(map(storage_bytes, tensors(_nodes.value(node))))
+
+
+def inherited_bytes(node: Node) -> Any:
+    """ATen's `copy` and view scatters clone all the storage behind their first operand."""
+    if _nodes.name(node.target) not in _CLONE_THEIR_BASE:
+        return 0
+    return _torch.expression(operands(node)[0].untyped_storage().nbytes())
+
+
+def largest(*sizes: Any) -> Any:
+    return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
+
+
+def tensors(nest: Any) -> list[torch.Tensor]:
+    if isinstance(nest, tuple | list):
+        return [tensor for item in nest for tensor in tensors(item)]
+    return [nest] if isinstance(nest, torch.Tensor) else []
+
+
+def operands(node: Node) -> list[torch.Tensor]:
+    return tensors([_nodes.value(arg) for arg in node.all_input_nodes])
+
+
+def flops(node: Node) -> Any:
+    """Multiplications and additions in matrix products, convolutions and fused attention."""
+    name = _nodes.name(node.target)
+    if name not in _PRODUCTS and "convolution" not in name and "attention" not in name:
+        return sum(flops(inner) for inner in _nodes.inner_nodes(node))
+    args: Any = map_arg(node.args, _nodes.value)
+    if name in _PRODUCTS:
+        left, right = args[_PRODUCTS[name] :][:2]
+        return 2 * math.prod(shape(left)) * shape(right)[-1]
+    if name == "aten.convolution":
+        return _convolution(args[0], args[1], _nodes.value(node), transposed=args[6])
+    if name == "aten.convolution_backward":
+        return sum(args[10][:2]) * _convolution(args[1], args[2], args[0], transposed=args[7])
+    if name.startswith(("aten._scaled_dot_product", "flex_attention")):
+        is_backward = name.endswith("backward")
+        query, key, value = map(shape, args[is_backward and name.startswith("aten") :][:3])
+        scores = math.prod(query[:-1]) * key[-2]
+        widths = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
+        return 2 * scores * widths
+    return 0
+
+
+def _convolution(image: Any, weight: Any, result: Any, transposed: bool) -> Any:
+    batch, _, *pixels = shape(image if transposed else result)
+    return 2 * batch * math.prod(pixels) * math.prod(shape(weight))
+
+
+def scalar_ops(node: Node) -> Any:
+    name = _nodes.name(node.target)
+    results = tensors(_nodes.value(node))
+    if inner := list(_nodes.inner_nodes(node)):
+        return sum(scalar_ops(call) for call in inner if not _nodes.is_view(call))
+    if not results or name in _PRODUCTS or "convolution" in name or _nodes.is_getitem(node):
+        return 0
+    touched = results if _picks_elements(name) else [*results, *operands(node)]
+    elements = largest(*(math.prod(shape(tensor)) for tensor in touched))
+    if _nodes.is_random(node) or "rand" in name:
+        return (200 if results[0].is_cpu else 40) * elements
+    costly = any(word in name for word in _COSTLY) and not any(word in name for word in _CHEAP)
+    return (20 if costly else 4 if "norm" in name or "pool" in name else 1) * elements
+
+
+def traffic(node: Node) -> Any:
+    if _nodes.is_size_query(node):
+        return 0
+    results = sum(map(dense_bytes, tensors(_nodes.value(node))))
+    if _picks_elements(_nodes.name(node.target)):
+        return 2 * results
+    return results + sum(map(dense_bytes, operands(node)))
+
+
+def _picks_elements(name: str) -> bool:
+    return name in ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
+
+
+def is_product(node: Node) -> bool:
+    return _nodes.name(node.target) in _PRODUCTS

@@ -1,0 +1,1 @@
+"""The loss head in chunks of rows."""

@@ -1,0 +1,91 @@
+"""Frees a head's backward from the incoming gradient, so that it can run in forward.
+
+If all that reaches the head's backward passes through one scalar, and is linear in it, then the
+gradients for a scalar of 1 need only be multiplied by it later.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._rewrites import row_ops as ops
+from tightfit_graph._rewrites.head.find import Head
+from tightfit_graph._rewrites.writer import UnsuitableError, Writer, aten
+
+_SCALES_WITH_FIRST = frozenset(
+    {"_to_copy", "convert_element_type", "expand", "neg", "sum", "mean", "div", "slice", "gather"}
+    | {"slice_backward", "tanh_backward", "sigmoid_backward"}
+    | {"_log_softmax_backward_data", "_softmax_backward_data"}
+)
+_SUMS = {
+    **dict.fromkeys(("add", "sub", "slice_scatter"), (0, 1)),
+    **dict.fromkeys(("scatter", "scatter_add"), (0, 3)),
+    "where": (1, 2),
+    "masked_fill": (0, 2),
+}
+"""The operands that must each scale or be zero."""
+
+
+def scale_afterwards(head: Head, forward: set[Node]) -> None:
+    """Rewrites the graph, after which the head must be followed again."""
+    graph = head.root.graph
+    # Without the loss scale, small float16 gradients would underflow.
+    if any(_nodes.value(node).dtype == torch.float16 for node in head.members):
+        raise UnsuitableError("float16 gradients need their loss scale")
+    tangents = [node for node in graph.nodes if _nodes.is_backward_input(node)]
+    exits = [node for node in head.exits if node not in forward]
+    flow = _nodes.reachable(tangents, downstream=True) & _nodes.reachable(exits, downstream=False)
+    unfinished = _nodes.reachable((node for node in head.exits if node in forward), downstream=True)
+    for scale in (node for node in graph.nodes if node in flow and _is_scalar(node)):
+        scaled = _nodes.reachable([scale], downstream=True) & flow
+        inner = [node for node in graph.nodes if node in scaled and node is not scale]
+        given = {arg for node in inner for arg in node.all_input_nodes} - scaled
+        is_ready = given.isdisjoint(flow) and (given & unfinished).issubset(head.frames)
+        if (
+            is_ready
+            and flow.intersection(exits) <= scaled
+            and all(_scales(n, scaled) for n in inner)
+        ):
+            _rewrite(scale, inner, exits)
+            return
+    raise UnsuitableError("its backward is not linear in one scalar")
+
+
+def _rewrite(scale: Node, inner: list[Node], exits: list[Node]) -> None:
+    graph = scale.graph
+    write = Writer(graph)
+    write.like(inner[0], before=inner[0])
+    copies = {scale: write.full([], 1, scale)}
+    for node in inner:
+        with graph.inserting_before(node):
+            copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, arg))
+        if node in exits:
+            write.like(node, before=node, **{_nodes.CHUNK: 0})
+            node.replace_all_uses_with(write(aten.mul.Tensor, copies[node], scale))
+
+
+def _is_scalar(node: Node) -> bool:
+    value = _nodes.value(node)
+    return isinstance(value, torch.Tensor) and value.dim() == 0 and value.is_floating_point()
+
+
+def _scales(node: Node, scaled: set[Node]) -> bool:
+    """Whether multiplying its `scaled` operands by a number multiplies its result by it."""
+    name, kind = ops.short_name(node), ops.kind_of(node)
+    if kind is None or not _nodes.value(node).is_floating_point():
+        return False
+    args: Any = node.args
+    if any(isinstance(arg, Node) and arg in scaled for arg in node.kwargs.values()):
+        return False
+    places = {i for i, arg in enumerate(args) if isinstance(arg, Node) and arg in scaled}
+    if name in _SUMS:
+        terms = _SUMS[name]
+        return places <= set(terms) and all(i in places or ops.is_zeros(args[i]) for i in terms)
+    if name in ("mul", "mm", "bmm"):
+        return len(places) == 1
+    if name == "fma":
+        return places in ({0, 2}, {1, 2})
+    is_linear = kind in ("reshape", "permute") or name in _SCALES_WITH_FIRST
+    return is_linear and places == {0} and not node.kwargs.get("rounding_mode")

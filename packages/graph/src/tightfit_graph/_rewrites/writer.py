@@ -1,0 +1,143 @@
+"""Adds nodes to a joint graph, each with its fake value, and puts them in a valid order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+
+aten = torch.ops.aten
+
+_INHERITED = (
+    *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom"),
+    *("partitioner_tag", "recompute", "ac_graph_id"),
+)
+
+
+class UnsuitableError(Exception):
+    """A rewrite does not apply to this graph. With a `node`, the reason is said of that node."""
+
+    def __init__(self, reason: str, node: Node | None = None) -> None:
+        super().__init__(f"{place_of(node)} {reason}" if node else reason)
+
+
+def place_of(node: Node) -> str:
+    source = _nodes.source_line(node)
+    return _nodes.name(node.target) + (f" ({source})" if source else "")
+
+
+class Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.added: list[Node] = []
+        self._before = graph.output_node()
+        self._meta: dict[str, Any] = {}
+        values = {node: _nodes.value(node) for node in graph.find_nodes(op="placeholder")}
+        self._mode = next(v.fake_mode for v in values.values() if hasattr(v, "fake_mode"))
+        self._sizes = {
+            _torch.expression(value): node
+            for node, value in values.items()
+            if isinstance(value, torch.SymInt) and not _nodes.is_tangent(node)
+        }
+        # A compiler that has decomposed the graph's own casts may not know the other form.
+        casts = graph.find_nodes(op="call_function", target=_torch.convert_element_type)
+        self._is_decomposed = bool(casts)
+
+    def like(self, node: Node, before: Node | None = None, **meta: Any) -> None:
+        """Later nodes come from the same place in the user's code as `node`."""
+        self._meta = {key: node.meta[key] for key in _INHERITED if key in node.meta} | meta
+        self._before = before or self.graph.output_node()
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        with self.graph.inserting_before(self._before):
+            args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta = dict(self._meta)
+        self._evaluate(node)
+        self.added.append(node)
+        return node
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        if _nodes.value(node).dtype == dtype:
+            return node
+        if self._is_decomposed:
+            return self(_torch.convert_element_type, node, dtype)
+        return self(_torch.to_copy, node, dtype=dtype)
+
+    def full(self, shape: Sequence[Any], fill: Any, like: Node) -> Node:
+        value = _nodes.value(like)
+        return self(aten.full.default, list(shape), fill, dtype=value.dtype, device=value.device)
+
+    def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
+        value = _nodes.value(node)
+        if same_shape(value.shape, shape):
+            return node
+        if not _torch.surely_contiguous(value):
+            node = self(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return self(aten.view.default, node, list(shape))
+
+    def size(self, size: Any) -> Node | int:
+        """A size that needs only the graph's inputs, so that it can be used anywhere."""
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        if not _torch.expression(size).free_symbols <= self._sizes.keys():
+            raise UnsuitableError("the data decides one of its sizes")
+        first = next(node for node in self.graph.nodes if node.op != "placeholder")
+        last_input = first.prev
+        with self.graph.inserting_before(first):
+            result = _torch.size_node(self.graph, size, self._sizes)
+        node = last_input.next
+        while node is not first:
+            self._evaluate(node)
+            node = node.next
+        return result
+
+    def _argument(self, argument: Any) -> Any:
+        return self.size(argument) if isinstance(argument, torch.SymInt) else argument
+
+    def _evaluate(self, node: Node) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), _nodes.value)
+        with _torch.faking(self._mode):
+            node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    pairs = zip(one, other, strict=False)
+    return len(one) == len(other) and all(_torch.surely(a == b) for a, b in pairs)
+
+
+def settle(graph: Graph, groups: Sequence[Sequence[Node]]) -> None:
+    """Moves each group, whole and in its order, to just before the first node that reads it."""
+    group_of = {node: group for group in groups for node in group}
+    order: dict[Node, None] = {}
+    started: set[int] = set()
+
+    def place(node: Node, is_early: bool) -> None:
+        if is_early and node not in group_of and _nodes.must_run(node):
+            raise UnsuitableError("must keep its place, and would have to run early", node)
+        for source in node.all_input_nodes:
+            if source in order:
+                continue
+            if source not in group_of:
+                place(source, is_early=True)
+                continue
+            if id(group_of[source]) in started:  # The group would wait for its own result.
+                raise UnsuitableError("one of its passes would wait for its own result")
+            started.add(id(group_of[source]))
+            for member in group_of[source]:
+                place(member, is_early=True)
+        order[node] = None
+
+    try:
+        for node in graph.nodes:
+            if node not in group_of and node not in order:
+                place(node, is_early=False)
+    except RecursionError:
+        raise UnsuitableError("it reads the end of too long a chain") from None
+    output = graph.output_node()
+    for node in order:
+        if node is not output:
+            output.prepend(node)

@@ -1,0 +1,59 @@
+"""The split loss head, apart from any planner."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from functorch.compile import aot_function, nop
+from splitting import as_traced
+
+from tightfit_graph import emit, extract, split_loss
+
+ROWS, WIDTH, WORDS = 13, 4, 64
+
+
+def rewritten(function, index, seen):
+    """`function` run as its variant of that index, or as traced if it has none."""
+
+    def partition(joint, _, *, num_fwd_outputs, **__):
+        outputs = {"num_fwd_outputs": num_fwd_outputs}
+        extract(joint, **outputs)
+        variants = [*split_loss(joint, on_refusal=seen.append, **outputs)]
+        joint = variants[index] if variants else joint
+        seen.append(problem := extract(joint, **outputs))
+        return emit(joint, problem, as_traced(problem), **outputs)
+
+    return aot_function(function, nop, partition_fn=partition)
+
+
+def inputs():
+    torch.manual_seed(0)
+    leaves = (torch.randn(rows, WIDTH, requires_grad=True) for rows in (ROWS, WORDS))
+    return *leaves, torch.randint(WORDS, (ROWS,)).index_fill(0, torch.tensor(3), -100)
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["fast", "small"])
+def test_a_variant_has_eagers_gradients_and_never_the_whole_logits(index):
+    def loss(h, weight, labels):
+        return F.cross_entropy(h @ weight.T, labels)
+
+    given, seen = inputs(), []
+    got, want = (run(*given) * 3 for run in (rewritten(loss, index, seen), loss))
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, given[:2])) for x in (got, want)))
+    (problem,) = seen
+    assert max(storage.bytes for storage in problem.storages) < ROWS * WORDS * 4 / 2
+
+
+@pytest.mark.parametrize(
+    ("head", "reason"),
+    [
+        (lambda logits: logits.cumsum(0).logsumexp(1).sum(), "aten.cumsum needs all the rows"),
+        (lambda logits: (logits.logsumexp(1).sum(), logits), "its logits are returned"),
+        (lambda logits: logits.view(-1, 8).logsumexp(1).sum(), "a reshape cuts up its wide side"),
+        (lambda logits: logits[::2].logsumexp(1).sum(), "takes a slice with a step"),
+    ],
+)
+def test_a_head_that_stays_whole_says_why(head, reason):
+    seen = []
+    rewritten(lambda h, weight: head(h @ weight.T), 0, seen)(*inputs()[:2])
+    assert seen[0].startswith("The loss head at aten.mm stays whole: ")
+    assert reason in seen[0]

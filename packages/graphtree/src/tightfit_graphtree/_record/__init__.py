@@ -1,0 +1,1 @@
+"""From a `Trace` to a recording that can be replayed."""

@@ -1,0 +1,1 @@
+"""Runs a call for real, and writes its `Trace`."""

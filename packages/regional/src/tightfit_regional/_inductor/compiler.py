@@ -1,0 +1,111 @@
+"""The `inductor` compiler: whole graphs, in the planned order."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit_regional import _torch
+from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
+from tightfit_regional._inductor import fusion as _inductor_fusion
+from tightfit_regional._inductor.placement import placeable
+from tightfit_regional._inductor.settings import check_keys, untimed
+from tightfit_regional._inductor.timeline import step_timeline
+
+_KEEPS_THE_PLAN = {
+    "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
+    # A dead buffer waiting to be reused is memory that the plan has given to something else.
+    "allow_buffer_reuse": False,
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+}
+_PASSES = {
+    "post_grad_custom_pre_pass": _inductor_fusion.pin_products,
+    "post_grad_custom_post_pass": _inductor_fusion.store_across_library_calls,
+}
+
+
+class Inductor(Compiler):
+    """With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes.
+
+    With `keep_peak` it times nothing on a card, since that takes memory in the first step.
+    """
+
+    def __init__(
+        self,
+        inductor_configs: Mapping[str, Any] | None = None,
+        stock: bool = False,
+        keep_peak: bool = False,
+    ) -> None:
+        given = inductor_configs or {}
+        check_keys(given, "the compiler")
+        shaping: Any = _inductor_fusion, _torch.fusion_between_library_calls, _torch.store_op
+        digest = hashlib.sha256("".join(map(inspect.getsource, shaping)).encode()).hexdigest()
+        passes = {name: _torch.graph_pass(run, digest) for name, run in _PASSES.items()}
+        ours = {} if stock else {**_KEEPS_THE_PLAN, **passes}
+        self._configs, self._stock, self._keep_peak = {**ours, **given}, stock, keep_peak
+
+    def tracing(self) -> AbstractContextManager[object]:
+        return _torch.inductor_tracing(self._configs)
+
+    def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
+        table: Mapping[Any, Callable[..., Any]] = _torch.inductor_decompositions()
+        return table
+
+    def prepare(self, joint: GraphModule) -> GraphModule:
+        values = [node.meta.get("val") for node in joint.graph.nodes]
+        on_cpu = {value.is_cpu for value in values if isinstance(value, torch.Tensor)}
+        if on_cpu == {True} and not _torch.has_cpp_compiler():
+            raise RuntimeError(
+                "Inductor needs a C++ compiler for CPU kernels, and none was found. Install g++ or "
+                "clang++ (or point CXX at one), or put `compiler: eager` in the spec's `compile` "
+                "section."
+            )
+        return _torch.joint_passes(joint, _example_inputs(joint), self._configs_for(joint))
+
+    def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
+        kinds = {node.name: _inductor_fusion.fusion_of(node) for node in joint.graph.nodes}
+        return {name: kind for name, kind in kinds.items() if kind}
+
+    def timeline(
+        self,
+        forward: GraphModule,
+        backward: GraphModule,
+        *,
+        num_fwd_outputs: int,
+        sizes: Mapping[str, int],
+        workspace: Workspace,
+    ) -> Sequence[tuple[str, int]]:
+        def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> tuple[str, Any]:
+            return _torch.generate(lambda: self._compile(_torch.copy_of(graph), inputs, role))
+
+        return step_timeline(forward, backward, num_fwd_outputs, generate, sizes, workspace)
+
+    def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        if role == "inference":
+            graph = self.prepare(graph)
+        return placeable(self._compile(graph, inputs, role))
+
+    def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        _torch.leave_to_aten(filter(_is_untraced, {node.target for node in graph.graph.nodes}))
+        with nullcontext() if self._stock else _torch.fusion_between_library_calls():
+            return _torch.compile_whole(graph, inputs, role, self._configs_for(graph))
+
+    def _configs_for(self, graph: GraphModule) -> Mapping[str, Any]:
+        ours = untimed(graph.graph, self._configs) if self._keep_peak else {}
+        return {**ours, **self._configs}
+
+
+def _is_untraced(op: Any) -> bool:
+    """Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
+    rewritten = torch.ops.aten.addmm_.default, _torch.to_copy
+    return op in rewritten or getattr(op, "wraps_one_op", False)
+
+
+def _example_inputs(graph: GraphModule) -> list[Any]:
+    return [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]

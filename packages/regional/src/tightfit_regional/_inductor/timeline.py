@@ -1,0 +1,269 @@
+"""The memory that Inductor's generated code holds, kernel by kernel.
+
+It follows the assignments and `del` statements of the generated `call` functions, so fusion,
+reuse, layout copies and padding are all counted as they will happen.
+"""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tightfit_regional import _torch
+from tightfit_regional._compiler import UNREAD, Role, Workspace
+from tightfit_regional._inductor import generated as code
+from tightfit_regional._nodes import is_view
+
+Generate = Callable[[GraphModule, Sequence[Any], Role], tuple[str, Any]]
+
+_CUDA = torch.device("cuda")
+_CUDA_BLOCK = 512
+"""Torch's CUDA allocator rounds every request up to a multiple of this."""
+_PASS_THROUGH = ("reinterpret_tensor", "copy_misaligned", "copy_if_misaligned")
+
+
+@dataclass(eq=False)
+class _Block:
+    bytes: int
+    holders: int = 0
+
+
+_Blocks = frozenset[_Block]
+
+
+def step_timeline(
+    forward: GraphModule,
+    backward: GraphModule,
+    num_fwd_outputs: int,
+    generate: Generate,
+    sizes: Mapping[str, int],
+    workspace: Workspace,
+) -> list[tuple[str, int]]:
+    """The last entry is what remains when backward has returned."""
+    memory = _Memory(sizes, workspace)
+    inputs = [_value(node) for node in forward.graph.find_nodes(op="placeholder")]
+    source, lowered = generate(forward, inputs, "forward")
+    returned = memory.run(source, lowered, [frozenset()] * len(inputs))
+    results = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+    returned = returned or [frozenset()] * len(results)
+    memory.bind("the outputs", frozenset().union(*returned[:num_fwd_outputs]))
+
+    saved = [i for i in range(num_fwd_outputs, len(results)) if _is_tensor(results[i])]
+    inputs, received = [], []
+    for node in backward.graph.find_nodes(op="placeholder"):
+        value, blocks = _value(node), _Blocks()
+        if _is_tensor(node) and saved:
+            blocks = returned[position := saved.pop(0)]
+            value = _restrided(value, lowered.graph_outputs[position]) if lowered else value
+        elif _is_tensor(node):
+            blocks = frozenset([memory.block(value.numel(), value.dtype, value.device)])
+            memory.bind(f"the incoming {node.name}", blocks)
+        inputs.append(value)
+        received.append(blocks)
+    gradients = memory.run(*generate(backward, inputs, "backward"), received)
+    memory.bind("the gradients", frozenset().union(*gradients))
+    return [*memory.samples, ("", memory.total)]
+
+
+class _Memory:
+    def __init__(self, sizes: Mapping[str, int], workspace: Workspace) -> None:
+        self.total = 0
+        self.samples: list[tuple[str, int]] = []
+        self._sizes, self._workspace = sizes, workspace
+        self._names: dict[str, _Blocks] = {}
+        self._scratch: dict[str, tuple[int, torch.dtype]] = {}
+
+    def bind(self, name: str, blocks: _Blocks) -> None:
+        for block in blocks:
+            self.total += 0 if block.holders else block.bytes
+            block.holders += 1
+        for block in self._names.pop(name, ()):
+            block.holders -= 1
+            self.total -= 0 if block.holders else block.bytes
+        self._names[name] = blocks
+
+    def block(self, elements: Any, dtype: torch.dtype, device: torch.device) -> _Block:
+        size = self._integer(elements) * dtype.itemsize
+        return _Block(
+            math.ceil(size / _CUDA_BLOCK) * _CUDA_BLOCK if device.type == "cuda" else size
+        )
+
+    def run(self, source: str, lowered: Any, inputs: Sequence[_Blocks]) -> list[_Blocks]:
+        """Follows one `call` function. Gives the memory behind each of its results."""
+        if not source:
+            return []
+        self._lowered = lowered
+        self._parts: dict[str, dict[str, Any]] = {}
+        self._unpacked: dict[str, _Blocks] = {}
+        self._writers: dict[str, Any] = {}
+        for operation in lowered.operations:
+            if isinstance(operation, _torch.ir().MultiOutput):
+                whole = operation.inputs[0].get_name()
+                self._parts.setdefault(whole, {})[operation.get_name()] = operation
+            elif isinstance(operation, _torch.ir().ExternKernel):
+                self._writers.update(dict.fromkeys(operation.get_mutation_names(), operation))
+        outer = set(self._names)
+        returned = []
+        for statement in code.statements(source):
+            match statement:
+                case code.Receive(names):
+                    for name, blocks in zip(names, inputs, strict=True):
+                        self.bind(name, blocks)
+                case code.Assign(name, value):
+                    self._assign(name, value)
+                case code.Launch(call):
+                    self._sample(self._writer(call))
+                case code.Delete(names):
+                    for name in names:
+                        self.bind(name, frozenset())
+                case code.Return(results):
+                    returned = [self._behind(result) for result in results]
+                case code.Unread(line):
+                    self._skip(line)
+        for name in set(self._names) - outer:
+            self.bind(name, frozenset())
+        return returned
+
+    def _skip(self, line: str) -> None:
+        self.samples.append((UNREAD, self.total))
+        warnings.warn(
+            f"tightfit cannot tell what this statement of Inductor's holds: `{line[:200]}`. The "
+            "peak is taken to be the larger of the simulated one and that of the other statements.",
+            stacklevel=1,
+        )
+
+    def _writer(self, call: ast.Call) -> Any:
+        """The library op that the call runs, if it is one."""
+        if outs := [word.value for word in call.keywords if word.arg == "out"]:
+            return self._lowered.name_to_buffer.get(next(_buffers(outs[0]), ""))
+        if call.args and code.callee(call).startswith(("aten.", "torch.ops.")):
+            return self._writers.get(next(_buffers(call.args[0]), ""))
+        return None
+
+    def _assign(self, name: str, value: ast.expr) -> None:
+        buffer, called = self._lowered.name_to_buffer.get(name), code.callee(value)
+        if name in self._unpacked:
+            self.bind(name, self._unpacked[name])
+        elif called in _PASS_THROUGH or (not called and name not in self._parts):
+            self.bind(name, self._behind(value))
+            if isinstance(value, ast.Name) and value.id in self._scratch:
+                self._scratch[name] = self._scratch[value.id]
+        elif buffer is None and called == "empty_strided_cuda":
+            self._allocate_scratch(name, value)
+        elif buffer is None:
+            if name.startswith(("buf", "workspace")):  # Any other name is a size or a stream.
+                self._skip(f"{name} = {ast.unparse(value)}")
+        elif "empty" in called:
+            self.bind(name, self._allocate(buffer))
+        elif (scratch := called.partition("[")[0]) in self._scratch:
+            self.bind(name, self._allocate(buffer))
+            self._finish_reduction(scratch, value)
+        else:
+            self._call_library(name, buffer, value)
+
+    def _call_library(self, name: str, buffer: Any, value: ast.expr) -> None:
+        aliased = _Blocks().union(
+            *(self._names.get(other, ()) for other in buffer.get_inputs_that_alias_output())
+        )
+        parts = self._parts.get(name, {name: buffer})
+        is_new = not _torch.returns_only_aliases(getattr(buffer, "op_overload", None))
+        made = {
+            part: self._allocate(each) | aliased if is_new else aliased
+            for part, each in parts.items()
+        }
+        self._unpacked |= made
+        self.bind(name, _Blocks().union(*made.values()))
+        self._sample(buffer)
+        for list_name in (other for other in _buffers(value) if other.endswith("_args")):
+            self.bind(list_name, frozenset())  # A subgraph empties the list that it is given.
+
+    def _allocate_scratch(self, name: str, allocation: Any) -> None:
+        """A Triton kernel's workspace, which is none of Inductor's buffers."""
+        shape, _, dtype = map(self._evaluate, allocation.args)
+        self._scratch[name] = math.prod(shape), dtype
+        self.bind(name, frozenset([self.block(*self._scratch[name], _CUDA)]))
+
+    def _finish_reduction(self, scratch: str, value: ast.expr) -> None:
+        """ATen sums the partial results that a kernel left there, with workspace of its own."""
+        elements, dtype = self._scratch[scratch]
+        with _torch.new_fake_mode():
+            partial = torch.empty(elements, dtype=dtype, device=_CUDA)
+            graph = make_fx(lambda tensor: self._evaluate(value, **{scratch: tensor}))(partial)
+        for node in graph.graph.nodes:
+            if node.op == "call_function" and not is_view(node):
+                args, kwargs = map_arg((node.args, node.kwargs), _value)
+                self.samples.append(("", self.total + self._workspace(node, args, kwargs)))
+
+    def _evaluate(self, expression: ast.expr, **tensors: torch.Tensor) -> Any:
+        largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
+        symbols = (name for name in code.names_in(expression) if re.fullmatch(r"(s|u|ps)\d+", name))
+        sizes = {name: self._sizes.get(name, largest) for name in symbols}
+        return eval(ast.unparse(expression), {"math": math, "torch": torch, **sizes, **tensors})
+
+    def _allocate(self, buffer: Any) -> _Blocks:
+        if not isinstance(buffer.get_output_spec(), _torch.ir().Layout):
+            return frozenset()
+        elements = self._lowered.get_allocation_storage_size(buffer)
+        return frozenset([self.block(elements, buffer.get_dtype(), buffer.get_device())])
+
+    def _behind(self, expression: ast.expr) -> _Blocks:
+        if isinstance(expression, ast.Subscript) and isinstance(expression.value, ast.Call):
+            return frozenset()  # A size or a stride.
+        return _Blocks().union(*(self._names.get(name, ()) for name in _buffers(expression)))
+
+    def _sample(self, operation: Any) -> None:
+        node = getattr(operation, "fx_node", None)
+        if node is None:
+            self.samples.append(("", self.total))
+            return
+        actual = list(operation.inputs)
+
+        def as_passed(argument: Node) -> Any:
+            value = _value(argument)
+            if _is_tensor(argument) and actual and isinstance(actual[0], _torch.ir().IRNode):
+                return _restrided(value, actual.pop(0))
+            return value
+
+        args, kwargs = map_arg((node.args, node.kwargs), as_passed)
+        self.samples.append((node.name, self.total + self._workspace(node, args, kwargs)))
+
+    def _integer(self, size: Any) -> int:
+        size = size.node.expr if isinstance(size, torch.SymInt) else size
+        if isinstance(size, int):
+            return size
+        largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
+        return int(size.subs({s: self._sizes.get(s.name, largest) for s in size.free_symbols}))
+
+
+def _buffers(expression: ast.AST) -> Iterator[str]:
+    return (name for name in code.names_in(expression) if name not in _PASS_THROUGH)
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(_value(node), torch.Tensor)
+
+
+def _restrided(fake: Any, buffer: Any) -> Any:
+    """`fake` with the strides that Inductor chose for `buffer`, if that has the same shape."""
+    strides = buffer.maybe_get_stride() if buffer.has_tensor_output() else None
+    shape = [side.node.expr if isinstance(side, torch.SymInt) else side for side in fake.shape]
+    if strides is None or list(buffer.get_size()) != shape:
+        return fake
+    env = fake.fake_mode.shape_env
+    steps = [
+        int(step) if getattr(step, "is_number", True) else env.create_symintnode(step, hint=None)
+        for step in strides
+    ]
+    with fake.fake_mode:
+        return torch.empty_strided(fake.shape, steps, dtype=fake.dtype, device=fake.device)

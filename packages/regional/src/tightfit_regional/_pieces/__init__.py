@@ -1,0 +1,1 @@
+"""Cuts runs of ops out of a graph."""

@@ -1,0 +1,153 @@
+"""Turns a run of ops into a graph of its own, and puts a call in its place.
+
+Only tensors that own their memory leave a piece. Views of them are taken afterwards and views
+of its inputs beforehand, so a compiler can neither copy a view nor lose an alias, and two layers
+give the same piece wherever a partitioner happened to put their views.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from tightfit_regional._compiler import Boxed
+from tightfit_regional._nodes import SCALARS, attribute, is_view, leaves
+from tightfit_regional._pieces.symbols import Symbols
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`body` computes `outputs` from `inputs`. All the nodes named here are the outer graph's."""
+
+    body: Graph
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    covered: tuple[Node, ...]
+    views_after: tuple[Node, ...]
+    last: Node
+    attributes: dict[str, GraphModule]
+
+    def module(self) -> GraphModule:
+        return GraphModule(self.attributes, self.body)
+
+    def fingerprint(self) -> str:
+        """Equal for two pieces only if one compiled function serves both."""
+        return _fingerprint(self.body, self.attributes.__getitem__)
+
+
+def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
+    """The piece for consecutive `ops`."""
+    owners = set(ops)
+    covered: dict[Node, None] = {}
+    for node in _between(ops[0], ops[-1]):
+        if node in owners or (is_view(node) and node.all_input_nodes[0] in covered):
+            covered[node] = None
+        if node in owners and not isinstance(node.meta["val"], torch.Tensor):
+            owners.update(node.users)
+            covered.update(dict.fromkeys(node.users))
+
+    read_later: set[Node] = set()
+    read_inside = set(ops)
+    for node in reversed(covered):
+        for user in node.users:
+            if user not in covered or (user in read_later and user not in owners):
+                read_later.add(node)
+            if user in read_inside:
+                read_inside.add(node)
+        if node in owners:
+            read_inside.add(node)
+
+    inside = [node for node in covered if node in read_inside]
+    outputs = [node for node in inside if node in owners and node in read_later]
+    sources = dict.fromkeys(s for node in inside for s in node.all_input_nodes if s not in covered)
+    bodies = [s for s in sources if s.op == "get_attr" and isinstance(attribute(s), GraphModule)]
+    values = [s for s in sources if s not in bodies]
+    sizes = symbols.needed_by([leaf for s in values for leaf in leaves(s.meta.get("val"))])
+    inputs = list(dict.fromkeys([*sizes, *values]))
+
+    body = Graph()
+    copies: dict[Node, Node] = {}
+    for index, source in enumerate(inputs):
+        copies[source] = body.placeholder(f"input_{index}")
+        copies[source].meta["val"] = (
+            source.meta["val"] if "val" in source.meta else attribute(source)
+        )
+    for index, source in enumerate(bodies):
+        copies[source] = body.get_attr(f"body_{index}")
+    for index, node in enumerate(inside):
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = body.create_node("call_function", node.target, args, kwargs, f"v{index}")
+        copies[node].meta = dict(node.meta)
+    body.output(tuple(copies[node] for node in outputs))
+    return Piece(
+        body=body,
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        covered=tuple(covered),
+        views_after=tuple(node for node in covered if node in read_later and node not in owners),
+        last=ops[-1],
+        attributes={f"body_{index}": attribute(source) for index, source in enumerate(bodies)},
+    )
+
+
+def replace(piece: Piece, compiled: Boxed) -> None:
+    """Makes the outer graph call `compiled` in place of the piece's ops."""
+
+    def region(inputs: list[Any]) -> Sequence[Any]:
+        return compiled(inputs)
+
+    graph = piece.last.graph
+    with graph.inserting_before(piece.last):
+        # The outer graph drops its names once the list is made, so the callee can free each input.
+        call = graph.call_function(region, (graph.call_function(hand_over, piece.inputs),))
+        for index, node in enumerate(piece.outputs):
+            result = graph.call_function(operator.getitem, (call, index))
+            result.meta = node.meta
+            node.replace_all_uses_with(result)
+    for view in piece.views_after:
+        piece.last.prepend(view)
+    kept = set(piece.views_after)
+    for node in reversed(piece.covered):
+        if node not in kept:
+            graph.erase_node(node)
+
+
+def hand_over(*inputs: Any) -> list[Any]:
+    return list(inputs)
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last:
+        yield first
+        first = first.next
+    yield last
+
+
+def _fingerprint(graph: Graph, held: Callable[[str], Any]) -> str:
+    numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+    lines = []
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            lines.append(_layout(node.meta.get("val")))
+        elif node.op == "get_attr":
+            value = held(node.target)
+            if isinstance(value, GraphModule):
+                lines.append(_fingerprint(value.graph, value.__getattr__))
+            else:
+                lines.append(f"constant {id(value)}")
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), numbers.__getitem__)
+            lines.append(f"{node.target} {args} {kwargs} {_layout(node.meta.get('val'))}")
+    return "{" + "\n".join(lines) + "}"
+
+
+def _layout(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        strided = value.layout == torch.strided
+        place = (value.stride(), value.storage_offset()) if strided else value.layout
+        return f"{value.dtype} {value.device} {tuple(value.shape)} {place}"
+    return repr(value) if isinstance(value, SCALARS) else ""

@@ -1,0 +1,1 @@
+"""The fast model that policies search on."""

@@ -1,0 +1,124 @@
+"""The memory model of `_simulate`, in NumPy, for policies that try thousands of schedules.
+
+Each run of an op makes a *copy* of each of its storages, which lives from that position to its last
+read. Sorting the copies lets every read find its own by one search, and the bytes held are then a
+cumulative sum over kernels. The peak equals the simulator's, which the tests hold it to. The
+sequence is taken to be valid: only the checker proves that.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from tightfit_remat._arrays.tables import Ints, Tables
+
+
+class Lifetimes:
+    """A sequence of ops with its copies, sorted by storage and then by position."""
+
+    def __init__(self, tables: Tables, sequence: Ints) -> None:
+        self.tables, self.sequence = tables, sequence
+        length = len(sequence)
+        self.boundary = int(np.flatnonzero(sequence == tables.boundary_mark)[0])
+        made, made_at = tables.all_makes.gather(sequence)
+        keys = np.sort(made * length + made_at)
+        self.storage = keys // length
+        self.born = keys - self.storage * length
+        counts = np.bincount(made, minlength=len(tables.maker))
+        self.first_copy = np.concatenate(([0], np.cumsum(counts)))
+        """For each storage, and one past the last."""
+        read, self.read_at = tables.all_reads.gather(sequence)
+        self.read_copy = self.first_copy[read]
+        several = np.flatnonzero(counts[read] > 1)
+        wanted = read[several] * length + self.read_at[several]
+        self.read_copy[several] = np.searchsorted(keys, wanted) - 1
+        self.last = self.born.copy()
+        np.maximum.at(self.last, self.read_copy, self.read_at)
+
+    @cached_property
+    def kernel(self) -> Ints:
+        """The kernel of each position."""
+        fusible = self.tables.fusible[self.sequence]
+        return np.concatenate(([0], np.cumsum(~(fusible[1:] & fusible[:-1]))))
+
+    @cached_property
+    def held(self) -> Ints:
+        """The copies that the caller holds: inputs, outputs and tangents."""
+        is_held = (self.born == 0) | (self.born == self.boundary)
+        is_held[self.read_copy[self.read_at == self.boundary]] = True
+        return np.flatnonzero(is_held)
+
+    @cached_property
+    def size(self) -> Ints:
+        """The bytes that each copy takes until its last read. For a held one: its snapshot."""
+        tables, held = self.tables, self.held
+        virtual = tables.inline[self.storage] & (self.kernel[self.born] == self.kernel[self.last])
+        size = np.where(virtual, 0, tables.bytes[self.storage])
+        size[held] *= tables.volatile[self.storage[held]] & (self.last[held] > self.boundary)
+        return size
+
+    @cached_property
+    def profile(self) -> Ints:
+        """The bytes held during each kernel."""
+        tables, kernel = self.tables, self.kernel
+        count = int(kernel[-1]) + 1
+        held = self.held[self.born[self.held] > 0]
+        changes = np.zeros(count + 1, np.int64)
+        np.add.at(changes, kernel[self.born], self.size)
+        np.subtract.at(changes, kernel[self.last] + ~tables.overwritten[self.storage], self.size)
+        np.add.at(changes, kernel[self.born[held]], tables.bytes[self.storage[held]])
+        profile = np.cumsum(changes[:-1]) + tables.problem.constants
+        np.add.at(profile, kernel, tables.workspace[self.sequence])
+        draws = np.bincount(self.sequence[tables.random[self.sequence]])
+        if replayed := int(np.count_nonzero(draws > 1)):
+            profile += (replayed + 1) * tables.problem.rng_state
+        return profile
+
+    @cached_property
+    def peak(self) -> int:
+        return int(self.profile.max())
+
+    @cached_property
+    def cost(self) -> float:
+        tables, held = self.tables, self.held
+        stored = self.size > 0
+        snapshots = 2 * tables.load_cost[self.storage[held[stored[held]]]].sum()
+        stored[held] = True
+        ops = tables.op_cost[self.sequence].sum()
+        return float(ops + tables.store_cost[self.storage[stored]].sum() + snapshots)
+
+    @property
+    def flops(self) -> int:
+        return int(self.tables.flops[self.sequence].sum())
+
+    @property
+    def saved(self) -> Ints:
+        """The storages that pass from forward to backward."""
+        saved: Ints = self.storage[(self.born < self.boundary) & (self.last > self.boundary)]
+        return saved
+
+    @cached_property
+    def held_bytes(self) -> int:
+        """What stays from forward to backward: saved values and outputs."""
+        saved = self.size[(self.born < self.boundary) & (self.last > self.boundary)].sum()
+        outputs = self.held[(self.born[self.held] > 0) & (self.born[self.held] < self.boundary)]
+        return int(saved + self.tables.bytes[self.storage[outputs]].sum())
+
+    def pruned(self) -> "Lifetimes":
+        """Without the runs whose results nothing reads."""
+        tables, sequence = self.tables, self.sequence
+        makers = self.born[self.read_copy]
+        readers = np.bincount(makers, minlength=len(sequence))
+        readers[tables.once[sequence]] += 1
+        if len(draws := np.flatnonzero(tables.random[sequence])):
+            readers[draws[np.unique(sequence[draws], return_index=True)[1]]] += 1
+        unread = np.flatnonzero(readers == 0).tolist()
+        if not unread:
+            return self
+        stops, left = np.cumsum(tables.all_reads.lengths[sequence]).data, readers.data
+        for position in unread:
+            for maker in makers.data[stops[position - 1] : stops[position]]:
+                left[maker] -= 1
+                if not left[maker]:
+                    unread.append(maker)
+        return Lifetimes(tables, sequence[readers > 0])

@@ -1,0 +1,1 @@
+"""From a `Problem` to one in which collectives run again."""

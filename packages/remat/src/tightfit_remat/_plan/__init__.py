@@ -1,0 +1,1 @@
+"""From a frontier and a budget to one checked `Plan`."""

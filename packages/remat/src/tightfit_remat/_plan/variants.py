@@ -1,0 +1,65 @@
+"""One frontier over a problem and its rewrites."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from tightfit_graph import Problem, Schedule
+from tightfit_remat._arrays.tables import Tables
+from tightfit_remat._policies.peak.holding import search_holding, unbeaten
+from tightfit_remat._policies.peak.search import Peak, Point, search
+
+Timeline = Callable[[Schedule], Sequence[int] | None]
+"""A compiler's account of the bytes that a schedule holds over time, ending after backward."""
+
+_NEGLIGIBLE = 64
+"""Values this many times smaller than the fastest plan's peak are not worth a second search."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A rewritten problem that computes the same step."""
+
+    problem: Problem
+    timeline: Timeline | None = None
+
+
+def with_variants(
+    points: list[Point], variants: Iterable[Variant], policy: Peak, is_holding: bool
+) -> tuple[list[Point], dict[Tables, Timeline | None]]:
+    """`points` with the variants' plans, and the variants that were read.
+
+    The first point stays first, so nothing is rewritten without need. Each variant is taken to have
+    smaller chunks than the one before, and so is read only if a chunk sets the floor.
+    """
+    read: dict[Tables, Timeline | None] = {}
+    for variant in variants if is_holding or _has_values_to_shrink(points) else ():
+        tables = Tables(variant.problem.at(), policy.cost)
+        read[tables] = variant.timeline
+        found = (search_holding if is_holding else search)(tables, policy)
+        rest = [*points[1:], *found]
+        if is_holding:
+            points = unbeaten([points[0], *rest])
+        else:
+            points = points[:1]
+            for point in sorted(rest, key=lambda point: (point.cost, point.peak)):
+                points += [point] * (point.peak < points[-1].peak)
+        if not _peaks_in_a_chunk(found[-1]):
+            break
+    return points, read
+
+
+def _has_values_to_shrink(points: list[Point]) -> bool:
+    """A rewrite shrinks the largest values: they must be a real share, or live at the floor."""
+    lifetimes = points[-1].lifetimes()
+    largest, worst = int(lifetimes.size.max(initial=0)), lifetimes.profile.argmax()
+    is_live = (lifetimes.kernel[lifetimes.born] <= worst) & (
+        worst <= lifetimes.kernel[lifetimes.last]
+    )
+    is_large = 2 * lifetimes.size >= largest
+    return largest * _NEGLIGIBLE >= points[0].peak or bool((is_live & is_large).any())
+
+
+def _peaks_in_a_chunk(point: Point) -> bool:
+    tables, lifetimes = point.tables, point.lifetimes()
+    worst = lifetimes.sequence[lifetimes.profile[lifetimes.kernel] == lifetimes.peak]
+    return any(tables.problem.ops[op].chunk is not None for op in worst[worst < tables.start])

@@ -1,0 +1,91 @@
+"""What torch's CUDA allocator adds to a plan, and the setting that makes that little.
+
+By default it hands out a whole block where under 1 MiB would be left over, and cannot join free
+blocks of different segments. With expandable segments it does neither.
+"""
+
+import ctypes
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from tightfit_step import _torch
+
+_log = logging.getLogger("tightfit")
+_OFF = "expandable_segments:False"
+_DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+_MIB = 2**20
+_UNSPLIT = _MIB
+"""A request above this size may get a block that is larger by up to this much."""
+_UNSPLIT_OVERSIZE = 20 * _MIB
+"""The same for a request above the user's `max_split_size_mb`."""
+_FRAGMENTATION = 1.6
+"""Reserved over allocated bytes with fixed segments: the most seen on the null GPU."""
+
+
+@dataclass(frozen=True)
+class Allocator:
+    expands: bool = False
+    max_split: int | None = None
+    divisions: int = 0
+    """The fewest steps between two powers of two that the user has sizes rounded up to."""
+
+    @staticmethod
+    def current() -> "Allocator":
+        settings = _torch.allocator_settings()
+        steps = filter(None, settings.get("roundup_power2_divisions", {}).values())
+        max_split = settings.get("max_split_size", -1)
+        return Allocator(
+            settings.get("expandable_segments", False),
+            max_split if max_split > 0 else None,
+            min(steps, default=0),
+        )
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a block is its request, rounded up to 512 bytes as every plan does."""
+        return self.expands and not self.max_split and not self.divisions
+
+    @property
+    def fragmentation(self) -> float:
+        return 1.0 if self.expands else _FRAGMENTATION
+
+    def block(self, size: int) -> int:
+        """The most that a request of `size` may take."""
+        size += size // self.divisions if self.divisions else 0
+        if self.max_split and size >= self.max_split:
+            return size + _UNSPLIT_OVERSIZE
+        return size + _UNSPLIT * (size > _UNSPLIT and not self.expands)
+
+    def __str__(self) -> str:
+        return "expandable segments" if self.expands else "fixed segments"
+
+
+def expand_segments(card: torch.device) -> Allocator:
+    """Turns them on for the process, unless the user has any allocator setting of their own."""
+    if _torch.allocator_settings().get("PYTORCH_CUDA_ALLOC_CONF") == "":
+        _torch.set_allocator_settings("expandable_segments:True")
+        if _driver_takes_them(card):
+            _log.warning(
+                "tightfit turned on the CUDA allocator's expandable segments, against "
+                "fragmentation. To keep them off, set PYTORCH_CUDA_ALLOC_CONF=%s.",
+                _OFF,
+            )
+        else:
+            _torch.set_allocator_settings(_OFF)
+            _log.warning("This CUDA driver lacks expandable segments, so plans leave more room.")
+        torch.cuda.empty_cache()  # Or the cached segments of the other kind would be used first.
+    return Allocator.current()
+
+
+def _driver_takes_them(card: torch.device) -> bool:
+    """A virtual GPU may refuse such memory, and Triton asks the driver about every pointer."""
+    try:
+        with _torch.outside_tracing(), torch.cuda.stream(torch.cuda.Stream(card)):
+            fresh = torch.empty(1, device=card)  # A new stream has no segment yet.
+        ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
+    except (RuntimeError, OSError):
+        return False
+    found = ctypes.byref(ctypes.c_uint64())
+    return not ask(found, _DEVICE_POINTER, ctypes.c_uint64(fresh.data_ptr()))

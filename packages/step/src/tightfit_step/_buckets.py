@@ -1,0 +1,83 @@
+"""The range of sizes that one plan covers.
+
+A graph traced with symbolic sizes would run at any size without the backend hearing of it. So it is
+planned at the top of a bucket, and guarded so that Dynamo compiles again outside that bucket.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch.fx import GraphModule
+
+from tightfit_graph import Problem
+from tightfit_step import _torch
+
+_ASSUMED = 1024
+"""The value planned for when only the data decides a size and nothing bounds it."""
+
+
+class Bucket:
+    def __init__(self, joint: GraphModule, problem: Problem, budgeted: bool) -> None:
+        sized = " ".join(s.bytes for s in problem.storages if isinstance(s.bytes, str))
+        names = set(re.findall(r"\w+", sized))
+        symbols = [symbol for symbol in problem.symbols if symbol.name in names]
+        self.unbounded = tuple(s.name for s in symbols if s.hint is None and s.most is None)
+        self._traced = {s.name: _ASSUMED for s in problem.symbols} | problem.sizes()
+        self._tops: dict[str, int] = {}
+        self._hints = {s.name: s.hint for s in symbols if s.hint is not None}
+        self._env = _torch.shape_env(joint)
+        if not budgeted or not symbols:
+            return
+        declared = _torch.declared_symbols(self._env)
+        for symbol in symbols:
+            if symbol.name in declared and symbol.most is not None:
+                self._traced[symbol.name] = symbol.most
+            elif symbol.hint is not None:
+                self._tops[symbol.name] = min(_round_up(symbol.hint), symbol.most or 2**62)
+        self._pinned = {name for name in self._tops if self._ever_shrinks(problem, name)}
+        self._tops |= {name: self._traced[name] for name in self._pinned}
+        if self.unbounded:
+            warnings.warn(
+                f"The data decides the size {', '.join(self.unbounded)}, which has no upper bound. "
+                f"The budget holds while it is at most {_ASSUMED}. Bound it with torch._check.",
+                stacklevel=1,
+            )
+
+    def candidates(self) -> list[dict[str, int]]:
+        """The sizes to plan at: the bucket's top and then, if need be, nearer the traced ones."""
+        gaps = {name: top - self._traced[name] for name, top in self._tops.items()}
+        found: list[dict[str, int]] = []
+        for part in (1, 2, 8, 2**62):
+            sizes = self._traced | {n: self._traced[n] + gap // part for n, gap in gaps.items()}
+            found += [sizes] * (sizes not in found)
+        return found
+
+    def _ever_shrinks(self, problem: Problem, name: str) -> bool:
+        """Whether some value is larger at a smaller size, as `x[k:]` is. No top covers that."""
+        hint, top = self._traced[name], self._tops[name]
+        sketch = replace(
+            problem, ops=(), storages=tuple({s.bytes: s for s in problem.storages}.values())
+        )
+        samples = sorted({min(2, hint), hint // 2 + 1, hint, top})
+        sizes = [[s.bytes for s in sketch.at(self._traced | {name: n}).storages] for n in samples]
+        return any(list(row) != sorted(row) for row in zip(*sizes, strict=True))
+
+    def grown(self, largest: Mapping[int, int]) -> dict[str, int] | None:
+        """The sizes at which each side has grown as `largest` says. None if no side does."""
+        grown = {name: largest[hint] for name, hint in self._hints.items() if hint in largest}
+        return self._traced | grown if grown else None
+
+    def guard(self, sizes: Mapping[str, int], recomputes: bool) -> None:
+        """A plan that pays for memory is not used on batches of under half its size."""
+        for name in self._tops:
+            low = min(sizes[name] // 2 + 1, self._traced[name]) if recomputes else 0
+            low = sizes[name] if name in self._pinned else low
+            _torch.guard_range(self._env, name, low, sizes[name])
+
+
+def _round_up(size: int) -> int:
+    """The next of 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    step = 1 << max((size - 1).bit_length() - 2, 0)
+    return -(-size // step) * step

@@ -1,0 +1,48 @@
+"""Memory that CUDA's libraries take for themselves, outside any one op's workspace."""
+
+import warnings
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tightfit_step import _torch
+
+
+def start_cublas(cards: Collection[torch.device]) -> int:
+    """Gives the bytes that cuBLAS has just taken for good.
+
+    Older torch keeps a workspace for each thread and stream, from the first product on: here, and
+    on the thread that autograd has for each card.
+    """
+    with _torch.outside_tracing():
+        before = sum(map(torch.cuda.memory_allocated, cards))
+        for card in cards:
+            _multiply(card)
+            if not _torch.in_backward():  # That thread is then this one.
+                with ThreadPoolExecutor(1) as plain_thread:  # Tracing keeps backward on its own.
+                    stream = torch.cuda.current_stream(card)
+                    plain_thread.submit(_multiply_in_backward, card, stream).result()
+        return max(sum(map(torch.cuda.memory_allocated, cards)) - before, 0)
+
+
+def warn_of_cudnn_benchmark() -> None:
+    if torch.backends.cudnn.benchmark:
+        warnings.warn(
+            "torch.backends.cudnn.benchmark is on, so cuDNN tries workspaces of any size that is "
+            "free in the first step with each shape. That step may exceed the budget. Turn it "
+            "off, or leave room for that.",
+            stacklevel=1,
+        )
+
+
+def _multiply(card: torch.device) -> None:
+    tiny = torch.zeros(8, 8, device=card)
+    torch.addmm(tiny[0], tiny, tiny @ tiny)  # cuBLASLt has a workspace of its own.
+
+
+def _multiply_in_backward(card: torch.device, stream: torch.cuda.Stream) -> None:
+    with torch.cuda.stream(stream):
+        root = torch.zeros((), device=card, requires_grad=True).clone()
+        root.register_hook(lambda _: _multiply(card))
+        root.backward()

@@ -1,0 +1,188 @@
+"""Every private torch name that this package uses."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch._guards import CompileContext
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["FakeTensor", "is_fake", "tree_leaves"]
+
+
+def local_bytes(tensor: torch.Tensor) -> int:
+    """The size of a tensor, or of this rank's shard of it."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return int(local.numel() * local.element_size())
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def node_id(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_whole_call(graph: GraphModule, caller: FrameType | None) -> bool:
+    """Whether Dynamo traced all that `caller` called into `graph`, with no code run beside it."""
+    if caller is None or getattr(
+        getattr(graph, "compile_subgraph_reason", None), "graph_break", True
+    ):
+        return False
+    files, frame = [], inspect.currentframe()
+    while frame is not None and frame is not caller:
+        files.append(Path(frame.f_code.co_filename))
+        frame = frame.f_back
+    names = [file.name for file in files]
+    if "convert_frame.py" not in names:
+        return False
+    outer = files[len(names) - names[::-1].index("convert_frame.py") :]
+    return all(file.is_relative_to(Path(torch.__file__).parent) for file in outer)
+
+
+def shape_env(graph: GraphModule) -> Any:
+    values = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+    modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
+    return next((mode.shape_env for mode in modes), None)
+
+
+def guard_range(env: Any, name: str, low: int, high: int) -> None:
+    symbol = next(symbol for symbol in env.var_to_range if symbol.name == name)
+    env.evaluate_expr(sympy.Le(symbol, high))
+    env.evaluate_expr(sympy.Ge(symbol, low))
+
+
+def declared_symbols(env: Any) -> set[str]:
+    """The sizes whose range the user fixed with `mark_dynamic`, and which no guard may narrow."""
+    found = set()
+    for tracked in env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for side, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+            if isinstance(constraint, StrictMinMaxConstraint) and isinstance(side, torch.SymInt):
+                found.add(str(side.node.expr))
+    return found
+
+
+def mark_planned(node: Any) -> None:
+    """Marks all the autograd nodes that the same compiled graph makes."""
+    node._forward_cls.tightfit_planned = True
+
+
+def is_planned(node: Any) -> bool:
+    return hasattr(getattr(node, "_forward_cls", None), "tightfit_planned")
+
+
+def next_node_id() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def compiled_node(outputs: Iterable[Any], first_id: int) -> Any:
+    """The autograd node of the call that gave `outputs`, which may be views of its results."""
+    pending = [getattr(output, "grad_fn", None) for output in outputs]
+    for node in pending:
+        if node is not None and not hasattr(node, "variable") and node_id(node) >= first_id:
+            if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
+                return node
+            pending += [parent for parent, _ in node.next_functions]
+    return None
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """What an autograd node holds, read without running any unpack hook."""
+    for field in _saved_fields(type(node)):  # type: ignore[arg-type]
+        try:
+            entries = getattr(node, field)
+        except RuntimeError:  # Its backward has already run.
+            continue
+        for saved in entries if isinstance(entries, Iterable) else [entries]:
+            if saved is not None and isinstance(saved.data, torch.Tensor):
+                yield saved.data
+
+
+@functools.cache
+def _saved_fields(kind: type) -> list[str]:
+    return [field for field in dir(kind) if field.startswith("_raw_saved_")]
+
+
+def incoming_bytes(node: Any) -> int:
+    """The size of the gradients that an autograd node receives."""
+    shapes = (meta for meta in node._input_metadata if not meta.is_nested_tensor)
+    return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in shapes)
+
+
+def is_compiling() -> bool:
+    """Whether Dynamo is compiling a frame on this thread, as when DDP tries a bucket on fakes."""
+    return CompileContext.try_get() is not None
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Runs ops on real tensors as plain eager code would, in the middle of a compilation."""
+    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
+        yield
+
+
+def allocator_settings() -> dict[str, Any]:
+    """Those of torch's own CUDA allocator. Empty if another is in use."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return {}
+    settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
+    return settings
+
+
+def set_allocator_settings(text: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(text)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def running_ddp() -> torch.nn.Module | None:
+    running: torch.nn.Module | None = DistributedDataParallel._get_active_ddp_module()
+    return running
+
+
+@dataclass(frozen=True)
+class FsdpGroup:
+    """The parameters that `fully_shard` gathers together."""
+
+    pairs: list[tuple[torch.Tensor, torch.Tensor]]
+    """Each one as gathered and as sharded. Empty before the first gather."""
+    bytes: int
+    reshards: bool
+    root: int
+    """The same for all the groups of one model."""
+
+
+def fsdp_groups() -> list[FsdpGroup]:
+    registry = sys.modules.get("torch.distributed._composable_state")
+    states = {ref() for ref in registry._module_state_mapping.values()} if registry else ()
+    found = []
+    for state in states:
+        # Before 2.12 a module has one group.
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
+            gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+            pairs = [(each._unsharded_param, each.sharded_param) for each in gathered]
+            size = sum(
+                each._orig_size.numel() * (each.param_dtype or each.orig_dtype).itemsize
+                for each in group.fsdp_params
+            )
+            found.append(FsdpGroup(pairs, size, group._reshard_after_forward, id(group.comm_ctx)))
+    return found

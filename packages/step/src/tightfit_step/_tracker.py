@@ -1,0 +1,127 @@
+"""Knows where a step begins and ends, and counts each call of a graph against the ledger."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit_remat import BudgetError
+from tightfit_step import _torch
+from tightfit_step._beside import Beside
+from tightfit_step._ledger import Ledger, PlannedGraph
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Running:
+    """A step that `Tracker.run` has marked out."""
+
+    frame: FrameType
+    is_training: bool
+    largest: Mapping[int, int] | None
+    """For a side of the batch, the most that it may grow to in later steps."""
+
+
+class Tracker:
+    """Outside `run`, a step lasts from a forward until any backward, or until it is dropped.
+
+    `begin_step` is told, before a step's first graph, how much a runtime may hold for the graphs.
+    """
+
+    def __init__(
+        self, ledger: Ledger, begin_step: Callable[[int | None], None] = lambda _: None
+    ) -> None:
+        self.beside = Beside()
+        self._ledger, self._begin_step = ledger, begin_step
+        self._lock = threading.RLock()
+        self._running: Running | None = None
+        self._first_node: Callable[[], object] = lambda: None
+
+    @property
+    def running(self) -> Running | None:
+        return self._running
+
+    def run(
+        self,
+        call: Callable[..., _Result],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        largest: Mapping[int, int] | None = None,
+    ) -> _Result:
+        """Makes the call as one step. Threads take turns, and a call inside it is a part of it."""
+        with self._lock:
+            if self._running:
+                return call(*args, **kwargs)
+            # `is_whole` needs every frame from this one to Dynamo to be torch's.
+            self._running = Running(sys._getframe(), torch.is_grad_enabled(), largest)
+            try:
+                self._ledger.begin((args, kwargs))
+                result = call(*args, **kwargs)
+                self._ledger.end(result)
+            finally:
+                self._running = None
+            return result
+
+    def is_whole(self, graph: GraphModule) -> bool:
+        """Whether the graph that Dynamo is compiling is all that the running step does."""
+        running = None if self._ledger.has_calls else self._running
+        return running is not None and _torch.is_whole_call(graph, running.frame)
+
+    def counted(
+        self,
+        compiled: Callable[..., _Result],
+        graph: PlannedGraph,
+        *,
+        static: Collection[int] = (),
+        on_refusal: Callable[[BudgetError], None] = lambda _: None,
+        on_node: Callable[[Any], None] | None = None,
+    ) -> Callable[..., _Result]:
+        """`compiled`, refused before it runs if it does not fit.
+
+        `static` are the positions of the inputs that outlast the step. `on_node` is given the
+        autograd node of each call.
+        """
+        ledger, is_marked = self._ledger, not graph.needs_gradient
+
+        def run(*inputs: Any) -> Any:
+            nonlocal is_marked
+            first_id, running = _torch.next_node_id(), self._running
+            # Checkpointing outside the graph repeats it, and DDP tries each bucket's on fakes.
+            if _torch.in_backward() or _torch.is_compiling():
+                return compiled(*inputs)
+            if not (graph.needs_gradient or (running and running.is_training)):
+                return compiled(*inputs)
+            is_first = not running and not (ledger.has_calls and self._first_node())
+            if is_first:
+                ledger.begin()
+            if not ledger.has_calls:
+                self._begin_step(ledger.room_for(graph))
+                self.beside.begin_step()
+            self.beside.note(inputs, is_new=not (graph.has_run and ledger.latest.calls))
+            try:
+                ledger.enter(graph, (x for i, x in enumerate(inputs) if i not in static))
+            except BudgetError as error:
+                on_refusal(error)
+                raise
+            outputs: Any = compiled(*inputs)
+            ledger.leave(outputs)
+            needs_node = on_node or not running or not is_marked
+            if needs_node and (node := _torch.compiled_node(outputs, first_id)):
+                if not is_marked:
+                    _torch.mark_planned(node)
+                    is_marked = True
+                if on_node:
+                    on_node(node)
+                if not running:
+                    node.register_prehook(lambda _: ledger.end())
+                    self._first_node = weakref.ref(node) if is_first else self._first_node
+            return outputs
+
+        return run
