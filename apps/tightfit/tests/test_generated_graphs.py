@@ -1,7 +1,9 @@
-"""Generated training graphs, under generated budgets, match eager and hold the budget."""
+"""Generated graphs and scripts, under generated budgets, match eager and hold the budget."""
 
+import pytest
 import torch
 import torch.nn.functional as F
+import training_scripts
 from hypothesis import given
 from hypothesis import strategies as st
 from stack import compiled
@@ -73,3 +75,8 @@ def test_every_plan_matches_eager_and_fits(program, slack):
         step = compiled(function, budget, fullgraph=True)
         torch.testing.assert_close(outcome(step), outcome(function), rtol=1e-4, atol=1e-5)
     assert peak(lambda: step(state).backward()) <= budget
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_whole_training_script_matches_eager_and_holds_its_budget(seed):
+    training_scripts.check(seed)

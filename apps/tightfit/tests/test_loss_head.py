@@ -158,3 +158,15 @@ def test_the_report_and_a_refusal_say_why_a_head_stayed_whole():
     step = compiled(model, "min")
     step(*heads.batch())
     assert re.search(reason, " ".join(str(tightfit.report(step)).split()))
+
+
+@pytest.mark.parametrize("scale", [float("inf"), float("nan")])
+@pytest.mark.parametrize("name", ["frozen", "plain", "weighted_tokens"])
+def test_an_incoming_gradient_that_is_not_finite_is_masked_where_eager_masks_it(name, scale):
+    model, (ids, labels) = heads.build(name), heads.batch()
+    step = compiled(model, ROOMY)
+    for batch in (ids, labels), (ids, torch.full_like(labels, -100)):
+        found = (results(model, call, batch, scales=[scale])[1:] for call in (step, model))
+        for got, want in zip(*found, strict=True):
+            assert torch.equal(got.isfinite(), want.isfinite())
+            assert not got[got.isfinite()].any()

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tightfit
 import tightfit_remat
-from tightfit import _api
+from tightfit._backend import sharing
 from tightfit._planning import cache
 from tightfit_measure import peak
 from tightfit_regional import compiler
@@ -25,7 +25,9 @@ from tightfit_regional import compiler
 pytestmark = pytest.mark.usefixtures("fresh")
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"version": 2}', "swap"])
+@pytest.mark.parametrize(
+    "damage", ["", "[]", '{"version": 9}', "swap", "[" * 200_000], ids=range(5)
+)
 def test_a_stored_plan_is_reused_unless_it_is_damaged(tmp_path, monkeypatch, damage):
     monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
     planned, plan = [], tightfit_remat.plan
@@ -33,6 +35,7 @@ def test_a_stored_plan_is_reused_unless_it_is_damaged(tmp_path, monkeypatch, dam
     model, batch = Stack(2), rows()
 
     def predicted(budget):
+        torch.compiler.reset()
         loss = compiled(model, budget)
         loss(batch)
         return tightfit.report(loss).predicted_peak
@@ -124,10 +127,10 @@ def test_backends_by_name_last_as_long_as_their_graphs():
     def function(x):
         return x.sin().sum()
 
-    x, before = torch.ones(2, requires_grad=True), set(_api._BY_OPTIONS.values())
+    x, before = torch.ones(2, requires_grad=True), set(sharing._BACKENDS.values())
     torch.compile(function, backend="tightfit", options={"spec": EAGER, "budget": "1MiB"})(x)
     gc.collect()
-    (owner,) = map(weakref.ref, set(_api._BY_OPTIONS.values()) - before)
+    (owner,) = map(weakref.ref, set(sharing._BACKENDS.values()) - before)
     torch.compiler.reset()
     gc.collect()
     assert owner() is None

@@ -131,3 +131,12 @@ def test_a_bad_budget_argument_is_a_spec_error():
         load_spec(None, budget=6)
     with pytest.raises(SpecError, match="'save_all' does not use it"):
         load_spec({"remat": {"policy": "save_all"}}, budget="1GiB")
+
+
+@pytest.mark.parametrize("huge", ["x" * 500_000, "x " * 250_000], ids=["one word", "many"])
+def test_a_message_never_echoes_a_huge_value(huge):
+    sections = [{key: huge} for key in ("budget", "policy", "effort")] + [{huge: 1}]
+    for spec in [{"graph": {"dump": f"{huge}\0"}}, *({"remat": each} for each in sections)]:
+        with pytest.raises(SpecError) as refusal:
+            load_spec(spec)
+        assert len(str(refusal.value)) <= 2000

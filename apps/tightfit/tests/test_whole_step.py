@@ -206,7 +206,7 @@ def test_max_sizes_make_an_impossible_budget_fail_at_the_start():
 
 
 def test_the_recompile_limit_is_an_error_and_not_a_return_to_eager(monkeypatch):
-    monkeypatch.setattr("tightfit._backend.call._COMPILATIONS", 1)
+    monkeypatch.setattr("tightfit._backend.compilations._MOST", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         loss = compiled(Stack(1), "1MiB", dynamic=False)
         loss(rows(10))

@@ -1,5 +1,8 @@
 import re
+import sys
+import threading
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -126,3 +129,26 @@ def test_the_code_of_a_small_schedule_stays_the_same():
         "exp[snapshot] t[exp] sin[t] exp_1[snapshot] t_1[exp_1] sin_1[t_1] "
         "cos[t_1] mul[tangents_1, cos] t_2[mul] mul_1[t_2, "
     )
+
+
+def test_backward_repeats_the_forwards_draws_beside_a_thread_that_never_draws_twice():
+    compiled, _ = split(lambda x: F.dropout(x) * torch.rand(len(x)), everything_thrice)
+    x, drawn, asked, done = torch.ones(500, requires_grad=True), [], SimpleQueue(), SimpleQueue()
+    compiled(x).sum().backward()
+
+    def serve():
+        while asked.get():
+            done.put(drawn.extend(torch.rand(len(drawn) % 7 + 1, dtype=torch.float64).tolist()))
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    sys.setprofile(lambda *_: (asked.put(True), done.get(timeout=10)))  # at each call and return
+    try:
+        y = compiled(x)
+        (gradient,) = torch.autograd.grad(y.sum(), x)
+    finally:
+        sys.setprofile(None)
+        asked.put(False)
+        thread.join()
+    torch.testing.assert_close(gradient, y)
+    assert len(set(drawn)) == len(drawn) > 0

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
-from tightfit._backend.call import OWNER, as_step
+from tightfit._backend.call import OWNER
+from tightfit._backend.compiled import Applied, Recipe
 from tightfit._backend.data_parallel import refuse_data_parallel
-from tightfit._backend.fields import Fields, returning_only
+from tightfit._backend.fields import Fields
+from tightfit._backend.sharing import backend_for_options
 from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_sizes
 from tightfit_report import Report
 
@@ -34,24 +35,7 @@ def compile(
     A step is one call of the result and its backward. A call raises `BudgetError`, before it runs,
     if the step cannot fit. While training, only the fields named in `outputs` are returned.
     """
-    return compile_with(Backend(load_spec(spec, budget=budget)), model, outputs, **options)
-
-
-def compile_with(owner: Backend, model: Any, outputs: Fields | None = None, **options: Any) -> Any:
-    if not isinstance(model, torch.nn.Module):
-        return _step(model, model, owner, outputs, options)
-    model = _torch.uncompiled(model)
-
-    def forward_for(backend: Backend) -> Any:
-        return _torch_compile(model, backend, options).forward
-
-    wrapper = _torch_compile(model, owner, options)
-    refuse_data_parallel(wrapper)
-    if outputs is None:
-        wrapper.forward = as_step(forward_for, owner, model.forward)
-    else:
-        wrapper.forward = _step(model.__call__, model, owner, outputs, options)
-    return wrapper
+    return Recipe(load_spec(spec, budget=budget), outputs, options).compile(model)
 
 
 def apply(
@@ -68,9 +52,9 @@ def apply(
             f"apply changes a torch.nn.Module in place, but got a {type(model).__name__}. "
             "Use tightfit.compile for a function."
         )
-    owner = Backend(load_spec(spec, budget=budget))
+    recipe = Recipe(load_spec(spec, budget=budget), outputs, options)
     refuse_data_parallel(model)
-    _torch.compile_in_place(model, lambda call: _step(call, model, owner, outputs, options))
+    Applied(model, recipe)
 
 
 def report(step: Any) -> Report:
@@ -100,51 +84,5 @@ def by_name(
             f"The tightfit backend does not take {unknown[0]!r}. Its options are 'budget' and "
             "'spec'; other settings go in the spec."
         )
-    spec = load_spec(given.get("spec"), budget=given.get("budget"))
-    key = _Same(options), repr(spec)
-    if (owner := _BY_OPTIONS.get(key)) is None:
-        owner = _BY_OPTIONS[key] = backend(spec)
-    return owner(graph, inputs)
-
-
-class _Same:
-    """Dynamo passes the same `options` object for every graph of one `torch.compile` call."""
-
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        self.options = options
-
-    def __hash__(self) -> int:
-        return id(self.options)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.options is self.options
-
-
-_BY_OPTIONS = WeakValueDictionary[tuple[_Same, str], Backend]()
-"""A backend lasts as long as its graphs do, and its key keeps its `options` alive until then."""
-
-
-def _step(
-    call: Any, model: object, owner: Backend, outputs: Fields | None, options: Mapping[str, Any]
-) -> Any:
-    original = model.forward if isinstance(model, torch.nn.Module) else call
-
-    def step_of(function: Callable[..., Any]) -> Callable[..., Any]:
-        return as_step(lambda backend: _torch_compile(function, backend, options), owner, original)
-
-    if outputs is None:
-        return step_of(call)
-    return _torch.untraced(returning_only(outputs, call, model, step_of))
-
-
-def _torch_compile(model: Any, owner: Backend, options: Mapping[str, Any]) -> Any:
-    if refused := sorted(options.keys() & {"backend", "mode", "options"}):
-        raise TypeError(
-            f"tightfit takes no {refused[0]}=. Put compiler settings in the spec's `compile` "
-            "section, and use `runtime: {kind: graph_tree}` for CUDA graphs."
-        )
-    if not callable(model):
-        raise TypeError(
-            f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
-        )
-    return torch.compile(model, backend=owner, **options)
+    spec = without_max_sizes(load_spec(given.get("spec"), budget=given.get("budget")))
+    return backend_for_options(options, spec)(graph, inputs)

@@ -1,5 +1,6 @@
 """`tightfit.partitioner`: our planning inside somebody else's pipeline."""
 
+import reprlib
 import uuid
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -91,7 +92,8 @@ def partitioner(
     is_list = isinstance(sharded, Collection) and not isinstance(sharded, str)
     if not is_list or not all(type(item) is int and item >= 0 for item in sharded):
         raise ValueError(
-            f"sharded={sharded!r} names no inputs. Give their positions among the graph's inputs, "
+            f"sharded={reprlib.repr(sharded)} names no inputs. Give their positions among "
+            "the graph's inputs, "
             'such as [0, 2], or "parameters".'
         )
     if loaded.remat.regather == "always" and not sharded:

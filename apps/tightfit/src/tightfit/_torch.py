@@ -1,8 +1,10 @@
 """Every private torch name that the app uses."""
 
 import logging
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "BackendCompilerFailed",
@@ -36,8 +40,12 @@ __all__ = [
     "FailOnRecompileLimitHit",
     "aot_autograd",
     "cache_dir",
+    "tree_leaves",
 ]
 
+_IN_A_PROCESS = 4096
+"""Compilations of one function for all backends: a long sweep, and still an end to a runaway."""
+OptimizedModule = torch._dynamo.OptimizedModule
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 """What a compiler raises to steer Dynamo, not to fail."""
 
@@ -51,6 +59,21 @@ def like_eager() -> AbstractContextManager[object]:
     return patch
 
 
+def with_lazy_bits(run: Any) -> Any:
+    """A boxed call in which kernels such as `pinv` get the lazy conjugation that they use.
+
+    AOTAutograd makes each first call under a dispatch mode, inside which torch ignores that.
+    """
+
+    def unwatched(inputs: list[Any]) -> Any:
+        if type(_get_current_dispatch_mode()).__name__ != "_AnalyzeCustomOpInputOutputMode":
+            return run(inputs)
+        with _pop_mode_temporarily():
+            return run(inputs)
+
+    return as_boxed(unwatched)
+
+
 def donate_nothing() -> None:
     """A backward that runs outside `like_eager` takes an unset list of donations for a full one."""
     context = TracingContext.try_get()
@@ -58,20 +81,36 @@ def donate_nothing() -> None:
         context.fw_metadata.bw_donated_idxs = []
 
 
-def never_eager(compilations: int) -> Callable[[], Callable[[], None]]:
-    """Makes Dynamo raise where it would run a frame uncompiled. Call the result to undo that.
+def like_eager_in_dynamo(budgeted: bool, lifted: bool = True) -> Callable[[], Callable[[], None]]:
+    """Dynamo's settings for a step. Call the result to set them, and its result to undo that.
 
-    A logged message is put off too, since a break before the loss would keep the logits whole.
+    Dynamo counts a function's compilations for all backends together, so its limits are lifted and
+    each backend counts its own. Under a budget it raises where it would run a frame uncompiled.
+    A logged message is then put off, since a break before the loss would keep the logits whole.
     """
-    methods = ("debug", "info", "warning", "info_once", "warning_once")  # transformers adds two.
-    logs = {getattr(logging.Logger, name) for name in methods if hasattr(logging.Logger, name)}
-    patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(
-        recompile_limit=max(compilations, dynamo_config.recompile_limit),
-        fail_on_recompile_limit_hit=True,
-        suppress_errors=False,
-        reorderable_logging_functions=logs | dynamo_config.reorderable_logging_functions,
-    )
+    settings: dict[str, Any] = {"skip_nnmodule_hook_guards": False}
+    for key in ("recompile_limit", "accumulated_recompile_limit") if lifted else ():
+        settings[key] = max(_IN_A_PROCESS, getattr(dynamo_config, key))
+    if budgeted:
+        methods = "debug", "info", "warning", "info_once", "warning_once"  # transformers adds two.
+        logs = {getattr(logging.Logger, name) for name in methods if hasattr(logging.Logger, name)}
+        settings |= {
+            "fail_on_recompile_limit_hit": True,
+            "suppress_errors": False,
+            "reorderable_logging_functions": logs | dynamo_config.reorderable_logging_functions,
+        }
+    patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(**settings)
     return patcher
+
+
+def recompile_limit() -> int:
+    return int(dynamo_config.recompile_limit)
+
+
+def compiling_frame() -> tuple[object, object] | None:
+    """Which function Dynamo is compiling, and which of its compilations this is."""
+    current = CompileContext.current_compile_id()
+    return current and (current.frame_id, current.frame_compile_id)
 
 
 def is_last_compilation() -> bool:
@@ -175,8 +214,29 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def compile_in_place(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
-    module._compiled_call_impl = wrap(module._call_impl)
+def compile_in_place(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    vars(module)["_compiled_call_impl"] = call
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def user_hooks(tensor: torch.Tensor) -> Any:
+    return tensor._backward_hooks
+
+
+def edge_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its place in the autograd graph, in a form that keeps nothing alive."""
+    return node_id(tensor.grad_fn), tensor.output_nr
+
+
+def node_id(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def thread_frames() -> list[FrameType]:
+    return list(sys._current_frames().values())
 
 
 def real_tensors() -> AbstractContextManager[object]:

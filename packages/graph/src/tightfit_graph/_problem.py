@@ -67,6 +67,8 @@ class Op:
     collective: bool = False
     chunk: int | None = None
     """Which chunk of rows it works on, if it is part of a split loss head."""
+    feeds_checkpoint: bool = False
+    """A checkpointed region starts from its result, which eager would therefore keep."""
 
 
 @dataclass(frozen=True, slots=True)

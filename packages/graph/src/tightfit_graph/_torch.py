@@ -185,18 +185,21 @@ def symbols_in(values: Iterable[Any]) -> set[sympy.Symbol]:
     """The symbols in the values' sizes, both before and after the ShapeEnv's replacements."""
     found: set[sympy.Symbol] = set()
     for item in values:
-        is_tensor = isinstance(item, torch.Tensor)
-        for scalar in (*item.shape, *item.stride(), item.storage_offset()) if is_tensor else [item]:
+        scalars = [*item.shape] if isinstance(item, torch.Tensor) else [item]
+        if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+            scalars += [*item.stride(), item.storage_offset(), item.untyped_storage().nbytes()]
+        for scalar in scalars:
             if isinstance(scalar, torch.SymInt | torch.SymFloat | torch.SymBool):
                 node: Any = scalar.node
-                found |= node.expr.free_symbols | node._expr.free_symbols
+                if hasattr(node, "_expr"):  # A jagged side may be a bare token.
+                    found |= node.expr.free_symbols | node._expr.free_symbols
     return found
 
 
 def shape_env(values: Iterable[Any]) -> Any:
     for item in values:
-        if isinstance(item, torch.SymInt):
-            return item.node.shape_env
+        if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return getattr(item.node, "shape_env", None)
         if (mode := getattr(item, "fake_mode", None)) is not None:
             return mode.shape_env
     return None
@@ -209,7 +212,7 @@ def hint(env: Any, symbol: sympy.Symbol) -> int | None:
 
 
 def upper_bound(env: Any, symbol: sympy.Symbol) -> int | None:
-    upper = env.var_to_range[symbol].upper
+    upper = getattr(env.var_to_range.get(symbol), "upper", None)  # A jagged side has no range.
     return int(upper) if isinstance(upper, sympy.Integer) and upper < 2**62 else None
 
 
@@ -218,6 +221,8 @@ def surely(condition: Any) -> bool:
 
 
 def surely_contiguous(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
     step: Any = 1
     for side, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
         if not (surely(side == 1) or surely(stride == step)):

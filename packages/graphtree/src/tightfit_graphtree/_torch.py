@@ -37,7 +37,8 @@ class Interceptor(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.operator(func, args, kwargs or {})
+        with _lazy_bits_honoured():
+            return self.operator(func, args, kwargs or {})
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -47,6 +48,17 @@ class Interceptor(TorchDispatchMode):
             yield
         finally:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def _lazy_bits_honoured() -> Iterator[None]:
+    """Inside a dispatch mode torch ignores lazy conjugation, which kernels such as `pinv` use."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
+    ):
+        yield
 
 
 def launch(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

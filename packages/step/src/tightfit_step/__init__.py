@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from tightfit_step._budget import Aim, Budget, Overhead, spell_size
     from tightfit_step._devices import Devices
     from tightfit_step._engines import sharded_inputs
-    from tightfit_step._ledger import Ledger, PlannedGraph
+    from tightfit_step._graph import PlannedGraph
+    from tightfit_step._ledger import Ledger
     from tightfit_step._parameters import Parameters
     from tightfit_step._tracker import Tracker
 
@@ -35,7 +36,7 @@ _HOMES = {
     "Ledger": "_ledger",
     "Overhead": "_budget",
     "Parameters": "_parameters",
-    "PlannedGraph": "_ledger",
+    "PlannedGraph": "_graph",
     "Tracker": "_tracker",
     "sharded_inputs": "_engines",
     "spell_size": "_budget",

@@ -2,13 +2,15 @@
 
 A graph that is the whole step is planned for the whole budget. Any other starts on its floor plan.
 Once a step has shown the order of calls, the budget is shared out, and the graphs whose share buys
-a faster plan are compiled again.
+a faster plan are compiled again. The next step measures the uncompiled code between them, and the
+budget is shared out anew if that takes more than was estimated.
 """
 
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ import torch
 import tightfit_remat as remat
 from tightfit_step._budget import Aim, Budget, Overhead, spell_size
 from tightfit_step._devices import Devices
+from tightfit_step._graph import PlannedGraph
+from tightfit_step._meter import Meter
 from tightfit_step._uncompiled import Stretch, Walker
 
 Path = tuple[Hashable, ...]
@@ -27,25 +31,6 @@ _WORTH_COMPILING = 0.002
 """The least share of a graph's cost that a second compilation must save."""
 _WORTH_A_WARNING = 0.25
 """The share of the peak that uncompiled code may hold before the user is told."""
-
-
-@dataclass(eq=False)
-class PlannedGraph:
-    """One compiled graph of a training step."""
-
-    key: Hashable
-    """The same for each compilation of the same graph."""
-    plan: remat.Plan
-    is_whole: bool = False
-    """Whether it is all that its step runs."""
-    needs_gradient: bool = True
-    gradients: int = 0
-    """Bytes of the parameter gradients that it makes."""
-    overhead: Overhead = field(default_factory=Overhead)
-    waste: int = 0
-    """What the plan's peak leaves for the allocator, and no prediction includes."""
-    is_stale: bool = False
-    has_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +50,7 @@ class _Step:
     calls: list[PlannedGraph] = field(default_factory=list)
     held: int = 0
     stretches: list[Stretch] = field(default_factory=list)
+    is_measured: bool = False
 
     def watch(self) -> Walker:
         self.walker = self.walker or Walker(self.arguments)
@@ -86,6 +72,10 @@ class Ledger:
         self._known: dict[tuple[PlannedGraph, ...], Totals] = {}
         self._refused: Counter[Path] = Counter()
         """The paths that outgrew other paths' shares, and have not run to their end since."""
+        self._measured: dict[Path, tuple[int, Walker]] = {}
+        """For each path: the estimate of its uncompiled code then, and what has measured it."""
+        self.wants_measuring = False
+        """Whether the next step should be given a meter."""
         self._is_watching = True
         self._step = _Step()
 
@@ -115,19 +105,25 @@ class Ledger:
         workspace = max(self.overhead.workspace, first.overhead.workspace)
         return max(1, budget - self.latest.uncompiled - workspace)
 
-    def begin(self, arguments: object = ()) -> None:
-        self._step = _Step(arguments, Walker(arguments) if self._is_watching else None)
+    def begin(self, arguments: object = (), meter: Meter | None = None) -> None:
+        walker = Walker(arguments, meter) if self._is_watching or meter else None
+        self._step = _Step(arguments, walker, is_measured=meter is not None)
+
+    def note_hooks(self, graph: PlannedGraph, size: int) -> None:
+        """Before `enter`, if what the graph's gradient hooks take has changed."""
+        graph.hooks, self._is_watching = size, True
+        self._known = {calls: known for calls, known in self._known.items() if graph not in calls}
 
     def enter(self, graph: PlannedGraph, inputs: Iterable[Any]) -> None:
         """Before each forward. Raises if the graph cannot fit beside what is already held."""
         step = self._step
         if not graph.has_run:
             self.overhead |= graph.overhead
-        if not graph.is_whole and (step.walker or not graph.has_run):
+        if not graph.is_whole and (self._is_watching or step.walker or not graph.has_run):
             step.stretches += [Stretch()] * (len(step.calls) - len(step.stretches))
             step.stretches.append(step.watch().reach(list(inputs)))
             step.held += step.stretches[-1].held
-        if self.bytes is not None and step.held + graph.plan.peak > self.bytes:
+        if self.bytes is not None and step.held + graph.peak > self.bytes:
             self._refuse(graph, self.bytes)
         step.calls.append(graph)
         step.held += graph.plan.held
@@ -141,34 +137,59 @@ class Ledger:
         """After the last forward, and before any backward."""
         step, calls = self._step, tuple(self._step.calls)
         self._step = _Step()
-        known = self._known.get(calls)
         if calls and calls[0].is_whole:
-            plan = calls[0].plan
-            budget = self.bytes or (plan.budget and self.overhead.gross(plan.budget))
-            self.latest, self._is_watching = (
-                Totals(calls, budget, self.overhead.gross(plan.peak)),
-                False,
-            )
+            self._is_watching = False
+            self.latest = self._known.get(calls) or self._alone(calls[0])
         elif calls and not step.walker:
+            known = self._known.get(calls)
             self.latest, self._is_watching = known or self.latest, known is None
         else:
-            stretches = [*step.stretches, step.watch().reach(results)]
-            outside = sum(stretch.held + stretch.scratch for stretch in stretches)
-            if not outside and not any(call.needs_gradient for call in calls):
+            stretches, path = [*step.stretches, step.watch().reach(results)], _path(calls)
+            estimate = _outside(stretches)
+            if not estimate and not any(call.needs_gradient for call in calls):
                 return  # Nothing in it needs a gradient.
             # Uncompiled code may grow with no graph changing, so it is read again in every step.
-            self._is_watching = outside > 0
-            if known is None or outside > known.outside:
-                known = self._known[calls] = replace(
-                    self._settle(calls, stretches), outside=outside
+            self._is_watching = estimate > 0
+            if step.is_measured:
+                self._measured[path] = estimate, step.watch()
+                step.watch().on_backward = partial(self._review_measured, calls, stretches)
+            is_new = path not in self._measured or estimate > self._measured[path][0]
+            self.wants_measuring = is_new and self._budget is not None
+            self._review(calls, stretches)
+
+    def _alone(self, graph: PlannedGraph) -> Totals:
+        peak, planned_for = self.overhead.gross(graph.peak), graph.plan.budget
+        budget = self.bytes or (planned_for and self.overhead.gross(planned_for))
+        if self._budget and self._budget.kind == "min":
+            budget = peak
+        elif budget and peak > budget and graph.hooks:
+            _warn_of_overrun(peak, budget, "Its gradient hooks take memory that no plan can lower.")
+        totals = self._known[graph,] = Totals((graph,), budget, peak)
+        return totals
+
+    def _review(self, calls: tuple[PlannedGraph, ...], stretches: list[Stretch]) -> None:
+        if measured := self._measured.get(_path(calls)):
+            seen = zip(stretches, measured[1].measured(), strict=True)
+            stretches = [replace(each, scratch=max(each.scratch, size)) for each, size in seen]
+        known, outside = self._known.get(calls), _outside(stretches)
+        if known is None or outside > known.outside:
+            known = self._known[calls] = replace(self._settle(calls, stretches), outside=outside)
+            if self._budget and known.uncompiled > _WORTH_A_WARNING * known.peak:
+                warnings.warn(
+                    f"Code that Dynamo did not compile holds {known.uncompiled} bytes of this "
+                    "step, which no plan can lower. TORCH_LOGS=graph_breaks finds it.",
+                    stacklevel=1,
                 )
-                if self._budget and known.uncompiled > _WORTH_A_WARNING * known.peak:
-                    warnings.warn(
-                        f"Code that Dynamo did not compile holds {known.uncompiled} bytes of this "
-                        "step, which no plan can lower. TORCH_LOGS=graph_breaks finds it.",
-                        stacklevel=1,
-                    )
-            self.latest = known
+        self.latest = known
+
+    def _review_measured(self, calls: tuple[PlannedGraph, ...], stretches: list[Stretch]) -> None:
+        """At the end of a backward, whose gradients a refusal would lose. The next step has it."""
+        try:
+            self._review(calls, stretches)
+        except remat.BudgetError as error:
+            self._known.pop(calls, None)
+            self._is_watching = True
+            warnings.warn(f"The last step went over its budget. {error}", stacklevel=1)
 
     def _settle(self, calls: tuple[PlannedGraph, ...], stretches: list[Stretch]) -> Totals:
         if len(calls) > 1:  # With one graph, inputs that need no gradient are the batch.
@@ -187,7 +208,7 @@ class Ledger:
         def share(options: Sequence[Sequence[remat.Option]], budget: int = _UNLIMITED) -> Any:
             return remat.share([*options, *fixed], order, budget)
 
-        peak = share([[_running(graph.plan)] for graph in planned]).peak
+        peak = share([[graph.running] for graph in planned]).peak
         totals = Totals(
             calls, self.bytes, self.overhead.gross(peak), sum(each.held for each in stretches)
         )
@@ -199,19 +220,26 @@ class Ledger:
             return totals
         budget = self.bytes
         if budget is None:
-            unbudgeted = share([_calibrated(graph.plan)[:1] for graph in planned]).peak
+            unbudgeted = share([graph.frontier()[:1] for graph in planned]).peak
             budget = int(self._budget.value * self.overhead.gross(unbudgeted))
         options = [self._options(graph) for graph in planned]
         try:
             shares = share(options, max(self.overhead.allowance(budget), min(peak, budget)))
         except remat.BudgetError as error:
+            if totals.peak <= budget:  # The search found nothing as good as what is running.
+                return replace(totals, budget=budget)
+            # A first step runs on the floor plans, so a budget that is given back must fit those.
+            is_shared = any(key in self._aims for key in keys)
+            floor = self.overhead.gross(error.floor) if is_shared else totals.peak
             held = f"Code that Dynamo did not compile holds {totals.uncompiled} bytes of that."
-            raise remat.BudgetError(f"{error}\n{held}", self.overhead.gross(error.floor)) from None
+            raise remat.BudgetError(f"{error}\n{held} Give it {floor} bytes.", floor) from None
+        if totals.peak > budget:
+            _warn_of_overrun(totals.peak, budget, "Its graphs are planned again for the next.")
         for graph in calls:
             index = keys.index(graph.key)
             chosen, room = options[index][shares.chosen[index]], shares.room[index]
             self._aims[graph.key] = Aim(room, most_held=chosen.held)
-            is_over = graph.plan.peak > room or graph.plan.held > chosen.held
+            is_over = graph.peak > room or graph.plan.held > chosen.held
             graph.is_stale = is_over or chosen.cost < graph.plan.cost * (1 - _WORTH_COMPILING)
         return replace(totals, budget=budget)
 
@@ -223,8 +251,8 @@ class Ledger:
 
     def _options(self, graph: PlannedGraph) -> list[remat.Option]:
         """A graph that has a share may only shrink, so that the steps seen before still fit."""
-        running = _running(graph.plan)
-        options = [running, *_calibrated(graph.plan)]
+        running = graph.running
+        options = [running, *graph.frontier()]
         if graph.key in self._aims:
             return [o for o in options if o.peak <= running.peak and o.held <= running.held]
         return options
@@ -250,10 +278,10 @@ class Ledger:
                 "TORCH_LOGS=graph_breaks finds it."
             )
         raise remat.BudgetError(
-            f"Graph {len(step.calls) + 1} of this step needs {graph.plan.peak} bytes beside the "
+            f"Graph {len(step.calls) + 1} of this step needs {graph.peak} bytes beside the "
             f"{step.held} that are already held, which is over the budget of {spell_size(budget)}. "
             f"Later graphs may need more.\n{remedy}",
-            step.held + graph.plan.peak,
+            step.held + graph.peak,
         )
 
 
@@ -261,13 +289,13 @@ def _path(calls: Sequence[PlannedGraph]) -> Path:
     return tuple(graph.key for graph in calls)
 
 
-def _running(plan: remat.Plan) -> remat.Option:
-    return remat.Option(plan.peak, plan.held, plan.cost)
+def _outside(stretches: Iterable[Stretch]) -> int:
+    return sum(stretch.held + stretch.scratch for stretch in stretches)
 
 
-def _calibrated(plan: remat.Plan) -> list[remat.Option]:
-    """The simulated frontier, shifted by the error that the compiler found in the running plan."""
-    simulated = min(plan.options, key=lambda o: (abs(o.cost - plan.cost), abs(o.held - plan.held)))
-    return [
-        replace(option, peak=option.peak + plan.peak - simulated.peak) for option in plan.options
-    ]
+def _warn_of_overrun(peak: int, budget: int, sequel: str) -> None:
+    warnings.warn(
+        f"This step may hold {peak} bytes, which is over the budget of {spell_size(budget)}. "
+        f"{sequel}",
+        stacklevel=1,
+    )

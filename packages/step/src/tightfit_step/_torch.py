@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,11 @@ from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["FakeTensor", "is_fake", "tree_leaves"]
@@ -122,6 +126,7 @@ def _saved_fields(kind: type) -> list[str]:
 def incoming_bytes(node: Any) -> int:
     """The size of the gradients that an autograd node receives."""
     shapes = (meta for meta in node._input_metadata if not meta.is_nested_tensor)
+    shapes = (meta for meta in shapes if meta.dtype.is_floating_point or meta.dtype.is_complex)
     return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in shapes)
 
 
@@ -186,3 +191,61 @@ def fsdp_groups() -> list[FsdpGroup]:
             )
             found.append(FsdpGroup(pairs, size, group._reshard_after_forward, id(group.comm_ctx)))
     return found
+
+
+def plain_tensors(nest: object) -> list[torch.Tensor]:
+    plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return [x for x in tree_leaves(nest) if type(x) in plain and x.layout == torch.strided]
+
+
+def gradient_hooks(leaf: torch.Tensor) -> dict[int, Any]:
+    return leaf._backward_hooks or {}
+
+
+def with_gradient_hooks(values: Sequence[Any], positions: Iterable[int]) -> list[torch.Tensor]:
+    return [values[i] for i in positions if values[i]._backward_hooks]
+
+
+def after_backward(call: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def generator_bytes() -> int:
+    with outside_tracing():
+        return torch.get_rng_state().numel()
+
+
+class Watching(TorchDispatchMode):
+    """Is shown each op of this thread and its result. Dynamo compiles as if it were not there."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def saw(self, given: Any, result: Any) -> None:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)  # `with self` sets flags for all threads.
+
+    def stop(self) -> bool:
+        """False if it is not the innermost mode, and so stays."""
+        if is_innermost := _get_current_dispatch_mode() is self:
+            torch._C._pop_torch_dispatch_stack(None)
+        return is_innermost
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keys = torch._C.DispatchKey
+        # Inside a mode torch ignores lazy conjugation, which kernels such as `pinv` use.
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
+            torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
+        ):
+            result = func(*args, **(kwargs or {}))
+        self.saw((args, kwargs), result)
+        return result

@@ -1,5 +1,6 @@
 """Knows where a step begins and ends, and counts each call of a graph against the ledger."""
 
+import contextlib
 import sys
 import threading
 import weakref
@@ -14,8 +15,12 @@ from torch.fx import GraphModule
 from tightfit_remat import BudgetError
 from tightfit_step import _torch
 from tightfit_step._beside import Beside
-from tightfit_step._ledger import Ledger, PlannedGraph
+from tightfit_step._graph import PlannedGraph
+from tightfit_step._hooks import Hooks
+from tightfit_step._ledger import Ledger
+from tightfit_step._meter import Meter
 
+_UNMEASURED = contextlib.nullcontext()
 _Result = TypeVar("_Result")
 
 
@@ -27,6 +32,8 @@ class Running:
     is_training: bool
     largest: Mapping[int, int] | None
     """For a side of the batch, the most that it may grow to in later steps."""
+    meter: Meter | None = None
+    """It reads what runs between the graphs, if this step is measured."""
 
 
 class Tracker:
@@ -40,6 +47,7 @@ class Tracker:
     ) -> None:
         self.beside = Beside()
         self._ledger, self._begin_step = ledger, begin_step
+        self._hooks = Hooks()
         self._lock = threading.RLock()
         self._running: Running | None = None
         self._first_node: Callable[[], object] = lambda: None
@@ -59,11 +67,14 @@ class Tracker:
         with self._lock:
             if self._running:
                 return call(*args, **kwargs)
+            is_training = torch.is_grad_enabled()
+            meter = Meter() if is_training and self._ledger.wants_measuring else None
             # `is_whole` needs every frame from this one to Dynamo to be torch's.
-            self._running = Running(sys._getframe(), torch.is_grad_enabled(), largest)
+            self._running = Running(sys._getframe(), is_training, largest, meter)
             try:
-                self._ledger.begin((args, kwargs))
-                result = call(*args, **kwargs)
+                self._ledger.begin((args, kwargs), meter)
+                with meter.reading() if meter else _UNMEASURED:
+                    result = call(*args, **kwargs)
                 self._ledger.end(result)
             finally:
                 self._running = None
@@ -89,6 +100,8 @@ class Tracker:
         autograd node of each call.
         """
         ledger, is_marked = self._ledger, not graph.needs_gradient
+        leaves: list[int] = []
+        """The positions of the inputs that get a `.grad`."""
 
         def run(*inputs: Any) -> Any:
             nonlocal is_marked
@@ -105,12 +118,22 @@ class Tracker:
                 self._begin_step(ledger.room_for(graph))
                 self.beside.begin_step()
             self.beside.note(inputs, is_new=not (graph.has_run and ledger.latest.calls))
+            if not graph.has_run:
+                leaves[:] = (i for i, x in enumerate(inputs) if _is_trained(x))
+            hooked = _torch.with_gradient_hooks(inputs, leaves)
+            if (for_hooks := self._hooks.bytes(hooked) if hooked else 0) != graph.hooks:
+                ledger.note_hooks(graph, for_hooks)
             try:
                 ledger.enter(graph, (x for i, x in enumerate(inputs) if i not in static))
             except BudgetError as error:
                 on_refusal(error)
                 raise
-            outputs: Any = compiled(*inputs)
+            meter = running.meter if running and running.meter and running.meter.stop() else None
+            try:
+                outputs: Any = compiled(*inputs)
+            finally:
+                if meter:  # The plan accounts for the graph.
+                    meter.start()
             ledger.leave(outputs)
             needs_node = on_node or not running or not is_marked
             if needs_node and (node := _torch.compiled_node(outputs, first_id)):
@@ -125,3 +148,7 @@ class Tracker:
             return outputs
 
         return run
+
+
+def _is_trained(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf

@@ -1,14 +1,18 @@
 """Reads off the autograd graph what uncompiled code between the graphs holds.
 
-A graph that some other backend compiled counts as uncompiled.
+A graph that some other backend compiled counts as uncompiled. Temporaries are estimated and, in a
+step that is measured, also read off a `Meter`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakSet
 
 import torch
 
 from tightfit_step import _torch
+from tightfit_step._meter import Meter
 
 
 @dataclass(frozen=True)
@@ -26,20 +30,26 @@ class Stretch:
 class Walker:
     """Counts each node and each storage once in a step. It keeps neither alive."""
 
-    def __init__(self, arguments: object) -> None:
+    def __init__(self, arguments: object, forward: Meter | None = None) -> None:
+        """With a meter that is reading the `forward`, the backward gets meters too."""
+        self._forward, self._start = forward, 0
+        self._forward_peaks: list[int] = []
+        self._backward: list[Meter] = []
+        self.on_backward: Callable[[], None] = lambda: None
+        """Called when a backward that was measured has ended."""
         self._nodes: set[int] = set()
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self.exclude(arguments)
 
     def exclude(self, values: object) -> None:
         """Marks tensors that are counted elsewhere, or that were there before the step."""
-        self._storages.update(tensor.untyped_storage() for tensor in _plain_tensors(values))
+        self._storages.update(tensor.untyped_storage() for tensor in _torch.plain_tensors(values))
 
     def reach(self, values: object) -> Stretch:
-        tensors = _plain_tensors(values)
+        tensors = _torch.plain_tensors(values)
         pending = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         kept = [tensor for tensor in tensors if tensor.grad_fn is not None]
-        largest = 0
+        largest, meter = 0, Meter() if self._forward else None
         leaves = set()
         while pending:
             node = pending.pop()
@@ -47,14 +57,41 @@ class Walker:
                 leaves.add(node.variable)
             elif not _torch.is_planned(node) and _torch.node_id(node) not in self._nodes:
                 self._nodes.add(_torch.node_id(node))
-                kept += _plain_tensors(list(_torch.saved_tensors(node)))
+                kept += _torch.plain_tensors(list(_torch.saved_tensors(node)))
+                if meter:
+                    self._measure(node, meter)
                 largest = max(largest, _torch.incoming_bytes(node))
                 pending += [parent for parent, _ in node.next_functions if parent is not None]
         gradients = sum(_torch.local_bytes(leaf) for leaf in leaves)
         self.exclude(list(leaves))
-        held = self._new(kept)
+        held = self._new([tensor for tensor in kept if tensor.dtype != torch.uint8])
+        opaque = self._new([tensor for tensor in kept if tensor.dtype == torch.uint8])
         constants = self._new([tensor for tensor in tensors if not tensor.requires_grad])
-        return Stretch(sum(held), 3 * max(largest, *held, 0) + gradients, gradients, sum(constants))
+        scratch = 3 * max(largest, *held, 0) + gradients
+        if opaque:  # A library's own, as an LSTM's. It takes about half again, and two weights.
+            scratch += max(opaque) // 2 + 2 * gradients
+        if self._forward and meter:
+            self._forward_peaks.append(self._forward.peak - self._start - sum(held + opaque))
+            self._start = self._forward.peak = self._forward.live
+            self._backward.append(meter)
+        return Stretch(sum(held + opaque), scratch, gradients, sum(constants))
+
+    def measured(self) -> list[int]:
+        """For each stretch, the most that its temporaries have been seen to hold."""
+        pairs = zip(self._forward_peaks, self._backward, strict=True)
+        return [max(forward, backward.peak) for forward, backward in pairs]
+
+    def _measure(self, node: Any, meter: Meter) -> None:
+        def before(_: object) -> None:
+            if not meter.peak:
+                _torch.after_backward(lambda: self.on_backward())
+            meter.start()
+
+        def after(*_: object) -> None:
+            meter.stop()
+
+        node.register_prehook(before)
+        node.register_hook(after)
 
     def _new(self, tensors: list[torch.Tensor]) -> list[int]:
         """The sizes of the storages that have not been counted yet."""
@@ -62,9 +99,3 @@ class Walker:
         sizes = [storage.nbytes() for storage in storages if storage not in self._storages]
         self._storages.update(storages)
         return sizes
-
-
-def _plain_tensors(nest: object) -> list[torch.Tensor]:
-    values = _torch.tree_leaves(nest)
-    plain = (torch.Tensor, torch.nn.Parameter, _torch.FakeTensor)
-    return [value for value in values if type(value) in plain and value.layout == torch.strided]

@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.agreement import agreeing, refuse, warn_of_nothing_sharded
+from tightfit._backend.compilations import Compilations
+from tightfit._backend.features import guarding_features
 from tightfit._backend.shield import shield_outputs
 from tightfit._backend.unused import skipping_unused
 from tightfit._planning.planner import Planned, Planner, as_traced
@@ -69,6 +71,7 @@ class Backend:
         self.ledger = Ledger(spec.remat.budget, spec.remat.reserve)
         self.tracker = Tracker(self.ledger, self._runtime.begin_step)
         self._reports = WeakKeyDictionary[PlannedGraph, GraphReport]()
+        self.compilations = Compilations(spec.remat.budget is not None, self.tracker)
         self._overhead = Overhead()
         self._has_tried_largest = False
         self._owes_warning = spec.remat.regather == "always"
@@ -99,7 +102,9 @@ class Backend:
             build = lambda graph, inputs: self._build(graph, inputs, role)  # noqa: E731
             return agreeing(side, inputs, build, collectives, role == "backward")
 
+        self.compilations.count()
         shield_outputs(graph)
+        guarded = guarding_features(graph)
         with self._compiler.tracing(), _torch.like_eager():
             compiled: Callable[..., Any] = _torch.aot_autograd(
                 fw_compiler=partial(compile_side, "forward"),
@@ -111,7 +116,7 @@ class Backend:
                 decompositions=dict(self._compiler.decompositions()),
                 keep_inference_input_mutations=True,
             )(graph, inputs)
-        return self._counted(compiled, found[0]) if found else compiled
+        return self._counted(guarded(compiled), found[0]) if found else compiled
 
     def report(self) -> Report:
         latest = self.ledger.latest
@@ -124,6 +129,10 @@ class Backend:
             replays=self._runtime.replays,
             **self.tracker.beside.figures(),
         )
+
+    def release(self) -> None:
+        """Frees what the runtime holds. Dynamo keeps a backend for longer than its model lives."""
+        self._runtime.release()
 
     def check_spec_was_used(self, declared_largest: bool) -> None:
         """After a training step, when all its graphs have been seen."""
@@ -182,6 +191,7 @@ class Backend:
 
     def _record(self, planned: Planned, traced: _Traced, static: frozenset[int]) -> _Partitioned:
         self._overhead = planned.overhead
+        report = planned.explain()
         graph = PlannedGraph(
             planned.key,
             planned.plan,
@@ -189,14 +199,19 @@ class Backend:
             gradients=traced.gradients,
             overhead=planned.overhead,
             waste=planned.waste,
+            left=planned.plan.peak if self._runtime.holds_memory else report.timeline[-1],
+            is_on_cpu=report.device == "cpu",
         )
-        self._reports[graph] = planned.explain()
+        self._reports[graph] = report
         may_skip = bool(_torch.optional_tangents(planned.backward))
         return _Partitioned(graph, static, planned.collectives, may_skip)
 
     def _compile_and_wrap(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
         _torch.donate_nothing()
-        return self._runtime.wrap(self._compiler.compile(graph, inputs, role), graph, inputs, role)
+        values = (node.meta.get("val") for node in graph.graph.nodes)
+        is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
+        run = self._runtime.wrap(self._compiler.compile(graph, inputs, role), graph, inputs, role)
+        return _torch.with_lazy_bits(run) if is_complex else run
 
     def _counted(self, compiled: Callable[..., Any], found: _Partitioned) -> Callable[..., Any]:
         graph = found.graph
@@ -204,13 +219,6 @@ class Backend:
             # Checkpointing outside the graph must repeat the very plan that its forward ran.
             _torch.recompile_unless(
                 lambda: not graph.is_stale or _torch.in_backward(), "tightfit has a new plan"
-            )
-        if not self.tracker.running and self.spec.remat.budget and _torch.is_last_compilation():
-            warnings.warn(
-                "This function has reached Dynamo's recompile limit. The next new shape or plan "
-                "will run uncompiled, outside the budget. Raise "
-                "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
-                stacklevel=1,
             )
 
         def on_node(node: Any) -> None:
@@ -227,7 +235,7 @@ class Backend:
             on_node=on_node if found.may_skip or self._owes_warning else None,
         )
         vars(counted)["backend"] = self  # It lives as long as Dynamo keeps this graph.
-        return _torch.untraced(counted)
+        return counted
 
     def _check_something_is_sharded(self, _: object) -> None:
         """In the first backward, when all the graphs of a step have been seen."""

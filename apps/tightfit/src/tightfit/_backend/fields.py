@@ -5,7 +5,7 @@ The others are dropped inside the traced code, so that the graph need not make t
 
 import dataclasses
 import functools
-import types
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,8 +22,8 @@ def returning_only(
     is_list = isinstance(fields, Sequence) and not isinstance(fields, str)
     if not (is_list and fields and all(type(field) in (str, int) for field in fields)):
         raise TypeError(
-            f"outputs is {fields!r}, and must list the names or positions of fields. "
-            'Pass, for example, outputs=["loss"].'
+            f"outputs is {reprlib.repr(fields)}, and must list the names or positions of "
+            'fields. Pass, for example, outputs=["loss"].'
         )
     whole, partial = compile_call(call), compile_call(_picking(tuple(fields), call))
 
@@ -34,7 +34,7 @@ def returning_only(
         kind, keys, kept = partial(*args, **kwargs)
         if missing := [field for field in fields if field not in kept]:
             raise ValueError(
-                f"outputs names {missing[0]!r}, but the call returned a {kind.__name__} with "
+                f"outputs names {reprlib.repr(missing[0])}, but the call returned a {kind.__name__} with "
                 f"{', '.join(map(repr, keys)) or 'no fields'}. Name one of its fields, and pass "
                 "the labels if the model needs them to give a loss."
             )
@@ -49,8 +49,7 @@ def _picking(fields: Fields, call: _Call) -> _Call:
         items = _items(result)
         return type(result), list(items), {key: items[key] for key in fields if key in items}
 
-    # Dynamo counts compilations by code object, so each model gets its own.
-    return types.FunctionType(pick.__code__.replace(), globals(), closure=pick.__closure__)
+    return pick
 
 
 def _items(result: Any) -> dict[Any, Any]:

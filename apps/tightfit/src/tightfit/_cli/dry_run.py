@@ -5,8 +5,8 @@ import math
 import torch
 from torch.fx import GraphModule
 
-from tightfit._api import compile_with
 from tightfit._backend.backend import Backend
+from tightfit._backend.compiled import Recipe
 from tightfit._spec.model import PipelineSpec
 from tightfit_measure import Workload
 from tightfit_regional import compiler
@@ -27,7 +27,7 @@ class DryRun:
     def settle(self, workload: Workload) -> None:
         """Call it under `shapes_only`. The backend's report is then that of a settled step."""
         torch.compiler.reset()
-        loss = compile_with(self.backend, workload.loss_function())
+        loss = Recipe(self.backend.spec, None, {}).compile(workload.loss_function(), self.backend)
         for _ in range(_STEPS):
             workload.forward(loss)
             if not any(graph.is_stale for graph in self.backend.ledger.latest.calls):

@@ -1,6 +1,7 @@
 """Turns what is wrong with a spec into messages that give the place, the cause and the remedy."""
 
 import difflib
+import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,8 @@ KeyPath = tuple[str | int, ...]
 
 _MOST_SHOWN = 10
 """Faults in one message: about a screenful."""
+_LONGEST_WORD, _LONGEST_MESSAGE = 300, 1900
+"""A long path stays whole, and a message fits on a screen."""
 _CONSTRAINTS = {
     "bool_parsing": "must be true or false",
     "bool_type": "must be true or false",
@@ -32,6 +35,17 @@ _CONSTRAINTS = {
 
 class SpecError(ValueError):
     """A spec or a budget cannot be used. The message gives the file, the line and the cause."""
+
+    def __init__(self, message: str = "") -> None:
+        """A message may echo a value of any length, so the middle of what is too long is cut."""
+        words = re.sub(
+            rf"\S{{{_LONGEST_WORD},}}", lambda word: _cut(word[0], _LONGEST_WORD), message
+        )
+        super().__init__(_cut(words, _LONGEST_MESSAGE))
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
 
 
 class KeyRefusedError(ValueError):

@@ -53,6 +53,10 @@ class Runtime:
         name = f"Graph {self._graphs} ({role})"
         return wrap(compiled, tree=self._tree, role=role, name=name, opaque=not is_visible)
 
+    def release(self) -> None:
+        if self._tree is not None:
+            self._tree.reset()
+
     def begin_step(self, room: int | None) -> None:
         if self._tree is not None:
             self._tree.mark_step()

@@ -36,13 +36,16 @@ def extract(
 ) -> Problem:
     """Describes AOTAutograd's joint graph, after removing its dead and repeated nodes in place.
 
-    `static_inputs` is AOTAutograd's `static_lifetime_input_indices`. `fusion` is a compiler's
-    account of which nodes it fuses.
+    `fusion` is a compiler's account of which nodes it fuses. `static_inputs` is AOTAutograd's
+    `static_lifetime_input_indices`, and changes nothing here: those may be written to as well.
     """
     simplify(joint.graph)
+    _work.note_sparse_sizes(joint.graph)
     values = Values(joint.graph)
     rules = Rules(joint.graph, values, num_fwd_outputs)
-    volatile = volatile_roots(joint, values, num_fwd_outputs, static_inputs)
+    volatile = volatile_roots(joint, values, num_fwd_outputs)
+    # An engine that shards a parameter would gather it again too.
+    volatile -= set(values.held_by([n for steps in rules.gathers.values() for n in steps]))
     volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
     fused = fusion(joint) if fusion else {}
     device = _device(values)
@@ -105,6 +108,7 @@ def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
         gathers=_work.dense_bytes(_nodes.value(node)) if node in rules.gathers else 0,
         collective=_nodes.is_collective(node),
         chunk=node.meta.get(_nodes.CHUNK),
+        feeds_checkpoint=rules.feeds_checkpoint(node),
     )
 
 
@@ -137,7 +141,9 @@ def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:
         if position < num_fwd_outputs or not (held := values.held_by(results[position])):
             continue
         gradient, size = _nodes.value(results[position]), _work.storage_bytes(_nodes.value(owner))
-        if holders[held[0]] > 1 or size != _work.storage_bytes(values.roots[held[0]].value):
+        if gradient.layout != torch.strided:
+            lasting += _work.storage_bytes(gradient)
+        elif holders[held[0]] > 1 or size != _work.storage_bytes(values.roots[held[0]].value):
             lasting += size
         elif not _same_strides(gradient, _nodes.value(owner)):
             passing.append(size)  # The original is freed before the next one is copied.
@@ -151,7 +157,7 @@ def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _symbols(values: Values) -> tuple[Symbol, ...]:
     results = [_nodes.value(node) for node in values.holds]
-    results = [*_work.tensors(results), *(r for r in results if isinstance(r, torch.SymInt))]
+    results = [*_work.tensors(results), *(r for r in results if isinstance(r, _nodes.SCALARS))]
     env = _torch.shape_env(results)
     found = sorted(_torch.symbols_in(results), key=str)
     return tuple(Symbol(s.name, _torch.hint(env, s), _torch.upper_bound(env, s)) for s in found)

@@ -1,6 +1,5 @@
 """The constraints on each call of a joint graph: what it reads, where it runs, and how often."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -20,7 +19,7 @@ class Rules:
 
     def __init__(self, graph: Graph, values: Values, num_fwd_outputs: int) -> None:
         self._values = values
-        self._traced = _traced_sides(graph)
+        self._traced = _nodes.traced_sides(graph)
         self.root = list(range(len(values.roots)))
         self.reads: dict[Node, tuple[int, ...]] = {}
         self.makes: dict[Node, tuple[int, ...]] = {}
@@ -62,6 +61,16 @@ class Rules:
             if any(_torch.checkpoint_region(r) != region for r in readers if self.makes[r]):
                 return None
         return None if set(self.makes[node]) & set(self.outputs) else "recompute"
+
+    def feeds_checkpoint(self, node: Node) -> bool:
+        """Whether a checkpointed region starts from its result."""
+        region = _torch.checkpoint_region(node)
+        readers = (r for storage in self.makes[node] for r in self._readers.get(storage, []))
+        return self._traced[node] == "forward" and any(
+            self.tag(reader) == "recompute" and _torch.checkpoint_region(reader) != region
+            for reader in readers
+            if self._traced[reader] == "forward"
+        )
 
     def _number_writes(self, results: list[Any], num_fwd_outputs: int) -> None:
         values = self._values
@@ -141,11 +150,18 @@ class Rules:
     def _sides(self) -> dict[Node, Side]:
         roots = enumerate(self._values.roots)
         late = {index for index, root in roots if _nodes.is_backward_input(root.node)}
+        checkpointed = {
+            storage
+            for storage, maker in self._maker.items()
+            if _torch.checkpoint_tag(maker).endswith("RECOMPUTE") and maker not in self.once
+        }
         side: dict[Node, Side] = {}
         wanted = list(self.outputs)
         for node in self._values.calls:
             is_fixed = node in self.once or node in self.random
             stays_late = self._traced[node] == "backward" and not _nodes.is_size_query(node)
+            # Run early, it would save what it makes of a value that the user wants recomputed.
+            is_fixed |= stays_late and not checkpointed.isdisjoint(self.reads[node])
             if (is_fixed and stays_late) or not late.isdisjoint(self.reads[node]):
                 side[node] = "backward"
                 late.update(self.makes[node])
@@ -201,16 +217,3 @@ def _is_replayable(node: Node) -> bool:
     if not (has_device and devices <= {"cpu", "cuda"} and _torch.is_op(node.target)):
         return False
     return _torch.arguments(node).get("generator") is None
-
-
-def _traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
-    """A node that a pass added without a tag is on the side of its neighbour."""
-    sides: dict[Node, Literal["forward", "backward"]] = {}
-    side: Literal["forward", "backward"] = "forward"
-    calls: Iterable[Node] = (node for node in graph.nodes if node.op == "call_function")
-    for node in calls:
-        tagged = _torch.traced_side(node)
-        if tagged and not _torch.written(node):
-            side = tagged
-        sides[node] = tagged or side
-    return sides

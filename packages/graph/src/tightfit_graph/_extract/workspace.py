@@ -94,6 +94,8 @@ def _bytes(tensors: list[torch.Tensor]) -> Any:
 
 
 def _has_unit_stride(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
     return tensor.dim() < 2 or any(_torch.surely(step == 1) for step in tensor.stride()[-2:])
 
 

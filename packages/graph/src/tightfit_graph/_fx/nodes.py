@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -65,6 +65,8 @@ def is_backward_input(node: Node) -> bool:
 def is_view(node: Node) -> bool:
     """It only points into its first argument, so it can be rebuilt wherever it is read."""
     if not _torch.is_op(node.target) or _torch.binds_symbols(node) or _torch.written(node):
+        return False
+    if not node.all_input_nodes:  # `conj` of a Python number makes a tensor.
         return False
     return _torch.returns_alias(node.target) or name(node.target) in _UNDECLARED_VIEWS
 
@@ -211,3 +213,16 @@ def _innermost(trace: str) -> str:
     file, line = (outside or frames)[-1]
     base = re.split(r"[\\/]", file)[-1]
     return f"{base}:{line}"
+
+
+def traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
+    """A node with no tag, such as a custom function's, is on the side of its neighbour."""
+    sides: dict[Node, Literal["forward", "backward"]] = {}
+    side: Literal["forward", "backward"] = "forward"
+    calls: Iterable[Node] = (node for node in graph.nodes if node.op == "call_function")
+    for node in calls:
+        tagged = _torch.traced_side(node)
+        if tagged and not _torch.written(node):
+            side = tagged
+        sides[node] = tagged or side
+    return sides

@@ -1,7 +1,8 @@
 """Which inputs and outputs backward may read again.
 
 Between forward and backward the caller may write to any tensor that eager's autograd would not
-have saved, and still expects the right gradients.
+have saved, and still expects the right gradients. That holds for parameters too: a write through
+`.data` leaves no trace, so nothing proves that one has not changed.
 """
 
 from collections.abc import Collection
@@ -32,18 +33,13 @@ def is_parameter(placeholder: Node) -> bool:
     return bool(placeholder.meta.get(_PARAMETER))
 
 
-def volatile_roots(
-    joint: GraphModule, values: Values, num_fwd_outputs: int, static_inputs: Collection[int]
-) -> set[int]:
+def volatile_roots(joint: GraphModule, values: Values, num_fwd_outputs: int) -> set[int]:
     output = joint.graph.output_node()
     if _OUTPUTS not in output.meta:
         _note(joint, values, ())
     written = _torch.inputs_written_after_forward(joint.graph)
-    exposed = []
-    for position, node in enumerate(joint.graph.find_nodes(op="placeholder")):
-        trained = position in static_inputs and getattr(_nodes.value(node), "requires_grad", False)
-        if node in written or not (trained or node.meta.get(_INPUT)):
-            exposed.append(node)
+    inputs = joint.graph.find_nodes(op="placeholder")
+    exposed = [node for node in inputs if node in written or not node.meta.get(_INPUT)]
     results = _nodes.results(joint.graph)[:num_fwd_outputs]
     returned = values.held_by([r for i, r in enumerate(results) if i not in output.meta[_OUTPUTS]])
     returned = [root for root in returned if values.roots[root].node.op != "placeholder"]
@@ -53,17 +49,18 @@ def volatile_roots(
 
 def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> None:
     saved: set[int] = set()
+    sides = _nodes.traced_sides(joint.graph)
     for node in values.calls:
         if _nodes.is_size_query(node):
             continue
         # Eager checkpointing saves the inputs of a region.
-        if _torch.traced_side(node) == "backward" or _torch.checkpoint_tag(node):
+        if sides[node] == "backward" or _torch.checkpoint_tag(node):
             saved.update(values.reads(node))
     for node in joint.graph.find_nodes(op="placeholder"):
         is_tangent = _nodes.is_tangent(node)
         node.meta[_PARAMETER] = _torch.input_position(node) in parameters
         is_saved = not saved.isdisjoint(values.made[node])
-        node.meta[_INPUT] = is_tangent or is_parameter(node) or is_saved
+        node.meta[_INPUT] = is_tangent or is_saved
     output = joint.graph.output_node()
     results = enumerate(_nodes.results(joint.graph))
     output.meta[_OUTPUTS] = {i for i, node in results if saved.issuperset(values.held_by(node))}

@@ -8,13 +8,15 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 
 _CUDA_BLOCK = 512
 """Torch's CUDA allocator rounds every request up to a multiple of this."""
+_INDEX = torch.int64.itemsize
+_SPARSE_BYTES = "tightfit_bytes"
 _PRODUCTS = {
     "aten.mm": 0,
     "aten.bmm": 0,
@@ -42,7 +44,27 @@ def shape(tensor: torch.Tensor) -> list[Any]:
 def dense_bytes(tensor: Any) -> Any:
     if not isinstance(tensor, torch.Tensor):
         return 0
+    if (sparse := vars(tensor).get(_SPARSE_BYTES)) is not None:
+        return sparse
     return math.prod(shape(tensor)) * tensor.element_size()
+
+
+def note_sparse_sizes(graph: Graph) -> None:
+    """A fake sparse tensor has no count of its elements, so they are bounded by its operands."""
+    for node in graph.nodes:
+        for result in tensors(_nodes.value(node)) if node.op == "call_function" else ():
+            if result.layout != torch.strided and _SPARSE_BYTES not in vars(result):
+                vars(result)[_SPARSE_BYTES] = _sparse_bytes(node, result)
+
+
+def _sparse_bytes(node: Node, result: torch.Tensor) -> Any:
+    name, given = _nodes.name(node.target), operands(node)
+    if "embedding" in name:  # a row for each index
+        rows = largest(*(math.prod(shape(t)) for t in given if not t.is_floating_point()))
+        return rows * (shape(result)[-1] * result.element_size() + _INDEX)
+    if "to_sparse" in name:
+        return math.prod(shape(result)) * (result.element_size() + result.dim() * _INDEX)
+    return sum(map(dense_bytes, given))
 
 
 def storage_bytes(tensor: Any) -> Any:
@@ -74,7 +96,8 @@ def inherited_bytes(node: Node) -> Any:
     """ATen's `copy` and view scatters clone all the storage behind their first operand."""
     if _nodes.name(node.target) not in _CLONE_THEIR_BASE:
         return 0
-    return _torch.expression(operands(node)[0].untyped_storage().nbytes())
+    base = operands(node)[0]
+    return _torch.expression(base.untyped_storage().nbytes()) if base.layout == torch.strided else 0
 
 
 def largest(*sizes: Any) -> Any:

@@ -1,6 +1,7 @@
 """The Inductor settings that a user gives, and those that keep its timing out of a budget."""
 
 import difflib
+import reprlib
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -48,15 +49,18 @@ def untimed(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
 def check_keys(configs: Mapping[str, Any], owner: object) -> None:
     if not isinstance(configs, Mapping):
         raise ValueError(
-            f"The inductor_configs of {owner} are {configs!r}, but must map settings to values, "
-            "as in {'max_autotune': True}."
+            f"The inductor_configs of {owner} are {reprlib.repr(configs)}, but must map "
+            "settings to values, as in {'max_autotune': True}."
         )
     unknown = [key for key in configs if key not in _torch.inductor_settings()]
     if unknown:
         known = _torch.inductor_settings()
-        near = [match for key in unknown for match in difflib.get_close_matches(str(key), known)]
+        near = [
+            match for key in unknown[:3] for match in difflib.get_close_matches(str(key), known)
+        ]
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        named = " or ".join(repr(str(key)[:100]) for key in unknown[:3])
         raise ValueError(
-            f"Inductor has no setting {' or '.join(map(repr, unknown))}, given in the "
+            f"Inductor has no setting {named}, given in the "
             f"inductor_configs of {owner}.{hint} Use the names of torch._inductor.config."
         )

@@ -4,6 +4,7 @@ If all that reaches the head's backward passes through one scalar, and is linear
 gradients for a scalar of 1 need only be multiplied by it later.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -48,22 +49,55 @@ def scale_afterwards(head: Head, forward: set[Node]) -> None:
             and flow.intersection(exits) <= scaled
             and all(_scales(n, scaled) for n in inner)
         ):
-            _rewrite(scale, inner, exits)
+            _rewrite(head, scale, inner, exits)
             return
     raise UnsuitableError("its backward is not linear in one scalar")
 
 
-def _rewrite(scale: Node, inner: list[Node], exits: list[Node]) -> None:
+def _rewrite(head: Head, scale: Node, inner: list[Node], exits: list[Node]) -> None:
     graph = scale.graph
     write = Writer(graph)
     write.like(inner[0], before=inner[0])
     copies = {scale: write.full([], 1, scale)}
+    entries = _entries(head, inner)
     for node in inner:
         with graph.inserting_before(node):
             copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, arg))
-        if node in exits:
-            write.like(node, before=node, **{_nodes.CHUNK: 0})
-            node.replace_all_uses_with(write(aten.mul.Tensor, copies[node], scale))
+    for node in (node for node in inner if node in exits):
+        write.like(node, before=node, **{_nodes.CHUNK: 0})
+        pairs = [(copies[entry], entry) for entry in entries if entry < node]
+        first, second = _factors(write, scale, pairs)
+        result = write(aten.mul.Tensor, write(aten.mul.Tensor, copies[node], first), second)
+        node.replace_all_uses_with(result)
+
+
+def _entries(head: Head, inner: list[Node]) -> list[Node]:
+    """The narrow values through which the incoming gradient reaches the wide ones."""
+    wide = [node for node in inner if head.frames.get(node, ops.Frame(None)).axis is not None]
+    after = _nodes.reachable(wide, downstream=True)
+    return [node for node in inner if node not in after and not after.isdisjoint(node.users)]
+
+
+def _factors(write: Writer, scale: Node, entries: list[tuple[Node, Node]]) -> tuple[Node, Node]:
+    """Two numbers whose product is `scale`. `entries` are each for a scale of 1, and as it is.
+
+    Eager masks the rows that do not count after it has scaled them, so they stay 0 under a scale of
+    inf or NaN. Where that has happened, two huge factors stand in: they leave a 0 alone, and take
+    anything else to inf.
+    """
+    is_masked = write(aten.ne.Scalar, write(aten.mul.Tensor, scale, 0), 0)
+    for unscaled, scaled in entries:
+        was_zero, is_not = write(aten.eq.Scalar, unscaled, 0), write(aten.ne.Scalar, scaled, 0)
+        leaks = write(aten.any.default, write(aten.logical_and.default, was_zero, is_not))
+        is_masked = write(
+            aten.logical_and.default, is_masked, write(aten.logical_not.default, leaks)
+        )
+    _, exponent = math.frexp(torch.finfo(_nodes.value(scale).dtype).max)
+    huge = write.full([], 2.0 ** (exponent - 1), scale)  # A power of two survives bfloat16.
+    return (
+        write(aten.where.self, is_masked, huge, scale),
+        write(aten.where.self, is_masked, huge, write.full([], 1, scale)),
+    )
 
 
 def _is_scalar(node: Node) -> bool:

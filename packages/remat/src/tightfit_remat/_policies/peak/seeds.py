@@ -45,6 +45,10 @@ def _prices(tables: Tables, plain: Lifetimes) -> tuple[Floats, Floats]:
     rerun = np.where(tables.forward, tables.op_cost, 0)
     np.add.at(rerun, tables.maker, np.where(stored_in_backward, tables.store_cost, 0))
     rerun[tables.once] = np.inf
+    # A region's inputs are kept. Made again, they would bring back all earlier regions at once.
+    rerun[[i for i, op in enumerate(tables.problem.ops) if op.feeds_checkpoint and not op.tag]] = (
+        np.inf
+    )
     rerun[tables.boundary_mark] = 0
     keep = tables.load_cost * (tables.saving_bytes > 0) * (1 + tables.volatile)
     keep += np.where(stored_in_forward, 0, tables.store_cost / 2)

@@ -1,0 +1,47 @@
+"""How often one backend may compile one function, and Dynamo's settings during a step."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+
+from tightfit import _torch
+from tightfit_step import Tracker
+
+_MOST = 64
+"""Under a budget each bucket and each new share is a compilation, so Dynamo's 8 are too few."""
+
+
+class LimitError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A function has reached its recompile limit, and running uncompiled would ignore the "
+            "budget. Run with TORCH_LOGS=recompiles to see what keeps changing, or raise "
+            f"torch._dynamo.config.recompile_limit above {_MOST}."
+        )
+
+
+class Compilations:
+    def __init__(self, budgeted: bool, tracker: Tracker) -> None:
+        self._budgeted, self._tracker = budgeted, tracker
+        self._limit = max(_MOST * budgeted, _torch.recompile_limit())
+        self._seen: set[tuple[object, object] | None] = set()
+        self.settings: Callable[[], Callable[[], None]] = _torch.like_eager_in_dynamo(budgeted)
+        """Call it before a step, and its result afterwards."""
+
+    def count(self) -> None:
+        """For each graph, of which DDP makes several in one compilation."""
+        if not self._tracker.running:
+            if self._budgeted and _torch.is_last_compilation():
+                warnings.warn(
+                    "This function has reached Dynamo's recompile limit. The next new shape or "
+                    "plan will run uncompiled, outside the budget. Raise "
+                    "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
+                    stacklevel=1,
+                )
+            return
+        self._seen.add(_torch.compiling_frame())
+        most = max(Counter(each[0] for each in self._seen if each).values(), default=0)
+        if self._budgeted and most > self._limit:
+            raise LimitError
+        if not self._budgeted and most >= self._limit:  # From now on Dynamo's own limit holds.
+            self.settings = _torch.like_eager_in_dynamo(budgeted=False, lifted=False)

@@ -1,0 +1,96 @@
+"""What `compile` and `apply` make. A copy or a pickle of a model is compiled anew, as it was."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from tightfit import _torch
+from tightfit._backend.backend import Backend
+from tightfit._backend.call import OWNER, as_step
+from tightfit._backend.data_parallel import refuse_data_parallel
+from tightfit._backend.fields import Fields, returning_only
+from tightfit._backend.sharing import backend_for
+from tightfit._spec.model import PipelineSpec
+
+
+@dataclass(frozen=True)
+class Recipe:
+    spec: PipelineSpec
+    outputs: Fields | None
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if refused := sorted(self.options.keys() & {"backend", "mode", "options"}):
+            raise TypeError(
+                f"tightfit takes no {refused[0]}=. Put compiler settings in the spec's `compile` "
+                "section, and use `runtime: {kind: graph_tree}` for CUDA graphs."
+            )
+
+    def __deepcopy__(self, _: object) -> "Recipe":
+        return self
+
+    def compile(self, model: Any, owner: Backend | None = None) -> Any:
+        if not callable(model):
+            raise TypeError(
+                f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
+            )
+        if not isinstance(model, torch.nn.Module):
+            return self.step(model, model, owner or self.backend(model))
+        module = _torch.uncompiled(model)
+        owner = owner or self.backend(module)
+        wrapper = self._through(module, owner)
+        if self.outputs is None:
+            wrapper.forward = as_step(
+                lambda b: self._through(module, b).forward, owner, module.forward
+            )
+        else:
+            wrapper.forward = self.step(module.__call__, module, owner)
+        refuse_data_parallel(wrapper)
+        object.__setattr__(wrapper, "__class__", CompiledModule)
+        vars(wrapper)["_tightfit_recipe"] = self
+        return wrapper
+
+    def backend(self, model: object) -> Backend:
+        return backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
+
+    def step(self, call: Any, model: object, owner: Backend) -> Any:
+        original = model.forward if isinstance(model, torch.nn.Module) else call
+
+        def step_of(function: Callable[..., Any]) -> Callable[..., Any]:
+            return as_step(lambda backend: self._through(function, backend), owner, original)
+
+        if self.outputs is None:
+            return step_of(call)
+        return _torch.untraced(returning_only(self.outputs, call, model, step_of))
+
+    def _through(self, model: Any, backend: Backend) -> Any:
+        return torch.compile(model, backend=backend, **self.options)
+
+
+class CompiledModule(_torch.OptimizedModule):
+    def __reduce__(self) -> Any:
+        return vars(self)["_tightfit_recipe"].compile, (_torch.uncompiled(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        recipe = cast(Recipe, vars(self)["_tightfit_recipe"])
+        return recipe.compile(copy.deepcopy(_torch.uncompiled(self), memo))
+
+
+class Applied:
+    """A module's compiled call. It is made while a copy of the module is still empty."""
+
+    def __init__(self, module: torch.nn.Module, recipe: Recipe) -> None:
+        self._module, self._recipe, owner = module, recipe, recipe.backend(module)
+        self._step = recipe.step(_torch.plain_call(module), module, owner)
+        setattr(self, OWNER, owner)
+        _torch.compile_in_place(module, self)
+        vars(module)["_tightfit_applied"] = self  # Torch leaves the compiled call out of a copy.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return Applied, (self._module, self._recipe)

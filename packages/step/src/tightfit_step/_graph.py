@@ -1,0 +1,53 @@
+"""One compiled graph of a training step, as the ledger sees it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from tightfit_remat import Option, Plan
+from tightfit_step._budget import Overhead
+
+_COMPILING = 3 * 5056 + 256
+"""Dynamo and AOTAutograd hold three states of the CPU's generator, and a few wrapped numbers."""
+
+
+@dataclass(eq=False)
+class PlannedGraph:
+    key: Hashable
+    """The same for each compilation of the same graph."""
+    plan: Plan
+    is_whole: bool = False
+    """Whether it is all that its step runs."""
+    needs_gradient: bool = True
+    gradients: int = 0
+    """Bytes of the parameter gradients that it makes."""
+    overhead: Overhead = field(default_factory=Overhead)
+    waste: int = 0
+    """What the plan's peak leaves for the allocator, and no prediction includes."""
+    left: int = 0
+    """What it holds when its backward has returned."""
+    is_on_cpu: bool = False
+    """If so, compiling it in the middle of a step takes some of the budget."""
+    hooks: int = 0
+    """What the gradient hooks of its inputs take beside `left`."""
+    is_stale: bool = False
+    has_run: bool = False
+
+    @property
+    def peak(self) -> int:
+        return max(self.plan.peak, self._under_any_plan)
+
+    @property
+    def running(self) -> Option:
+        return Option(self.peak, self.plan.held, self.plan.cost)
+
+    def frontier(self) -> list[Option]:
+        """As simulated, shifted by the error that the compiler found in the running plan."""
+        plan = self.plan
+        same = min(plan.options, key=lambda o: (abs(o.cost - plan.cost), abs(o.held - plan.held)))
+        error, least = plan.peak - same.peak, self._under_any_plan
+        return [replace(option, peak=max(option.peak + error, least)) for option in plan.options]
+
+    @property
+    def _under_any_plan(self) -> int:
+        compiling = _COMPILING if self.is_on_cpu and not self.is_whole else 0
+        return max(self.left + self.hooks if self.hooks else 0, compiling)

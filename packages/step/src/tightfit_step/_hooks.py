@@ -1,0 +1,53 @@
+"""The memory of gradient hooks on parameters, which run when a graph's backward has returned."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tightfit_step import _torch
+from tightfit_step._meter import Meter
+
+_NUMBERS = 1024
+"""Room for the tensors that torch wraps Python numbers in, which no meter sees."""
+
+
+class Hooks:
+    """A hook is taken to copy its gradient once, until its first run has been measured."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[int, int] = {}
+        """By the hook's key, which torch never gives out twice."""
+
+    def bytes(self, leaves: Iterable[torch.Tensor]) -> int:
+        """The most that the hooks of any one leaf take."""
+        known, most = self._bytes, 0
+        for leaf in leaves:
+            hooks = _torch.gradient_hooks(leaf)
+            for key, hook in list(hooks.items()):
+                if key not in known and not isinstance(hook, _Measured):
+                    hooks[key] = _Measured(hook, hooks, key, self._note)
+                known.setdefault(key, _torch.local_bytes(leaf) + _NUMBERS)
+            most = max(most, sum(self._bytes[key] for key in hooks))
+        return most
+
+    def _note(self, key: int, size: int) -> None:
+        self._bytes[key] = size
+
+
+class _Measured:
+    """Stands in for a hook in its first run."""
+
+    def __init__(
+        self, hook: Any, hooks: dict[int, Any], key: int, note: Callable[[int, int], None]
+    ) -> None:
+        self._hook, self._hooks, self._key, self._note = hook, hooks, key, note
+
+    def __call__(self, gradient: Any) -> Any:
+        if self._hooks.get(self._key) is self:
+            self._hooks[self._key] = self._hook
+        meter = Meter()
+        with meter.reading():
+            result = self._hook(gradient)
+        self._note(self._key, meter.peak + _NUMBERS if meter.peak else 0)
+        return result

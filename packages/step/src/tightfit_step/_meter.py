@@ -1,0 +1,47 @@
+"""Measures the tensors that uncompiled code makes, on any device and beside any profiler.
+
+It sees each op's results, and not what a kernel allocates inside itself.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tightfit_step import _torch
+
+
+class Meter(_torch.Watching):
+    """`peak` is the most that the tensors made under it have held at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def saw(self, given: Any, result: Any) -> None:
+        old = {id(tensor.untyped_storage()) for tensor in _torch.plain_tensors(given)}
+        for storage in (tensor.untyped_storage() for tensor in _torch.plain_tensors(result)):
+            if id(storage) not in old and id(storage) not in self._watches:
+                self._count(storage)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+
+        def release(_: object) -> None:
+            self.live -= size
+            del self._watches[key]
+
+        self._watches[key] = weakref.ref(storage, release)
+        self.live += size
+        self.peak = max(self.peak, self.live)
