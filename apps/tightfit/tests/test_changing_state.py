@@ -83,12 +83,13 @@ def test_a_copy_runs_its_own_weights_within_the_same_budget(way, duplicate, para
         model.register_parameter("extra", nn.Parameter(torch.ones(2, 2)))
         parametrize.register_parametrization(model, "extra", Symmetric())
     reference, budget = copy.deepcopy(model), int(0.8 * plain(model, batch).peak)
-    twin = duplicate(getattr(tightfit, way)(model, EAGER, budget=budget) or model)
+    made = getattr(tightfit, way)(model, EAGER, budget=budget)
+    twin = duplicate(original := model if made is None else made)
     for each in (*twin.parameters(), *reference.parameters()):
         each.data.mul_(-0.5)
     assert peak(training(twin, twin, batch)) <= tightfit.report(twin).budget == budget
     torch.testing.assert_close(twin(batch), reference(batch))
-    assert not tightfit.report(model if way == "apply" else compiled(model, budget)).graphs
+    assert not tightfit.report(original).graphs
 
 
 def test_two_threads_that_meet_at_a_graph_break_each_have_the_budget():

@@ -1,5 +1,6 @@
 """Every private torch name that the app uses."""
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import (
     BackendCompilerFailed,
@@ -81,8 +83,8 @@ def donate_nothing() -> None:
         context.fw_metadata.bw_donated_idxs = []
 
 
-def like_eager_in_dynamo(budgeted: bool, lifted: bool = True) -> Callable[[], Callable[[], None]]:
-    """Dynamo's settings for a step. Call the result to set them, and its result to undo that.
+def like_eager_in_dynamo(budgeted: bool, lifted: bool) -> Callable[[], None]:
+    """Applies Dynamo's settings for a step. Call the result to undo that.
 
     Dynamo counts a function's compilations for all backends together, so its limits are lifted and
     each backend counts its own. Under a budget it raises where it would run a frame uncompiled.
@@ -99,8 +101,32 @@ def like_eager_in_dynamo(budgeted: bool, lifted: bool = True) -> Callable[[], Ca
             "suppress_errors": False,
             "reorderable_logging_functions": logs | dynamo_config.reorderable_logging_functions,
         }
-    patcher: Callable[[], Callable[[], None]] = dynamo_config._make_closure_patcher(**settings)
-    return patcher
+    undo: Callable[[], None] = dynamo_config._make_closure_patcher(**settings)()
+    return undo
+
+
+def compiling_under(compiled: Any, settings: Callable[[], Callable[[], None]]) -> Any:
+    """Has a result of `torch.compile` apply those settings whenever it compiles a frame.
+
+    Applied around each call instead, they would cost more than all the other checks together.
+    """
+
+    class CatchErrorsWrapper(convert_frame.CatchErrorsWrapper):  # The tracker knows it by name.
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            undo = settings()
+            try:
+                return super().__call__(*args, **kwargs)
+            finally:
+                undo()
+
+    if isinstance(compiled, OptimizedModule):
+        callback = compiled.dynamo_ctx.callback
+    else:  # With Dynamo disabled it is the user's own function.
+        is_wrapper = hasattr(compiled, "get_compiler_config")
+        callback = inspect.getclosurevars(compiled).nonlocals["callback"] if is_wrapper else None
+    if callback is not None:
+        callback.__class__ = CatchErrorsWrapper
+    return compiled
 
 
 def recompile_limit() -> int:
@@ -110,7 +136,7 @@ def recompile_limit() -> int:
 def compiling_frame() -> tuple[object, object] | None:
     """Which function Dynamo is compiling, and which of its compilations this is."""
     current = CompileContext.current_compile_id()
-    return current and (current.frame_id, current.frame_compile_id)
+    return (current.frame_id, current.frame_compile_id) if current else None
 
 
 def is_last_compilation() -> bool:

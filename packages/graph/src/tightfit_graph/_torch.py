@@ -267,9 +267,9 @@ def wrapping_op(name: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
         wraps_one_op = True  # Tells a compiler to call it as it is.
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return super().__call__(*args, **kwargs)
+            return super().__call__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    op = Wrapping(name, cacheable=True)
+    op: Any = Wrapping(name, cacheable=True)  # type: ignore[no-untyped-call]
     op.py_impl(torch._C.DispatchKey.CompositeExplicitAutograd)(run)
     op.py_impl(torch._C.DispatchKey.BackendSelect)(run)
     op.py_impl(FakeTensorMode)(lambda mode, *args, **kwargs: _in(mode, fake, args, kwargs))

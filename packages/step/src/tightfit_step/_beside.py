@@ -15,9 +15,12 @@ class Beside:
     def __init__(self) -> None:
         self._parameters, self._engines = Parameters(), Engines()
         self._cards: set[torch.device] = set()
+        self.is_settled = False
+        """Whether a graph that has run before can show nothing new."""
 
     def begin_step(self) -> None:
         self._engines.begin_step()
+        self.is_settled = not self._engines.is_watching
 
     def note(self, inputs: Sequence[Any], is_new: bool) -> None:
         """Before each forward. `is_new` in the first step, and in the first call of a graph."""

@@ -35,9 +35,13 @@ class Engines:
     def begin_step(self) -> None:
         self._steps += 1
 
+    @property
+    def is_watching(self) -> bool:
+        return self._steps <= _STEPS_WATCHED
+
     def note(self, inputs: Iterable[Any]) -> None:
         """Before each forward."""
-        if self._steps > _STEPS_WATCHED or not _torch.is_distributed():
+        if not (self.is_watching and _torch.is_distributed()):
             return
         self._seen.note(inputs)
         self.bytes = max(self.bytes, _ddp_buckets() + self._fsdp() + self._zero3())

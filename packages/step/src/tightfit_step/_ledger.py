@@ -43,7 +43,7 @@ class Totals:
     """What uncompiled code holds, with its temporaries."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Step:
     arguments: object = ()
     walker: Walker | None = None
@@ -51,6 +51,7 @@ class _Step:
     held: int = 0
     stretches: list[Stretch] = field(default_factory=list)
     is_measured: bool = False
+    is_repeat: bool = False
 
     def watch(self) -> Walker:
         self.walker = self.walker or Walker(self.arguments)
@@ -109,6 +110,12 @@ class Ledger:
         walker = Walker(arguments, meter) if self._is_watching or meter else None
         self._step = _Step(arguments, walker, is_measured=meter is not None)
 
+    def repeats(self, graph: PlannedGraph) -> bool:
+        """Enters the graph, if it is the whole step as it was last time, which needs no check."""
+        if is_same := graph.is_whole and not graph.hooks and self.latest.calls == (graph,):
+            self._step.is_repeat = True
+        return is_same
+
     def note_hooks(self, graph: PlannedGraph, size: int) -> None:
         """Before `enter`, if what the graph's gradient hooks take has changed."""
         graph.hooks, self._is_watching = size, True
@@ -135,6 +142,10 @@ class Ledger:
 
     def end(self, results: object = ()) -> None:
         """After the last forward, and before any backward."""
+        if self._step.is_repeat:
+            self._step.arguments = self._step.walker = None
+            self._step.is_repeat = False
+            return
         step, calls = self._step, tuple(self._step.calls)
         self._step = _Step()
         if calls and calls[0].is_whole:

@@ -3,9 +3,11 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -48,15 +50,11 @@ def is_whole_call(graph: GraphModule, caller: FrameType | None) -> bool:
         getattr(graph, "compile_subgraph_reason", None), "graph_break", True
     ):
         return False
-    files, frame = [], inspect.currentframe()
-    while frame is not None and frame is not caller:
-        files.append(Path(frame.f_code.co_filename))
-        frame = frame.f_back
-    names = [file.name for file in files]
-    if "convert_frame.py" not in names:
-        return False
-    outer = files[len(names) - names[::-1].index("convert_frame.py") :]
-    return all(file.is_relative_to(Path(torch.__file__).parent) for file in outer)
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    codes = [frame.f_code for frame in takewhile(lambda frame: frame is not caller, frames)]
+    dynamos = [i for i, code in enumerate(codes) if "CatchErrorsWrapper." in code.co_qualname]
+    outer = (Path(code.co_filename) for code in codes[max(dynamos, default=0) + 1 :])
+    return bool(dynamos) and all(file.is_relative_to(Path(torch.__file__).parent) for file in outer)
 
 
 def shape_env(graph: GraphModule) -> Any:

@@ -1,13 +1,11 @@
 """Knows where a step begins and ends, and counts each call of a graph against the ledger."""
 
-import contextlib
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.fx import GraphModule
@@ -20,12 +18,10 @@ from tightfit_step._hooks import Hooks
 from tightfit_step._ledger import Ledger
 from tightfit_step._meter import Meter
 
-_UNMEASURED = contextlib.nullcontext()
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Running:
+class Running(NamedTuple):
     """A step that `Tracker.run` has marked out."""
 
     frame: FrameType
@@ -43,7 +39,7 @@ class Tracker:
     """
 
     def __init__(
-        self, ledger: Ledger, begin_step: Callable[[int | None], None] = lambda _: None
+        self, ledger: Ledger, begin_step: Callable[[int | None], None] | None = None
     ) -> None:
         self.beside = Beside()
         self._ledger, self._begin_step = ledger, begin_step
@@ -73,8 +69,11 @@ class Tracker:
             self._running = Running(sys._getframe(), is_training, largest, meter)
             try:
                 self._ledger.begin((args, kwargs), meter)
-                with meter.reading() if meter else _UNMEASURED:
+                if meter is None:
                     result = call(*args, **kwargs)
+                else:
+                    with meter.reading():
+                        result = call(*args, **kwargs)
                 self._ledger.end(result)
             finally:
                 self._running = None
@@ -100,34 +99,38 @@ class Tracker:
         autograd node of each call.
         """
         ledger, is_marked = self._ledger, not graph.needs_gradient
-        leaves: list[int] = []
-        """The positions of the inputs that get a `.grad`."""
+        leaves: list[int] = []  # the positions of the inputs that get a `.grad`
 
         def run(*inputs: Any) -> Any:
-            nonlocal is_marked
-            first_id, running = _torch.next_node_id(), self._running
-            # Checkpointing outside the graph repeats it, and DDP tries each bucket's on fakes.
-            if _torch.in_backward() or _torch.is_compiling():
+            if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
+                return compiled(*inputs)
+            hooked, running = _torch.with_gradient_hooks(inputs, leaves), self._running
+            is_usual = running and not (hooked or on_node or running.meter)
+            if is_usual and self.beside.is_settled and ledger.repeats(graph):
+                if self._begin_step:
+                    self._begin_step(ledger.room_for(graph))
                 return compiled(*inputs)
             if not (graph.needs_gradient or (running and running.is_training)):
                 return compiled(*inputs)
+            if not graph.has_run:
+                if _torch.is_compiling():  # DDP runs each bucket's graph to learn its shapes.
+                    return compiled(*inputs)
+                leaves[:] = (i for i, x in enumerate(inputs) if _is_trained(x))
+                hooked = _torch.with_gradient_hooks(inputs, leaves)
+            return checked(inputs, hooked, running)
+
+        def checked(inputs: Sequence[Any], hooked: list[Any], running: Running | None) -> Any:
+            nonlocal is_marked
             is_first = not running and not (ledger.has_calls and self._first_node())
             if is_first:
                 ledger.begin()
-            if not ledger.has_calls:
-                self._begin_step(ledger.room_for(graph))
-                self.beside.begin_step()
-            self.beside.note(inputs, is_new=not (graph.has_run and ledger.latest.calls))
-            if not graph.has_run:
-                leaves[:] = (i for i, x in enumerate(inputs) if _is_trained(x))
-            hooked = _torch.with_gradient_hooks(inputs, leaves)
-            if (for_hooks := self._hooks.bytes(hooked) if hooked else 0) != graph.hooks:
-                ledger.note_hooks(graph, for_hooks)
+            self._before(graph, inputs, hooked)
             try:
                 ledger.enter(graph, (x for i, x in enumerate(inputs) if i not in static))
             except BudgetError as error:
                 on_refusal(error)
                 raise
+            first_id = _torch.next_node_id()
             meter = running.meter if running and running.meter and running.meter.stop() else None
             try:
                 outputs: Any = compiled(*inputs)
@@ -148,6 +151,18 @@ class Tracker:
             return outputs
 
         return run
+
+    def _before(self, graph: PlannedGraph, inputs: Sequence[Any], hooked: list[Any]) -> None:
+        ledger, beside = self._ledger, self.beside
+        is_new = not (graph.has_run and ledger.latest.calls)
+        if not ledger.has_calls:
+            if self._begin_step:
+                self._begin_step(ledger.room_for(graph))
+            beside.begin_step()
+        if is_new or not beside.is_settled:
+            beside.note(inputs, is_new)
+        if (for_hooks := self._hooks.bytes(hooked) if hooked else 0) != graph.hooks:
+            ledger.note_hooks(graph, for_hooks)
 
 
 def _is_trained(value: object) -> bool:

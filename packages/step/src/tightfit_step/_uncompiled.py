@@ -68,8 +68,8 @@ class Walker:
         opaque = self._new([tensor for tensor in kept if tensor.dtype == torch.uint8])
         constants = self._new([tensor for tensor in tensors if not tensor.requires_grad])
         scratch = 3 * max(largest, *held, 0) + gradients
-        if opaque:  # A library's own, as an LSTM's. It takes about half again, and two weights.
-            scratch += max(opaque) // 2 + 2 * gradients
+        if opaque:  # A library's own, as an LSTM's. It takes half again, and reordered weights.
+            scratch += max(opaque) // 2 + 5 * gradients // 2
         if self._forward and meter:
             self._forward_peaks.append(self._forward.peak - self._start - sum(held + opaque))
             self._start = self._forward.peak = self._forward.live

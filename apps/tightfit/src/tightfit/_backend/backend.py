@@ -69,7 +69,8 @@ class Backend:
         self._compiler, self._runtime = DumpingCompiler(spec), Runtime(spec)
         self._build, self._may_probe = build or self._compile_and_wrap, may_probe
         self.ledger = Ledger(spec.remat.budget, spec.remat.reserve)
-        self.tracker = Tracker(self.ledger, self._runtime.begin_step)
+        begin_step = self._runtime.begin_step if self._runtime.holds_memory else None
+        self.tracker = Tracker(self.ledger, begin_step)
         self._reports = WeakKeyDictionary[PlannedGraph, GraphReport]()
         self.compilations = Compilations(spec.remat.budget is not None, self.tracker)
         self._overhead = Overhead()

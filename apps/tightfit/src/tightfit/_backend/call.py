@@ -28,14 +28,15 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _
     """`original` is the user's own function, whose signature names the arguments."""
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
-    remat = owner.spec.remat
+    remat, is_checked = owner.spec.remat, False
+    has_budget, max_sizes = remat.budget is not None, remat.max_sizes
 
     def own_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal is_checked
         is_training, largest = torch.is_grad_enabled(), None
-        if remat.max_sizes and is_training and not owner.ledger.latest.calls:
-            largest = declare(remat.max_sizes, original, args, kwargs)
-        undo = owner.compilations.settings()
-        _BUDGETED.set(owner if remat.budget else None)
+        if max_sizes and is_training and not owner.ledger.latest.calls:
+            largest = declare(max_sizes, original, args, kwargs)
+        _BUDGETED.set(owner if has_budget else None)
         try:
             result = owner.tracker.run(own, args, kwargs, largest)
         except _torch.BackendCompilerFailed as failure:
@@ -46,9 +47,9 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _
             raise LimitError from failure
         finally:
             _BUDGETED.set(None)
-            undo()
-        if is_training:
+        if is_training and not is_checked:
             owner.check_spec_was_used(bool(largest))
+            is_checked = True
         return result
 
     @functools.wraps(latest, updated=())

@@ -1,4 +1,4 @@
-"""How often one backend may compile one function, and Dynamo's settings during a step."""
+"""How often one backend may compile one function, and Dynamo's settings while it does."""
 
 import warnings
 from collections import Counter
@@ -25,8 +25,11 @@ class Compilations:
         self._budgeted, self._tracker = budgeted, tracker
         self._limit = max(_MOST * budgeted, _torch.recompile_limit())
         self._seen: set[tuple[object, object] | None] = set()
-        self.settings: Callable[[], Callable[[], None]] = _torch.like_eager_in_dynamo(budgeted)
-        """Call it before a step, and its result afterwards."""
+        self._is_lifted = True
+
+    def apply_settings(self) -> Callable[[], None]:
+        """Call the result to undo that."""
+        return _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
 
     def count(self) -> None:
         """For each graph, of which DDP makes several in one compilation."""
@@ -44,4 +47,4 @@ class Compilations:
         if self._budgeted and most > self._limit:
             raise LimitError
         if not self._budgeted and most >= self._limit:  # From now on Dynamo's own limit holds.
-            self.settings = _torch.like_eager_in_dynamo(budgeted=False, lifted=False)
+            self._is_lifted = False

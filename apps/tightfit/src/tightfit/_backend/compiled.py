@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -49,8 +49,9 @@ class Recipe:
         else:
             wrapper.forward = self.step(module.__call__, module, owner)
         refuse_data_parallel(wrapper)
-        object.__setattr__(wrapper, "__class__", CompiledModule)
-        vars(wrapper)["_tightfit_recipe"] = self
+        # On the instance, since Dynamo does not know a subclass of its wrapper.
+        vars(wrapper)["__reduce_ex__"] = lambda _: (self.compile, (module,))
+        vars(wrapper)["__deepcopy__"] = lambda memo: self.compile(copy.deepcopy(module, memo))
         return wrapper
 
     def backend(self, model: object) -> Backend:
@@ -67,16 +68,8 @@ class Recipe:
         return _torch.untraced(returning_only(self.outputs, call, model, step_of))
 
     def _through(self, model: Any, backend: Backend) -> Any:
-        return torch.compile(model, backend=backend, **self.options)
-
-
-class CompiledModule(_torch.OptimizedModule):
-    def __reduce__(self) -> Any:
-        return vars(self)["_tightfit_recipe"].compile, (_torch.uncompiled(self),)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        recipe = cast(Recipe, vars(self)["_tightfit_recipe"])
-        return recipe.compile(copy.deepcopy(_torch.uncompiled(self), memo))
+        compiled = torch.compile(model, backend=backend, **self.options)
+        return _torch.compiling_under(compiled, backend.compilations.apply_settings)
 
 
 class Applied:

@@ -34,9 +34,9 @@ def returning_only(
         kind, keys, kept = partial(*args, **kwargs)
         if missing := [field for field in fields if field not in kept]:
             raise ValueError(
-                f"outputs names {reprlib.repr(missing[0])}, but the call returned a {kind.__name__} with "
-                f"{', '.join(map(repr, keys)) or 'no fields'}. Name one of its fields, and pass "
-                "the labels if the model needs them to give a loss."
+                f"outputs names {reprlib.repr(missing[0])}, but the call returned a "
+                f"{kind.__name__} with {', '.join(map(repr, keys)) or 'no fields'}. Name one of "
+                "its fields, and pass the labels if the model needs them to give a loss."
             )
         return _rebuilt(kind, keys, kept)
 

@@ -48,6 +48,8 @@ def estimate(node: Node, card: Card | None) -> Any:
     if _work.is_product(node):
         copies = _bytes([tensor for tensor in inputs if not _has_unit_stride(tensor)])
         return copies + (card.blas_workspace if card else 0)
+    if name == "aten._sparse_coo_tensor_with_dims_and_tensors":  # It only points to its operands.
+        return 0
     if card and (on_cuda := _on_cuda(node, inputs)) is not None:
         return on_cuda
     if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
