@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -22,11 +23,18 @@ pytestmark = pytest.mark.usefixtures("fresh")
 DECLARED = {"remat": {"budget": "1GiB", "max_sizes": {"h": [8, 16]}}}
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compiler):
-    model, batch = Stack(), rows()
+@pytest.mark.parametrize(
+    ("compiler", "depth", "shares"),
+    [
+        ("eager", 6, (0.6, 0.4)),
+        ("inductor", 4, (0.6,)),
+        pytest.param("inductor", 6, (0.6, 0.4), marks=pytest.mark.slow),
+    ],
+)
+def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compiler, depth, shares):
+    model, batch = Stack(depth), rows()
     before, flops = plain(model, batch), []
-    for share in (0.6, 0.4):
+    for share in shares:
         budget = int(share * before.peak)
         loss = tightfit.compile(model, {"compile": {"compiler": compiler}}, budget=budget)
         first = peak(training(model, loss, batch))
@@ -35,7 +43,7 @@ def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compi
         flops.append(read(training(model, loss, batch)).flops)
         assert flops[-1] == report.graphs[0].flops
         torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
-    assert before.flops < flops[0] < flops[1]
+    assert all(less < more for less, more in pairwise([before.flops, *flops]))
 
 
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -75,7 +75,14 @@ def test_tuning_that_the_user_asks_for_is_said_to_be_outside_the_budget():
         tightfit.compile(mean_of(nn.PReLU().cuda(), 64), spec, budget="1GiB")()
 
 
-def test_so_are_cudnns_trials():
+def test_cudnns_workspace_is_measured_and_counted(monkeypatch):
+    monkeypatch.setenv("NULL_CUDNN_WORKSPACE", str(20 * MIB))  # A card asks for what it needs.
+    model = nn.Sequential(*(nn.Conv2d(24, 24, 3, padding=1) for _ in range(4))).cuda()
+    report, found = assert_holds(model, mean_of(model, 32, 24, 56, 56), ATEN, "100%")
+    assert report.predicted_peak == pytest.approx(found[1], rel=0.02)
+
+
+def test_cudnns_trials_are_said_to_be_outside_the_budget():
     model = nn.Conv2d(8, 8, 3).cuda()
     with (
         torch.backends.cudnn.flags(enabled=True, benchmark=True),

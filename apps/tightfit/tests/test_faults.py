@@ -26,7 +26,7 @@ def combinations():
     for name in CASES:
         for policy in POLICIES:
             for compiler in ("eager", "inductor"):
-                is_quick = policy in ("min", "min_cut_0") and compiler == "eager"
+                is_quick = policy == "min" and compiler == "eager"
                 is_quick |= policy == "min_cut_0" and name in QUICK_WITH_INDUCTOR
                 yield pytest.param(
                     name, policy, compiler, marks=() if is_quick else pytest.mark.slow

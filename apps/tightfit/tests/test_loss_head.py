@@ -48,10 +48,11 @@ def compiled(model, budget, compiler="eager", **options):
 
 
 def settings():
-    quick = {(name, 31, ROOMY, "eager") for name in heads.HEADS}
+    roomy = [(name, 31, ROOMY, "eager") for name in heads.HEADS]
+    quick = set(roomy[::2])
     quick |= {(name, 32, "min", "eager") for name in ("tied", "frozen", "shifted_logits")}
     quick |= {("tied", 32, ROOMY, "inductor")}
-    every = {(name, 32, "min", "eager") for name in heads.HEADS}
+    every = {*roomy, *((name, 32, "min", "eager") for name in heads.HEADS)}
     every |= {(name, 31, ROOMY, "inductor") for name in heads.HEADS}
     every |= {("tied", 32, "min", "inductor")}
     for setting in sorted(quick | every, key=str):

@@ -19,6 +19,7 @@ def test_a_cached_plan_gives_the_same_report_and_its_rows_sum(tmp_path, monkeypa
     monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
     model, batch = Stack(4), rows()
     first = report_of(compiled(model, "70%"), batch)
+    torch.compiler.reset()
     monkeypatch.setattr(tightfit_remat, "plan", lambda *a, **k: pytest.fail("planned again"))
     assert report_of(compiled(model, "70%"), batch) == first
 

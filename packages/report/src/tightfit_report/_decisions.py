@@ -48,11 +48,13 @@ def _kept(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
     forward = [problem.ops[index] for index in schedule.ops[: schedule.boundary]]
     makers, names = {made: op for op in forward for made in op.makes}, {op.name for op in forward}
     readers: dict[int, str] = {}
+    places: dict[int, Op] = {}  # An input has no maker, so its first reader stands in.
     remade: set[int] = set()
     for index in schedule.ops[schedule.boundary :]:
         op = problem.ops[index]
         reader = f"{'the repeated' if op.name in names else 'the backward'} {op.target} reads it"
         readers |= {read: reader for read in op.reads if read not in remade and read not in readers}
+        places |= {read: op for read in op.reads if read not in places}
         remade.update(op.makes)
     readers |= {g: "backward returns it" for g in problem.gradients if g not in remade}
 
@@ -66,7 +68,8 @@ def _kept(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
             what, why = maker.target, reader + _obstacle(maker)
         else:
             continue
-        module, source = (maker.module, maker.source) if maker else ("", "")
+        place = maker or places.get(index)
+        module, source = (place.module, place.source) if place else ("", "")
         if storage.bytes:
             yield Decision("kept", what, module, source, why, 1, int(storage.bytes))
 

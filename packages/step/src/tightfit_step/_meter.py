@@ -22,6 +22,8 @@ class Meter(_torch.Watching):
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def saw(self, given: Any, result: Any) -> None:
+        if _torch.is_compiling():  # Under DDP, Dynamo leaves this mode on while it traces.
+            return
         old = {id(tensor.untyped_storage()) for tensor in _torch.plain_tensors(given)}
         for storage in (tensor.untyped_storage() for tensor in _torch.plain_tensors(result)):
             if id(storage) not in old and id(storage) not in self._watches:
