@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tightfit._presets import memory_efficient_fusion
     from tightfit._spec import PipelineSpec, SpecError
     from tightfit_remat import BudgetError, ScheduleError
+    from tightfit_step import step_in_backward
 
 __all__ = [
     "BudgetError",
@@ -21,6 +22,7 @@ __all__ = [
     "memory_efficient_fusion",
     "partitioner",
     "report",
+    "step_in_backward",
 ]
 
 # Loaded on first use, so that reading a spec does not import torch.
@@ -31,6 +33,7 @@ _HOMES = {
     "SpecError": "tightfit._spec",
     "memory_efficient_fusion": "tightfit._presets",
     "partitioner": "tightfit._partitioner",
+    "step_in_backward": "tightfit_step",
 }
 
 

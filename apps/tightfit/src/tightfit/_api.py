@@ -17,9 +17,9 @@ from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_s
 from tightfit_report import Report
 
 
-def backend(spec: SpecSource = None, *, budget: object = None) -> Backend:
+def backend(spec: SpecSource = None, *, budget: object = None, total: object = None) -> Backend:
     """A backend for `torch.compile`. All the graphs that it compiles share its one budget."""
-    return Backend(without_max_sizes(load_spec(spec, budget=budget)))
+    return Backend(without_max_sizes(load_spec(spec, budget=budget, total=total)))
 
 
 def compile(
@@ -28,14 +28,19 @@ def compile(
     *,
     budget: object = None,
     outputs: Fields | None = None,
+    total: object = None,
+    optimizer: torch.optim.Optimizer | None = None,
     **options: Any,
 ) -> Any:
     """Like `torch.compile`, to which `options` such as `dynamic` and `fullgraph` are passed on.
 
-    A step is one call of the result and its backward. A call raises `BudgetError`, before it runs,
-    if the step cannot fit. While training, only the fields named in `outputs` are returned.
+    A step is one call of the result and its backward. `total` bounds all that the job holds on the
+    device, for which `optimizer` may be named; `budget` bounds the step alone. A call raises
+    `BudgetError`, before it runs, if the step cannot fit. While training, only the fields named in
+    `outputs` are returned.
     """
-    return Recipe(load_spec(spec, budget=budget), outputs, options).compile(model)
+    recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
+    return recipe.compile(model, optimizer=optimizer)
 
 
 def apply(
@@ -44,6 +49,8 @@ def apply(
     *,
     budget: object = None,
     outputs: Fields | None = None,
+    total: object = None,
+    optimizer: torch.optim.Optimizer | None = None,
     **options: Any,
 ) -> None:
     """`compile`, in place: the model keeps its class, signature and `state_dict` keys."""
@@ -52,9 +59,9 @@ def apply(
             f"apply changes a torch.nn.Module in place, but got a {type(model).__name__}. "
             "Use tightfit.compile for a function."
         )
-    recipe = Recipe(load_spec(spec, budget=budget), outputs, options)
+    recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
     refuse_data_parallel(model)
-    Applied(model, recipe)
+    Applied(model, recipe, optimizer)
 
 
 def report(step: Any) -> Report:
@@ -79,10 +86,10 @@ def by_name(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="tightfit", options={"budget": ..., "spec": ...})`."""
     given = options or {}
-    if unknown := [*(set(given) - {"budget", "spec"}), *([f"mode={mode}"] if mode else [])]:
+    if unknown := [*(set(given) - {"budget", "total", "spec"}), *([f"mode={mode}"] if mode else [])]:
         raise SpecError(
-            f"The tightfit backend does not take {unknown[0]!r}. Its options are 'budget' and "
-            "'spec'; other settings go in the spec."
+            f"The tightfit backend does not take {unknown[0]!r}. Its options are 'budget', "
+            "'total' and 'spec'; other settings go in the spec."
         )
-    spec = without_max_sizes(load_spec(given.get("spec"), budget=given.get("budget")))
-    return backend_for_options(options, spec)(graph, inputs)
+    spec = load_spec(given.get("spec"), budget=given.get("budget"), total=given.get("total"))
+    return backend_for_options(options, without_max_sizes(spec))(graph, inputs)

@@ -51,6 +51,21 @@ def parse_budget(value: object) -> Budget:
     return Budget("bytes", size)
 
 
+def parse_total(value: object) -> Budget:
+    """Reads a total from text or a number. Raises ``ValueError`` with what to write instead."""
+    if isinstance(value, Budget) and value.kind == "total":
+        return value
+    text = _text(value, "a size such as 24GiB")
+    if text in ("min", "auto") or text.endswith("%"):
+        raise ValueError(
+            f"{reprlib.repr(value)} is no size. Write one such as 24GiB, or give it as the budget, "
+            "where auto stands for the whole device."
+        )
+    if not (size := parse_size(value)):
+        raise ValueError(f"{value!r} leaves no memory. Write a size such as 24GiB.")
+    return Budget("total", size)
+
+
 def parse_size(value: object) -> int:
     """Reads a number of bytes, which may be zero. Raises ``ValueError``."""
     expected = "a size such as 2GiB or 1.5e9"

@@ -13,7 +13,7 @@ from tightfit import _torch
 from tightfit._backend.agreement import warn_of_nothing_sharded
 from tightfit._planning.cache import spec_key
 from tightfit._planning.planner import Planner
-from tightfit._spec.model import PipelineSpec, SpecSource, load_spec, without_max_sizes
+from tightfit._spec.model import PipelineSpec, SpecError, SpecSource, load_spec, without_max_sizes
 from tightfit._stages.runtime import Runtime
 from tightfit_regional import compiler as build_compiler
 from tightfit_step import Ledger
@@ -87,6 +87,11 @@ def partitioner(
     inputs an engine gathers outside the graph: their positions, or all the `"parameters"`.
     """
     loaded = without_max_sizes(load_spec(spec, budget=budget))
+    if loaded.remat.total is not None:
+        raise SpecError(
+            "remat.total covers a whole job, of which a partitioner sees one graph. Give it a "
+            "budget, or use tightfit.compile or tightfit.apply."
+        )
     if sharded == "parameters":
         return Partitioner(loaded, "parameters")
     is_list = isinstance(sharded, Collection) and not isinstance(sharded, str)

@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from tightfit_graph._emit.emit import emit
     from tightfit_graph._emit.prune import without_tangents
     from tightfit_graph._extract.extract import extract
+    from tightfit_graph._extract.handovers import handing_over
     from tightfit_graph._extract.probe import Probe
     from tightfit_graph._fx.rereading import note_rereadable
-    from tightfit_graph._problem import Op, Problem, Schedule, Storage
+    from tightfit_graph._problem import Handover, Op, Problem, Schedule, Storage
     from tightfit_graph._rewrites.head.split import split_loss
 
 __all__ = [
     "Collectives",
     "Dumper",
+    "Handover",
     "Op",
     "Probe",
     "Problem",
@@ -28,6 +30,7 @@ __all__ = [
     "dump_graph",
     "emit",
     "extract",
+    "handing_over",
     "load_inputs",
     "note_rereadable",
     "split_loss",
@@ -38,6 +41,7 @@ __all__ = [
 _HOMES = {
     "Collectives": "_emit.collectives",
     "Dumper": "_dump.dumper",
+    "Handover": "_problem",
     "Op": "_problem",
     "Probe": "_extract.probe",
     "Problem": "_problem",
@@ -47,6 +51,7 @@ _HOMES = {
     "dump_graph": "_dump.dumper",
     "emit": "_emit.emit",
     "extract": "_extract.extract",
+    "handing_over": "_extract.handovers",
     "load_inputs": "_dump.loader",
     "note_rereadable": "_fx.rereading",
     "split_loss": "_rewrites.head.split",

@@ -94,6 +94,21 @@ class Card:
 
 
 @dataclass(frozen=True, slots=True)
+class Handover:
+    """A gradient that autograd may be given before the backward ends.
+
+    A hook may then change the gradient or its weight, so nothing may read either afterwards.
+    """
+
+    gradient: int
+    weight: int
+    workspace: int = 0
+    """What autograd and the hooks hold while they take it."""
+    stays: bool = False
+    """Whether it becomes the weight's `.grad`. If not, it is added to that or used up."""
+
+
+@dataclass(frozen=True, slots=True)
 class Problem:
     """`ops` is a valid order with no recomputation; its first `boundary` ops are the forward."""
 
@@ -112,6 +127,7 @@ class Problem:
     """Bytes of one saved generator state."""
     symbols: tuple[Symbol, ...] = ()
     card: Card | None = None
+    handovers: tuple[Handover, ...] = ()
 
     def at(self, sizes: Mapping[str, int] | None = None) -> "Problem":
         """The same problem with integers for sizes. A symbol not given takes its default."""
@@ -149,6 +165,7 @@ class Problem:
             )
         for field, kind in ("storages", Storage), ("ops", Op), ("symbols", Symbol):
             data[field] = [kind(**_with_tuples(item)) for item in data[field]]
+        data["handovers"] = [Handover(**item) for item in data.get("handovers", ())]
         data["card"] = data["card"] and Card(**data["card"])
         return Problem(**_with_tuples(data))
 
@@ -163,6 +180,9 @@ class Schedule:
 
     ops: tuple[int, ...]
     boundary: int
+    cuts: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """Where the backward pauses: after how many of `ops`, and which gradients it hands over there.
+    Autograd gets all others at the end."""
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

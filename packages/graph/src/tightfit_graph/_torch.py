@@ -121,6 +121,12 @@ def input_position(placeholder: Node) -> int | None:
     return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
 
 
+def is_plain_input(placeholder: Node) -> bool:
+    """Whether it is an argument or an incoming gradient as it is: no subclass's part, no token."""
+    plain = descriptors.PlainAOTInput, descriptors.TangentAOTInput
+    return isinstance(placeholder.meta.get("desc"), plain)
+
+
 def _described(graph: Graph, field: str) -> dict[int, Node]:
     inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     found = {}

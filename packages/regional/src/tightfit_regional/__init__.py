@@ -2,5 +2,6 @@
 
 from tightfit_regional._compiler import Compiler
 from tightfit_regional._registry import compiler
+from tightfit_regional._segments.program import in_segments
 
-__all__ = ["Compiler", "compiler"]
+__all__ = ["Compiler", "compiler", "in_segments"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.graph import _BoxedCodeGen
 
 from tightfit_regional._compiler import Boxed
@@ -33,6 +34,12 @@ def as_boxed(run: Boxed) -> Boxed:
     """Tells AOTAutograd that `run` takes one list."""
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def module(root: GraphModule, graph: torch.fx.Graph) -> GraphModule:
+    """`graph` with the attributes that it reads from `root`. Its code is written when first run."""
+    made: GraphModule = _make_graph_module(root, graph)
+    return made
 
 
 def is_view_op(target: Any) -> bool:

@@ -24,6 +24,7 @@ def check(
     _check_reads(problem, schedule)
     _check_counts(problem, schedule)
     _check_order(problem, schedule)
+    _check_cuts(problem, schedule)
     if budget is not None:
         peak = simulate(problem, schedule).peak if peak is None else peak
         if peak > budget:
@@ -112,3 +113,26 @@ def _check_order(problem: Problem, schedule: Schedule) -> None:
                 f"{problem.ops[got].name} runs before {problem.ops[due].name}, but effects and "
                 "random draws must keep their traced order."
             )
+
+
+def _check_cuts(problem: Problem, schedule: Schedule) -> None:
+    """A gradient is handed over once, when it is complete and neither it nor its weight is used."""
+    waiting = {each.gradient: each for each in problem.handovers}
+    last_use: dict[int, int] = dict.fromkeys(set(problem.gradients) - set(waiting), len(schedule.ops))
+    for position, op in reversed(list(enumerate(problem.ops[index] for index in schedule.ops))):
+        for index in (*op.reads, *op.makes):
+            last_use.setdefault(index, position)
+    earliest = schedule.boundary + 1
+    for position, gradients in schedule.cuts:
+        if not earliest <= position <= len(schedule.ops):
+            raise ScheduleError(f"The cut at {position} is out of order, or not in the backward.")
+        earliest = position + 1
+        for gradient in gradients:
+            if (handover := waiting.pop(gradient, None)) is None:
+                raise ScheduleError(f"Storage {gradient} is no gradient that waits for a cut.")
+            for index in (gradient, handover.weight):
+                if last_use.get(index, 0) >= position:
+                    raise ScheduleError(
+                        f"The gradient of {problem.storages[handover.weight].name} is handed over "
+                        f"before the last use of {problem.storages[index].name}."
+                    )

@@ -8,6 +8,8 @@ own fast version of it.
 - An `inline` result that only its own kernel reads takes no memory.
 - An op that overwrites a value takes over its memory.
 - Inputs are free. Outputs, incoming gradients and new gradients live until the step ends.
+- A gradient that is handed over at a cut, and does not stay, lives until then. The workspace of
+  taking it counts in the kernel before the cut.
 - A volatile storage that backward reads is held a second time, as a snapshot.
 """
 
@@ -106,6 +108,13 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
                 held = Held(int(problem.storages[index].bytes), what, op.module, op.source)
                 latest[index] = hold(held, now, now, op.fusion == "inline")
 
+    waiting = {each.gradient: each for each in problem.handovers}
+    for position, gradients in (*schedule.cuts, (len(kernels), waiting)):
+        now, taken = kernels[position - 1], [waiting.pop(index) for index in list(gradients)]
+        hold(Held(max((each.workspace for each in taken), default=0), "taking gradients"), now, now)
+        for each in taken:
+            copy = latest[each.gradient]
+            copy.last, copy.inline = end if each.stays else now, False
     hold(Held(int(problem.epilogue), "copies of gradients"), end, end)
     hold(Held(problem.constants, "constants"), 0, end)
     runs = Counter(schedule.ops)
@@ -143,9 +152,10 @@ def _returned_bytes(problem: Problem) -> int:
 def _kernels(problem: Problem, schedule: Schedule) -> list[int]:
     """The kernel of each position, and one more for the end. Kernel 0 is before the step."""
     kernels, kernel, is_open = [], 0, False
+    starts = {schedule.boundary, *dict(schedule.cuts)}
     for position, index in enumerate(schedule.ops):
         fusible = problem.ops[index].fusion is not None
-        if not (is_open and fusible) or position == schedule.boundary:
+        if not (is_open and fusible) or position in starts:
             kernel += 1
         kernels.append(kernel)
         is_open = fusible

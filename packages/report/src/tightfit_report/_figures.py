@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tightfit_report._explain import GraphReport
+from tightfit_report._footprint import Footprint
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class Figures:
     """With it, torch's `max_memory_allocated` for the card: all that the process holds there."""
     reserved_bytes: int | None = None
     """And its `max_memory_reserved`, which is what a card runs out of."""
+    footprint: Footprint | None = None

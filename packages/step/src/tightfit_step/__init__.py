@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from tightfit_step._budget import Aim, Budget, Overhead, spell_size
     from tightfit_step._devices import Devices
     from tightfit_step._engines import sharded_inputs
+    from tightfit_step._gates import deferred, gated
     from tightfit_step._graph import PlannedGraph
+    from tightfit_step._in_backward import step_in_backward
     from tightfit_step._ledger import Ledger
     from tightfit_step._parameters import Parameters
     from tightfit_step._tracker import Tracker
@@ -23,8 +25,11 @@ __all__ = [
     "Parameters",
     "PlannedGraph",
     "Tracker",
+    "deferred",
+    "gated",
     "sharded_inputs",
     "spell_size",
+    "step_in_backward",
 ]
 
 # Loaded on first use, so that reading a budget does not import torch.
@@ -38,8 +43,11 @@ _HOMES = {
     "Parameters": "_parameters",
     "PlannedGraph": "_graph",
     "Tracker": "_tracker",
+    "deferred": "_gates",
+    "gated": "_gates",
     "sharded_inputs": "_engines",
     "spell_size": "_budget",
+    "step_in_backward": "_in_backward",
 }
 
 

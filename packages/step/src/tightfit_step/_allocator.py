@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from tightfit_step import _torch
+from tightfit_step._footprint import Margin
 
 _log = logging.getLogger("tightfit")
 _OFF = "expandable_segments:False"
@@ -22,6 +23,10 @@ _UNSPLIT_OVERSIZE = 20 * _MIB
 """The same for a request above the user's `max_split_size_mb`."""
 _FRAGMENTATION = 1.6
 """Reserved over allocated bytes with fixed segments: the most seen on the null GPU."""
+_PART_USED = 0.02
+"""The share of a total that is left for pages which live blocks fill only in part."""
+_PAGES = 2 * (20 + 2) * _MIB
+"""And two pages of each of the allocator's pools, whatever the total."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,46 @@ def expand_segments(card: torch.device) -> Allocator:
             _log.warning("This CUDA driver lacks expandable segments, so plans leave more room.")
         torch.cuda.empty_cache()  # Or the cached segments of the other kind would be used first.
     return Allocator.current()
+
+
+def card_margin(allocator: Allocator) -> Margin:
+    return Margin(_PART_USED, _PAGES, allocator.fragmentation)
+
+
+def held_bytes(card: torch.device) -> int:
+    """With the free parts of fixed segments that are in use, which cannot be given back."""
+    stats = torch.cuda.memory_stats_as_nested_dict(card)
+    return sum(stats[key]["all"]["current"] for key in ("allocated_bytes", "inactive_split_bytes"))
+
+
+class Cap:
+    """Has the allocator give back its cached blocks before it would reserve over `size` bytes.
+
+    That is a setting of the process, so it is in force only while there is a reason for it.
+    """
+
+    def __init__(self, card: torch.device | None = None, size: int = 0) -> None:
+        is_native = card is not None and torch.cuda.get_allocator_backend() == "native"
+        self._card, self._size = card if is_native else None, size
+        self._reasons: set[str] = set()
+        self._before = 1.0
+
+    def hold(self, reason: str) -> bool:
+        if self._card is None:
+            return False
+        if not self._reasons:
+            self._before = torch.cuda.get_per_process_memory_fraction(self._card)
+            share = self._size / torch.cuda.get_device_properties(self._card).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(share, self._before), self._card)
+            if torch.cuda.memory_reserved(self._card) > self._size:
+                torch.cuda.empty_cache()
+        self._reasons.add(reason)
+        return True
+
+    def release(self, reason: str) -> None:
+        if self._reasons == {reason}:
+            torch.cuda.set_per_process_memory_fraction(self._before, self._card)
+        self._reasons.discard(reason)
 
 
 def _driver_takes_them(card: torch.device) -> bool:

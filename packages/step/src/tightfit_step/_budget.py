@@ -9,15 +9,15 @@ from typing import Literal
 class Budget:
     """A budget as the user gave it, before any graph or device is known.
 
-    ``value`` is a whole number of bytes for ``bytes``, 0.5 for a ``fraction`` of 50%, and 0 for
-    ``min`` and ``auto``. ``str(budget)`` parses back to an equal budget.
+    ``value`` is a whole number of bytes for ``bytes`` and ``total``, 0.5 for a ``fraction`` of 50%,
+    and 0 for ``min`` and ``auto``. ``str(budget)`` parses back to the same value.
     """
 
-    kind: Literal["bytes", "fraction", "min", "auto"]
+    kind: Literal["bytes", "fraction", "min", "auto", "total"]
     value: int | float = 0
 
     def __str__(self) -> str:
-        if self.kind == "bytes":
+        if self.kind in ("bytes", "total"):
             return spell_size(int(self.value))
         if self.kind == "fraction":
             return f"{(Decimal(str(self.value)) * 100).normalize():f}%"
@@ -31,6 +31,7 @@ class Aim:
     budget: int | Literal["min"] | None = None
     fraction: float | None = None
     most_held: int | None = None
+    beside: int = 0
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class Devices:
             problem,
             storages=tuple(replace(s, bytes=block(int(s.bytes))) for s in problem.storages),
             ops=tuple(replace(op, workspace=block(int(op.workspace))) for op in problem.ops),
+            handovers=tuple(replace(h, workspace=block(h.workspace)) for h in problem.handovers),
             epilogue=block(int(problem.epilogue)),
         )
 

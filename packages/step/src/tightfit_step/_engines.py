@@ -24,11 +24,19 @@ def sharded_inputs(inputs: Sequence[Any]) -> dict[int, int]:
     }
 
 
+def at_rest(values: Sequence[Any]) -> list[Any]:
+    """With its shard in the place of each parameter that an engine has gathered."""
+    shards = {id(whole): shard for group in _torch.fsdp_groups() for whole, shard in group.pairs}
+    return [x.ds_tensor if _is_zero3(x) else shards.get(id(x), x) for x in values]
+
+
 class Engines:
     """Estimates the most that the engines hold at once. It keeps no parameter alive."""
 
     def __init__(self) -> None:
         self.bytes = 0
+        self.lasting = 0
+        """The part that they also hold between steps."""
         self._steps = 0
         self._seen = Parameters()
 
@@ -44,7 +52,8 @@ class Engines:
         if not (self.is_watching and _torch.is_distributed()):
             return
         self._seen.note(inputs)
-        self.bytes = max(self.bytes, _ddp_buckets() + self._fsdp() + self._zero3())
+        self.lasting = max(self.lasting, _ddp_buckets())
+        self.bytes = max(self.bytes, self.lasting + self._fsdp() + self._zero3())
 
     def _fsdp(self) -> int:
         """The groups that stay gathered, and four times the largest.

@@ -42,6 +42,14 @@ def usable_bytes(device: torch.device) -> int:
     return int(min(free - margin, free / fragmentation))
 
 
+def card_size(card: torch.device) -> int:
+    """The most that torch's allocator can reserve there, beside what libraries load later."""
+    free, total = torch.cuda.mem_get_info(card)
+    size: int = free + torch.cuda.memory_reserved(card)
+    size -= int(min(_LIBRARIES // 2, _MARGIN / 2 * size))
+    return min(size, int(total * torch.cuda.get_per_process_memory_fraction(card)))
+
+
 def cgroup_room(root: Path) -> list[int]:
     """The room under each limit on this process. File cache that can be dropped counts as free."""
     rooms = []

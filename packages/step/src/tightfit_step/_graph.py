@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from tightfit_remat import Option, Plan
 from tightfit_step._budget import Overhead
+from tightfit_step._room import Terms
 
-_COMPILING = 3 * 5056 + 256
+COMPILING = 3 * 5056 + 256
 """Dynamo and AOTAutograd hold three states of the CPU's generator, and a few wrapped numbers."""
 
 
@@ -19,7 +20,15 @@ class PlannedGraph:
     """Whether it is all that its step runs."""
     needs_gradient: bool = True
     gradients: int = 0
-    """Bytes of the parameter gradients that it makes."""
+    """Bytes of the parameter gradients that it makes, and that stay."""
+    terms: Terms | None = None
+    """What it was planned for. None if it has only one plan."""
+    dropped: tuple[int, ...] = ()
+    """The positions of the inputs whose gradients its plan takes to be dropped."""
+    lingering: int = 0
+    """Bytes of those that stay all the same, as a weight's does that an earlier graph reads too."""
+    hook_room: int | None = None
+    """What its plan leaves for gradient hooks, if those run in the middle of its backward."""
     overhead: Overhead = field(default_factory=Overhead)
     waste: int = 0
     """What the plan's peak leaves for the allocator, and no prediction includes."""
@@ -34,7 +43,16 @@ class PlannedGraph:
 
     @property
     def peak(self) -> int:
-        return max(self.plan.peak, self._under_any_plan)
+        return max(self.plan.peak + self.unplanned, self._under_any_plan)
+
+    @property
+    def unplanned(self) -> int:
+        hooks = 0 if self.hook_room is None else max(self.hooks - self.hook_room, 0)
+        return self.lingering + hooks
+
+    @property
+    def is_fastest(self) -> bool:
+        return self.plan.cost <= self.plan.options[0].cost
 
     @property
     def running(self) -> Option:
@@ -44,10 +62,10 @@ class PlannedGraph:
         """As simulated, shifted by the error that the compiler found in the running plan."""
         plan = self.plan
         same = min(plan.options, key=lambda o: (abs(o.cost - plan.cost), abs(o.held - plan.held)))
-        error, least = plan.peak - same.peak, self._under_any_plan
+        error, least = plan.peak + self.unplanned - same.peak, self._under_any_plan
         return [replace(option, peak=max(option.peak + error, least)) for option in plan.options]
 
     @property
     def _under_any_plan(self) -> int:
-        compiling = _COMPILING if self.is_on_cpu and not self.is_whole else 0
-        return max(self.left + self.hooks if self.hooks else 0, compiling)
+        compiling = COMPILING if self.is_on_cpu and not self.is_whole else 0
+        return max(self.left + self.hooks if self.hooks and self.hook_room is None else 0, compiling)

@@ -1,4 +1,4 @@
-"""The memory of gradient hooks on parameters, which run when a graph's backward has returned."""
+"""The memory of gradient hooks on parameters."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +10,11 @@ from tightfit_step._meter import Meter
 
 _NUMBERS = 1024
 """Room for the tensors that torch wraps Python numbers in, which no meter sees."""
+
+
+def copying_bytes(leaf: torch.Tensor) -> int:
+    """What the hooks of a leaf take if each copies the gradient once."""
+    return len(_torch.gradient_hooks(leaf)) * (_torch.local_bytes(leaf) + _NUMBERS)
 
 
 class Hooks:

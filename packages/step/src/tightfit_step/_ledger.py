@@ -8,18 +8,20 @@ budget is shared out anew if that takes more than was estimated.
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import torch
-
 import tightfit_remat as remat
+from tightfit_step import _torch
 from tightfit_step._budget import Aim, Budget, Overhead, spell_size
 from tightfit_step._devices import Devices
 from tightfit_step._graph import PlannedGraph
+from tightfit_step._job import Job
 from tightfit_step._meter import Meter
+from tightfit_step._parameters import is_dropped
+from tightfit_step._room import Fate, Terms
 from tightfit_step._uncompiled import Stretch, Walker
 
 Path = tuple[Hashable, ...]
@@ -59,17 +61,19 @@ class _Step:
 
 
 class Ledger:
-    """`reserve` is what an `auto` budget leaves free."""
+    """The arguments are those of its `Job`."""
 
-    def __init__(self, budget: Budget | None, reserve: int = 0) -> None:
-        self._budget, self._reserve = budget, reserve
+    def __init__(
+        self, budget: Budget | None, reserve: int = 0, arena: Callable[[], int] | None = None
+    ) -> None:
+        self._budget, self.job = budget, Job(budget, reserve, arena)
         self.overhead = Overhead()
         """Enough for every graph that has been entered."""
-        self.bytes = int(budget.value) if budget and budget.kind == "bytes" else None
-        """The budget, unless it depends on the step's own size."""
+        self.room = self.job.room()
+        self._terms = Terms(self.room)
+        """Those of the graphs that share the running step."""
+        self._earlier: list[Terms] = []
         self.latest = Totals(budget=self.bytes)
-        self._read: set[torch.device] = set()
-        self._aims: dict[Hashable, Aim] = {}
         self._known: dict[tuple[PlannedGraph, ...], Totals] = {}
         self._refused: Counter[Path] = Counter()
         """The paths that outgrew other paths' shares, and have not run to their end since."""
@@ -81,23 +85,67 @@ class Ledger:
         self._step = _Step()
 
     @property
+    def bytes(self) -> int | None:
+        """The most that the step may hold, unless that depends on its own size."""
+        return self.room.most
+
+    @property
+    def budget(self) -> int | None:
+        """That of the latest step."""
+        if self.job.is_whole_device and self.room.most is not None:
+            return max(self.room.aim, min(self.latest.peak, self.room.most))
+        return self.latest.budget
+
+    @property
     def has_calls(self) -> bool:
         return bool(self._step.calls)
+
+    def open(self) -> None:
+        """Before a training step: reads its room, and finds the plans that suit it."""
+        if (room := self.job.room()) is self.room:
+            return
+        self.room = room
+        earlier = sorted(reversed(self._earlier), key=lambda each: each.room.fate.adds)
+        terms = next((each for each in earlier if each.suit(room)), None)
+        if terms is None and not self._terms.peak and self._terms.room.fate == room.fate:
+            terms, self._terms.room = self._terms, room
+        self._terms = terms or Terms(room)
+
+    def update(self) -> None:
+        """In the middle of a step, when more is known of the job."""
+        self.room = self.job.room()
+        if not self._terms.peak:
+            self._terms.room = self.room
+
+    def fate(self, is_whole: bool) -> Fate:
+        """What a graph that is compiled now may count on."""
+        return (self.room if is_whole else self._terms.room).fate
+
+    def terms_of(self, plan: remat.Plan, overhead: Overhead, is_whole: bool) -> Terms:
+        if not is_whole:
+            return self._terms
+        return Terms(self.room, overhead.gross(plan.peak), plan.cost <= plan.options[0].cost)
+
+    def is_current(self, graph: PlannedGraph) -> bool:
+        if graph.terms is None:
+            return True
+        return graph.terms.suit(self.room) if graph.is_whole else graph.terms is self._terms
 
     def aim(self, key: Hashable, devices: Devices, overhead: Overhead, *, is_whole: bool) -> Aim:
         """How much memory the graph of this key is to be planned for."""
         if self._budget is None:
             return Aim()
-        if self._budget.kind == "auto" and not devices.each <= self._read:
-            self._read |= devices.each
-            self.bytes = min(max(devices.usable() - self._reserve, 0), self.bytes or _UNLIMITED)
+        self.job.reach(devices)
+        self.update()
+        room = self.room
         if not is_whole:
-            return self._aims.get(key, Aim("min", most_held=0))
+            return self._terms.aims.get(key, Aim("min", most_held=0))
         if self._budget.kind == "min":
-            return Aim("min")
-        if self.bytes is None:
-            return Aim(fraction=self._budget.value)
-        return Aim(overhead.allowance(self.bytes))
+            return Aim("min", beside=room.beside)
+        if room.most is None:
+            return Aim(fraction=self._budget.value, beside=room.beside)
+        most = overhead.allowance(room.most)
+        return Aim(most, beside=most - overhead.allowance(room.aim))
 
     def room_for(self, first: PlannedGraph) -> int | None:
         """What a runtime may hold for the graphs of the step that begins with this one."""
@@ -119,16 +167,21 @@ class Ledger:
     def note_hooks(self, graph: PlannedGraph, size: int) -> None:
         """Before `enter`, if what the graph's gradient hooks take has changed."""
         graph.hooks, self._is_watching = size, True
-        self._known = {calls: known for calls, known in self._known.items() if graph not in calls}
+        self._forget(graph)
 
-    def enter(self, graph: PlannedGraph, inputs: Iterable[Any]) -> None:
-        """Before each forward. Raises if the graph cannot fit beside what is already held."""
+    def enter(self, graph: PlannedGraph, inputs: Sequence[Any], static: Collection[int] = ()) -> None:
+        """Before each forward. Raises if the graph cannot fit beside what is already held.
+
+        `static` are the positions of the inputs that outlast the step.
+        """
         step = self._step
         if not graph.has_run:
             self.overhead |= graph.overhead
         if not graph.is_whole and (self._is_watching or step.walker or not graph.has_run):
             step.stretches += [Stretch()] * (len(step.calls) - len(step.stretches))
-            step.stretches.append(step.watch().reach(list(inputs)))
+            passing = [x for i, x in enumerate(inputs) if i not in static]
+            step.stretches.append(step.watch().reach(passing))
+            self._note_lingering(graph, inputs, step.watch().leaves)
             step.held += step.stretches[-1].held
         if self.bytes is not None and step.held + graph.peak > self.bytes:
             self._refuse(graph, self.bytes)
@@ -168,13 +221,26 @@ class Ledger:
             self.wants_measuring = is_new and self._budget is not None
             self._review(calls, stretches)
 
+    def _forget(self, graph: PlannedGraph) -> None:
+        self._known = {calls: known for calls, known in self._known.items() if graph not in calls}
+
+    def _note_lingering(self, graph: PlannedGraph, inputs: Sequence[Any], read: set[int]) -> None:
+        """Autograd keeps a gradient until all the terms of it have come."""
+        weights, fate = (inputs[i] for i in graph.dropped), self._terms.room.fate
+        staying = (each for each in weights if id(each) in read or not is_dropped(each, fate))
+        if (size := sum(map(_torch.local_bytes, staying))) > graph.lingering:
+            graph.lingering = size
+            self._forget(graph)
+        read.update(id(each) for each in inputs if getattr(each, "is_leaf", False))
+
     def _alone(self, graph: PlannedGraph) -> Totals:
         peak, planned_for = self.overhead.gross(graph.peak), graph.plan.budget
         budget = self.bytes or (planned_for and self.overhead.gross(planned_for))
         if self._budget and self._budget.kind == "min":
-            budget = peak
+            budget = peak + self.room.beside
         elif budget and peak > budget and graph.hooks:
             _warn_of_overrun(peak, budget, "Its gradient hooks take memory that no plan can lower.")
+        self.job.check(peak)
         totals = self._known[graph,] = Totals((graph,), budget, peak)
         return totals
 
@@ -183,6 +249,8 @@ class Ledger:
             seen = zip(stretches, measured[1].measured(), strict=True)
             stretches = [replace(each, scratch=max(each.scratch, size)) for each, size in seen]
         known, outside = self._known.get(calls), _outside(stretches)
+        if known is None:
+            self.update()
         if known is None or outside > known.outside:
             known = self._known[calls] = replace(self._settle(calls, stretches), outside=outside)
             if self._budget and known.uncompiled > _WORTH_A_WARNING * known.peak:
@@ -214,7 +282,7 @@ class Ledger:
                 order.append(remat.Call(len(planned) + len(fixed), stretch.gradients))
                 fixed.append([remat.Option(stretch.held + stretch.scratch, stretch.held, 0.0)])
             if call:
-                order.append(remat.Call(keys.index(call.key), call.gradients))
+                order.append(remat.Call(keys.index(call.key), call.gradients + call.lingering))
 
         def share(options: Sequence[Sequence[remat.Option]], budget: int = _UNLIMITED) -> Any:
             return remat.share([*options, *fixed], order, budget)
@@ -223,33 +291,42 @@ class Ledger:
         totals = Totals(
             calls, self.bytes, self.overhead.gross(peak), sum(each.held for each in stretches)
         )
+        terms, beside = self._terms, self.room.beside
+        if not terms.peak:
+            self._earlier.append(terms)
+        terms.peak = max(terms.peak, totals.peak, 1)
         if self._budget is None:
             return totals
         if self._budget.kind == "min":
-            return replace(totals, budget=totals.peak)
+            return replace(totals, budget=totals.peak + beside)
         if self._awaits_another(_path(calls)) and totals.peak <= (self.bytes or 0):
             return totals
         budget = self.bytes
+        fastest = self.overhead.gross(share([graph.frontier()[:1] for graph in planned]).peak)
         if budget is None:
-            unbudgeted = share([graph.frontier()[:1] for graph in planned]).peak
-            budget = int(self._budget.value * self.overhead.gross(unbudgeted))
+            budget = int(self._budget.value * (fastest + beside))
+        aim = max(budget - beside, 0)
+        terms.is_fastest &= fastest <= aim
         options = [self._options(graph) for graph in planned]
         try:
-            shares = share(options, max(self.overhead.allowance(budget), min(peak, budget)))
+            shares = share(options, max(self.overhead.allowance(aim), min(peak, aim)))
         except remat.BudgetError as error:
             if totals.peak <= budget:  # The search found nothing as good as what is running.
+                self.job.check(totals.peak)
                 return replace(totals, budget=budget)
             # A first step runs on the floor plans, so a budget that is given back must fit those.
-            is_shared = any(key in self._aims for key in keys)
+            is_shared = any(key in terms.aims for key in keys)
             floor = self.overhead.gross(error.floor) if is_shared else totals.peak
             held = f"Code that Dynamo did not compile holds {totals.uncompiled} bytes of that."
-            raise remat.BudgetError(f"{error}\n{held} Give it {floor} bytes.", floor) from None
+            remedy = f"Give it a budget of {floor} bytes."
+            raise self.job.restated(remat.BudgetError(f"{error}\n{held}\n{remedy}", floor)) from None
+        terms.peak = max(terms.peak, self.overhead.gross(shares.peak))
         if totals.peak > budget:
             _warn_of_overrun(totals.peak, budget, "Its graphs are planned again for the next.")
         for graph in calls:
             index = keys.index(graph.key)
             chosen, room = options[index][shares.chosen[index]], shares.room[index]
-            self._aims[graph.key] = Aim(room, most_held=chosen.held)
+            terms.aims[graph.key] = Aim(max(room - graph.unplanned, 0), most_held=chosen.held)
             is_over = graph.peak > room or graph.plan.held > chosen.held
             graph.is_stale = is_over or chosen.cost < graph.plan.cost * (1 - _WORTH_COMPILING)
         return replace(totals, budget=budget)
@@ -264,7 +341,7 @@ class Ledger:
         """A graph that has a share may only shrink, so that the steps seen before still fit."""
         running = graph.running
         options = [running, *graph.frontier()]
-        if graph.key in self._aims:
+        if graph.key in self._terms.aims:
             return [o for o in options if o.peak <= running.peak and o.held <= running.held]
         return options
 
@@ -275,7 +352,7 @@ class Ledger:
         loose = [e for e in (*step.calls, graph) if e.plan.cost != e.plan.options[-1].cost]
         for each in loose:
             each.is_stale = True
-            self._aims.pop(each.key, None)
+            self._terms.aims.pop(each.key, None)
         remedy = 'Raise the budget, use budget="min", or lower the batch size.'
         path = _path([*step.calls, graph])
         if loose:
@@ -288,12 +365,13 @@ class Ledger:
                 f" Code that Dynamo did not compile holds {uncompiled} bytes; "
                 "TORCH_LOGS=graph_breaks finds it."
             )
-        raise remat.BudgetError(
+        error = remat.BudgetError(
             f"Graph {len(step.calls) + 1} of this step needs {graph.peak} bytes beside the "
             f"{step.held} that are already held, which is over the budget of {spell_size(budget)}. "
             f"Later graphs may need more.\n{remedy}",
             step.held + graph.peak,
         )
+        raise self.job.restated(error)
 
 
 def _path(calls: Sequence[PlannedGraph]) -> Path:

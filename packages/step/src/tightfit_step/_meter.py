@@ -16,13 +16,16 @@ from tightfit_step import _torch
 class Meter(_torch.Watching):
     """`peak` is the most that the tensors made under it have held at once."""
 
+    counts_while_compiling = False
+    """Under DDP, Dynamo leaves a mode on while it traces."""
+
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
         self._watches: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def saw(self, given: Any, result: Any) -> None:
-        if _torch.is_compiling():  # Under DDP, Dynamo leaves this mode on while it traces.
+        if _torch.is_compiling() and not self.counts_while_compiling:
             return
         old = {id(tensor.untyped_storage()) for tensor in _torch.plain_tensors(given)}
         for storage in (tensor.untyped_storage() for tensor in _torch.plain_tensors(result)):

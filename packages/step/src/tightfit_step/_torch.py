@@ -1,25 +1,32 @@
 """Every private torch name that this package uses."""
 
+import copy
 import functools
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._guards import CompileContext
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    _default_to_fused_or_foreach,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -30,14 +37,49 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["FakeTensor", "is_fake", "tree_leaves"]
 
 
+_Call = TypeVar("_Call", bound=Callable[..., Any])
+_TWIN = "_tightfit_twin"
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor, or this rank's shard of it."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def local_bytes(tensor: torch.Tensor) -> int:
-    """The size of a tensor, or of this rank's shard of it."""
-    local = getattr(tensor, "_local_tensor", tensor)
-    return int(local.numel() * local.element_size())
+    return local(tensor).numel() * local(tensor).element_size()
+
+
+def dense_parts(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    """The tensors that own the memory of those among `values`."""
+    for value in values:
+        if not isinstance(value, torch.Tensor):
+            continue
+        if hasattr(value, "__tensor_flatten__"):
+            yield from dense_parts(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif value.layout == torch.strided and torch._C._has_storage(value):
+            yield value
 
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_id() -> int:
+    return int(torch._C._current_graph_task_id())
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def untraced(function: _Call) -> _Call:
+    disabled: _Call = torch._dynamo.disable(function)
+    return disabled
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    return torch._C._DisableAutocast()
 
 
 def node_id(node: Any) -> int:
@@ -204,6 +246,100 @@ def with_gradient_hooks(values: Sequence[Any], positions: Iterable[int]) -> list
     return [values[i] for i in positions if values[i]._backward_hooks]
 
 
+def has_hooks_after_storing(leaf: torch.Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
+def is_static(value: object) -> bool:
+    """Whether Dynamo takes an input for a module's parameter or buffer."""
+    return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+
+
+def is_replicated(parameter: torch.Tensor) -> bool:
+    """Whether other ranks may hold the same parameter, with no engine that has reduced its grad."""
+    is_one_of_many = is_distributed() and torch.distributed.get_world_size() > 1
+    return is_one_of_many and local(parameter) is parameter
+
+
+@contextmanager
+def only_shapes() -> Iterator[None]:
+    with outside_tracing(), FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        yield
+
+
+def twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    """It shares the optimizer's state and attributes, and has none of its hooks."""
+    made = object.__new__(type(optimizer))
+    hooks = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    vars(made).update(vars(optimizer), param_groups=groups, **{key: {} for key in hooks})
+    vars(made)[_TWIN] = True
+    return made
+
+
+def bare_twin(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> Optimizer:
+    """It has only the optimizer's class and defaults, so it cannot reach anything real."""
+    made = object.__new__(type(optimizer))
+    vars(made).update(defaults=copy.copy(optimizer.defaults), state=state)
+    return twin(made, groups)
+
+
+def step_unhooked(optimizer: Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def note_stepped(optimizer: Optimizer) -> None:
+    """Or a scheduler would warn that it is stepped first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def chosen_form(group: dict[str, Any], parameters: list[torch.Tensor]) -> dict[str, bool]:
+    """What torch would choose for these parameters, if the group leaves that to it."""
+    if group.get("foreach", False) is not None or group.get("fused") is not None:
+        return {}
+    return {"foreach": _default_to_fused_or_foreach(parameters, False)[1]}
+
+
+def around_updates(before: Callable[[Optimizer], None], after: Callable[[Optimizer], None]) -> None:
+    """For each `step()` of any optimizer in the process."""
+
+    def hook(call: Callable[[Optimizer], None]) -> Callable[..., None]:
+        return untraced(lambda each, *_: None if _TWIN in vars(each) else call(each))
+
+    register_optimizer_step_pre_hook(hook(before))
+    register_optimizer_step_post_hook(hook(after))
+
+
+def before_clipping(check: Callable[[Iterable[torch.Tensor], float], None]) -> None:
+    """Shows `check` the parameters and the limit of each `clip_grad_norm_` in the process."""
+    module: Any = torch.nn.utils.clip_grad
+    clip = module._clip_grads_with_norm_
+
+    @functools.wraps(clip)
+    def checked(parameters: Any, max_norm: float, *rest: Any, **named: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        check(parameters, float(max_norm))
+        clip(parameters, max_norm, *rest, **named)
+
+    module._clip_grads_with_norm_ = checked
+
+
+def hook_scaled_losses(hook: Callable[[object], None]) -> None:
+    """Registers `hook` on each loss that a `GradScaler` of the process scales."""
+    scaler: Any = torch.amp.GradScaler
+    scale = scaler.scale
+
+    @functools.wraps(scale)
+    def hooked(self: Any, outputs: Any) -> Any:
+        scaled = scale(self, outputs)
+        for loss in plain_tensors(scaled) if self.is_enabled() else ():
+            if loss.requires_grad:
+                loss.register_hook(hook)
+        return scaled
+
+    scaler.scale = hooked
+
+
 def after_backward(call: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(call)
 
@@ -238,12 +374,15 @@ class Watching(TorchDispatchMode):
         return is_innermost
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.call(func, args, kwargs or {})
+        self.saw((args, kwargs), result)
+        return result
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
         keys = torch._C.DispatchKey
         # Inside a mode torch ignores lazy conjugation, which kernels such as `pinv` use.
         with (
             torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
             torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
         ):
-            result = func(*args, **(kwargs or {}))
-        self.saw((args, kwargs), result)
-        return result
+            return op(*args, **kwargs)

@@ -12,11 +12,11 @@ from torch.fx import GraphModule
 
 from tightfit_remat import BudgetError
 from tightfit_step import _torch
-from tightfit_step._beside import Beside
 from tightfit_step._graph import PlannedGraph
-from tightfit_step._hooks import Hooks
+from tightfit_step._hooks import Hooks, copying_bytes
 from tightfit_step._ledger import Ledger
 from tightfit_step._meter import Meter
+from tightfit_step._parameters import takers
 
 _Result = TypeVar("_Result")
 
@@ -41,8 +41,8 @@ class Tracker:
     def __init__(
         self, ledger: Ledger, begin_step: Callable[[int | None], None] | None = None
     ) -> None:
-        self.beside = Beside()
-        self._ledger, self._begin_step = ledger, begin_step
+        self._ledger, self._job, self._begin_step = ledger, ledger.job, begin_step
+        self._engines = ledger.job.beside.engines
         self._hooks = Hooks()
         self._lock = threading.RLock()
         self._running: Running | None = None
@@ -67,7 +67,11 @@ class Tracker:
             meter = Meter() if is_training and self._ledger.wants_measuring else None
             # `is_whole` needs every frame from this one to Dynamo to be torch's.
             self._running = Running(sys._getframe(), is_training, largest, meter)
+            result = None
             try:
+                if is_training:
+                    self._job.begin((args, kwargs))
+                    self._ledger.open()
                 self._ledger.begin((args, kwargs), meter)
                 if meter is None:
                     result = call(*args, **kwargs)
@@ -77,7 +81,33 @@ class Tracker:
                 self._ledger.end(result)
             finally:
                 self._running = None
+                self._job.end(result)
             return result
+
+    def note(self, inputs: Sequence[Any], is_whole: bool) -> None:
+        """Before a graph is compiled for these inputs. Inside a step, some are its own values."""
+        lasting = [x for x in inputs if is_whole or _torch.is_static(x)]
+        self._job.beside.note(inputs, lasting)
+        self._engines.note(inputs)
+        if torch.is_grad_enabled() and not _torch.in_backward():
+            self._ledger.update()
+
+    def takers(self, inputs: Sequence[Any], is_whole: bool) -> tuple[dict[int, Any], int]:
+        """For `handing_over`; and the most that those leave for one input's gradient hooks."""
+        found = takers(inputs, self._ledger.fate(is_whole))
+        return found, max((copying_bytes(inputs[i]) for i in found), default=0)
+
+    def is_current(self, graph: PlannedGraph) -> bool:
+        """Whether a compiled graph's plan is still the one to run."""
+        if not (self._running or self._is_open() or _torch.in_backward()):
+            self._job.begin(())
+            self._ledger.open()
+            self._job.end(())
+        # Checkpointing outside the graph must repeat the very plan that its forward ran.
+        return self._ledger.is_current(graph) and (not graph.is_stale or _torch.in_backward())
+
+    def _is_open(self) -> bool:
+        return self._ledger.has_calls and self._first_node() is not None
 
     def is_whole(self, graph: GraphModule) -> bool:
         """Whether the graph that Dynamo is compiling is all that the running step does."""
@@ -99,14 +129,15 @@ class Tracker:
         autograd node of each call.
         """
         ledger, is_marked = self._ledger, not graph.needs_gradient
+        job, engines = self._job, self._engines
         leaves: list[int] = []  # the positions of the inputs that get a `.grad`
 
         def run(*inputs: Any) -> Any:
             if _torch.in_backward():  # Checkpointing outside the graph is repeating it.
                 return compiled(*inputs)
             hooked, running = _torch.with_gradient_hooks(inputs, leaves), self._running
-            is_usual = running and not (hooked or on_node or running.meter)
-            if is_usual and self.beside.is_settled and ledger.repeats(graph):
+            is_usual = running and not (hooked or on_node or running.meter or job.is_whole_device)
+            if is_usual and not engines.is_watching and ledger.repeats(graph):
                 if self._begin_step:
                     self._begin_step(ledger.room_for(graph))
                 return compiled(*inputs)
@@ -121,12 +152,12 @@ class Tracker:
 
         def checked(inputs: Sequence[Any], hooked: list[Any], running: Running | None) -> Any:
             nonlocal is_marked
-            is_first = not running and not (ledger.has_calls and self._first_node())
+            is_first = not running and not self._is_open()
             if is_first:
                 ledger.begin()
-            self._before(graph, inputs, hooked)
+            self._before(graph, inputs, hooked, static)
             try:
-                ledger.enter(graph, (x for i, x in enumerate(inputs) if i not in static))
+                ledger.enter(graph, inputs, static)
             except BudgetError as error:
                 on_refusal(error)
                 raise
@@ -138,13 +169,15 @@ class Tracker:
                 if meter:  # The plan accounts for the graph.
                     meter.start()
             ledger.leave(outputs)
-            needs_node = on_node or not running or not is_marked
+            needs_node = on_node or not running or not is_marked or job.is_whole_device
             if needs_node and (node := _torch.compiled_node(outputs, first_id)):
                 if not is_marked:
                     _torch.mark_planned(node)
                     is_marked = True
                 if on_node:
                     on_node(node)
+                if job.is_whole_device:
+                    job.watch(node, graph)
                 if not running:
                     node.register_prehook(lambda _: ledger.end())
                     self._first_node = weakref.ref(node) if is_first else self._first_node
@@ -152,15 +185,17 @@ class Tracker:
 
         return run
 
-    def _before(self, graph: PlannedGraph, inputs: Sequence[Any], hooked: list[Any]) -> None:
-        ledger, beside = self._ledger, self.beside
-        is_new = not (graph.has_run and ledger.latest.calls)
+    def _before(
+        self, graph: PlannedGraph, inputs: Sequence[Any], hooked: list[Any], static: Collection[int]
+    ) -> None:
+        ledger = self._ledger
         if not ledger.has_calls:
             if self._begin_step:
                 self._begin_step(ledger.room_for(graph))
-            beside.begin_step()
-        if is_new or not beside.is_settled:
-            beside.note(inputs, is_new)
+            self._engines.begin_step()
+        self._engines.note(inputs)
+        if graph.has_run and not ledger.latest.calls:  # One graph may serve several layers.
+            self._job.beside.note(inputs, [x for i, x in enumerate(inputs) if i in static])
         if (for_hooks := self._hooks.bytes(hooked) if hooked else 0) != graph.hooks:
             ledger.note_hooks(graph, for_hooks)
 

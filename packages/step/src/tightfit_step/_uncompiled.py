@@ -37,6 +37,8 @@ class Walker:
         self._backward: list[Meter] = []
         self.on_backward: Callable[[], None] = lambda: None
         """Called when a backward that was measured has ended."""
+        self.leaves: set[int] = set()
+        """The ids of the leaves that have been read so far."""
         self._nodes: set[int] = set()
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self.exclude(arguments)
@@ -64,6 +66,7 @@ class Walker:
                 pending += [parent for parent, _ in node.next_functions if parent is not None]
         gradients = sum(_torch.local_bytes(leaf) for leaf in leaves)
         self.exclude(list(leaves))
+        self.leaves.update(map(id, leaves))
         held = self._new([tensor for tensor in kept if tensor.dtype != torch.uint8])
         opaque = self._new([tensor for tensor in kept if tensor.dtype == torch.uint8])
         constants = self._new([tensor for tensor in tensors if not tensor.requires_grad])

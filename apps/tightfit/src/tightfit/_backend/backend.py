@@ -21,12 +21,16 @@ from tightfit._spec.model import PipelineSpec
 from tightfit._stages.dumping import DumpingCompiler
 from tightfit._stages.runtime import Runtime
 from tightfit_graph import Collectives, note_rereadable
+from tightfit_regional import in_segments
 from tightfit_remat import BudgetError
-from tightfit_report import GraphReport, Report
-from tightfit_step import Ledger, Overhead, PlannedGraph, Tracker, sharded_inputs
+from tightfit_report import Footprint, GraphReport, Report
+from tightfit_step import Ledger, Overhead, PlannedGraph, Tracker, deferred, gated, sharded_inputs
 
 Build = Callable[[GraphModule, Sequence[Any], Any], Any]
 """From a graph, its inputs and its role to a callable that takes one list."""
+
+_HANDOVERS = "tightfit_handovers"
+"""Where `emit` describes a backward's segments, in the metadata of its output."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class _Traced:
     parameters: frozenset[int]
     sharded: dict[int, int]
     gradients: int
+    takers: dict[int, tuple[int, bool]]
+    hook_room: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class _Partitioned:
     collectives: Collectives
     may_skip: bool = False
     """Whether its backward takes None for an output that did not reach the loss."""
+    segments: Sequence[Any] = ()
+    """What each segment of its backward hands over, if that has cuts."""
 
 
 class Backend:
@@ -67,12 +75,13 @@ class Backend:
     ) -> None:
         self.spec = spec
         self._compiler, self._runtime = DumpingCompiler(spec), Runtime(spec)
-        self._build, self._may_probe = build or self._compile_and_wrap, may_probe
-        self.ledger = Ledger(spec.remat.budget, spec.remat.reserve)
+        self._stand_in, self._may_probe = build, may_probe
+        arena = self._runtime.arena_bytes if self._runtime.holds_memory else None
+        self.ledger = Ledger(spec.remat.limit, spec.remat.reserve, arena)
         begin_step = self._runtime.begin_step if self._runtime.holds_memory else None
         self.tracker = Tracker(self.ledger, begin_step)
         self._reports = WeakKeyDictionary[PlannedGraph, GraphReport]()
-        self.compilations = Compilations(spec.remat.budget is not None, self.tracker)
+        self.compilations = Compilations(spec.remat.limit is not None, self.tracker)
         self._overhead = Overhead()
         self._has_tried_largest = False
         self._owes_warning = spec.remat.regather == "always"
@@ -92,7 +101,7 @@ class Backend:
 
         def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
             """A frozen part of a training step takes memory too, though no plan can lower it."""
-            if self.tracker.running and self.spec.remat.budget and not traced.is_whole:
+            if self.tracker.running and self.spec.remat.limit and not traced.is_whole:
                 planned = as_traced(self.spec, graph, traced.may_probe)
                 counted = PlannedGraph(planned.key, planned.plan, needs_gradient=False)
                 found.append(_Partitioned(counted, traced.parameters, Collectives(graph)))
@@ -117,18 +126,21 @@ class Backend:
                 decompositions=dict(self._compiler.decompositions()),
                 keep_inference_input_mutations=True,
             )(graph, inputs)
+        if found and found[0].segments:
+            compiled = gated(compiled, found[0].segments)
         return self._counted(guarded(compiled), found[0]) if found else compiled
 
     def report(self) -> Report:
         latest = self.ledger.latest
         calls = dict.fromkeys(latest.calls)
         return Report(
-            budget=latest.budget,
+            budget=self.ledger.budget,
             predicted_peak=latest.peak - max((graph.waste for graph in calls), default=0),
             graphs=tuple(self._reports[graph] for graph in calls if graph.needs_gradient),
             uncompiled_bytes=latest.uncompiled,
             replays=self._runtime.replays,
-            **self.tracker.beside.figures(),
+            footprint=Footprint(**self.ledger.job.figures()),
+            **self.ledger.job.beside.figures(),
         )
 
     def release(self) -> None:
@@ -146,9 +158,13 @@ class Backend:
             )
 
     def _read(self, graph: GraphModule, inputs: Sequence[Any]) -> _Traced:
-        sharded = sharded_inputs(inputs)
+        sharded, is_whole = sharded_inputs(inputs), self.tracker.is_whole(graph)
+        self.tracker.note(inputs, is_whole)
+        takers, hook_room = ({}, 0) if sharded else self.tracker.takers(inputs, is_whole)
         return _Traced(
-            is_whole=self.tracker.is_whole(graph),
+            is_whole=is_whole,
+            takers=takers,
+            hook_room=hook_room,
             may_probe=self._may_probe(graph),
             parameters=frozenset(
                 i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)
@@ -177,9 +193,10 @@ class Backend:
             so_far=self._overhead,
             probed=traced.may_probe if traced else self._may_probe(joint),
             sharded=emptied,
+            takers=traced.takers if traced else None,
         )
         self._owes_warning &= not (emptied or planner.collectives.group)
-        if traced is None or self.spec.remat.budget is None:
+        if traced is None or self.spec.remat.limit is None:
             return planner.partition(None)
         try:
             if (running := self.tracker.running) and running.largest:
@@ -188,16 +205,21 @@ class Backend:
             return planner.partition(partial(self.ledger.aim, is_whole=traced.is_whole))
         except BudgetError as error:
             refuse(planner.collectives, error)
-            raise
+            raise self.ledger.job.restated(error) from None
 
     def _record(self, planned: Planned, traced: _Traced, static: frozenset[int]) -> _Partitioned:
         self._overhead = planned.overhead
         report = planned.explain()
+        segments = planned.backward.graph.output_node().meta.get(_HANDOVERS, ())
+        dropped = [i for i, (_, stays) in traced.takers.items() if planned.dropped and not stays]
         graph = PlannedGraph(
             planned.key,
             planned.plan,
             is_whole=traced.is_whole,
-            gradients=traced.gradients,
+            gradients=max(traced.gradients - planned.dropped, 0),
+            terms=self.ledger.terms_of(planned.plan, planned.overhead, traced.is_whole),
+            dropped=tuple(dropped),
+            hook_room=traced.hook_room if segments else None,
             overhead=planned.overhead,
             waste=planned.waste,
             left=planned.plan.peak if self._runtime.holds_memory else report.timeline[-1],
@@ -205,22 +227,29 @@ class Backend:
         )
         self._reports[graph] = report
         may_skip = bool(_torch.optional_tangents(planned.backward))
-        return _Partitioned(graph, static, planned.collectives, may_skip)
+        return _Partitioned(graph, static, planned.collectives, may_skip, segments)
 
-    def _compile_and_wrap(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
+    def _build(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
+        if self._stand_in:
+            return self._stand_in(graph, inputs, role)
         _torch.donate_nothing()
         values = (node.meta.get("val") for node in graph.graph.nodes)
         is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
-        run = self._runtime.wrap(self._compiler.compile(graph, inputs, role), graph, inputs, role)
-        return _torch.with_lazy_bits(run) if is_complex else run
+        compile_graph = partial(self._compiler.compile, role=role)
+
+        def wrap(compiled: Any, part: GraphModule) -> Any:
+            run = self._runtime.wrap(compiled, part, role)
+            return _torch.with_lazy_bits(run) if is_complex else run
+
+        output = graph.graph.output_node()
+        if _HANDOVERS not in output.meta:
+            return wrap(compile_graph(graph, inputs), graph)
+        results = len(_torch.tree_leaves(output.args))
+        return _torch.as_boxed(deferred(in_segments(graph, inputs, compile_graph, wrap), results))
 
     def _counted(self, compiled: Callable[..., Any], found: _Partitioned) -> Callable[..., Any]:
         graph = found.graph
-        if not graph.is_whole:
-            # Checkpointing outside the graph must repeat the very plan that its forward ran.
-            _torch.recompile_unless(
-                lambda: not graph.is_stale or _torch.in_backward(), "tightfit has a new plan"
-            )
+        _torch.recompile_unless(partial(self.tracker.is_current, graph), "tightfit has a new plan")
 
         def on_node(node: Any) -> None:
             if found.may_skip:

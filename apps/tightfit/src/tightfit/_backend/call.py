@@ -29,7 +29,7 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
     remat, is_checked = owner.spec.remat, False
-    has_budget, max_sizes = remat.budget is not None, remat.max_sizes
+    has_budget, max_sizes = remat.limit is not None, remat.max_sizes
 
     def own_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal is_checked

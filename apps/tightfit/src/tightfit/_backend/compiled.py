@@ -15,6 +15,9 @@ from tightfit._backend.fields import Fields, returning_only
 from tightfit._backend.sharing import backend_for
 from tightfit._spec.model import PipelineSpec
 
+_OPTIMIZER = "tightfit_optimizer"
+"""The attribute by which a step holds the optimizer that was named. Its backend holds it weakly."""
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -32,15 +35,17 @@ class Recipe:
     def __deepcopy__(self, _: object) -> "Recipe":
         return self
 
-    def compile(self, model: Any, owner: Backend | None = None) -> Any:
+    def compile(self, model: Any, owner: Backend | None = None, optimizer: object = None) -> Any:
         if not callable(model):
             raise TypeError(
                 f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
             )
         if not isinstance(model, torch.nn.Module):
-            return self.step(model, model, owner or self.backend(model))
+            step = self.step(model, model, owner or self.backend(model, optimizer))
+            vars(step)[_OPTIMIZER] = optimizer
+            return step
         module = _torch.uncompiled(model)
-        owner = owner or self.backend(module)
+        owner = owner or self.backend(module, optimizer)
         wrapper = self._through(module, owner)
         if self.outputs is None:
             wrapper.forward = as_step(
@@ -48,14 +53,19 @@ class Recipe:
             )
         else:
             wrapper.forward = self.step(module.__call__, module, owner)
+        vars(wrapper.forward)[_OPTIMIZER] = optimizer
         refuse_data_parallel(wrapper)
         # On the instance, since Dynamo does not know a subclass of its wrapper.
         vars(wrapper)["__reduce_ex__"] = lambda _: (self.compile, (module,))
         vars(wrapper)["__deepcopy__"] = lambda memo: self.compile(copy.deepcopy(module, memo))
         return wrapper
 
-    def backend(self, model: object) -> Backend:
-        return backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
+    def backend(self, model: object, optimizer: object = None) -> Backend:
+        owner = backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
+        owner.ledger.job.beside.adopt(model)
+        if optimizer is not None:
+            owner.ledger.job.name_optimizer(optimizer)
+        return owner
 
     def step(self, call: Any, model: object, owner: Backend) -> Any:
         original = model.forward if isinstance(model, torch.nn.Module) else call
@@ -75,8 +85,9 @@ class Recipe:
 class Applied:
     """A module's compiled call. It is made while a copy of the module is still empty."""
 
-    def __init__(self, module: torch.nn.Module, recipe: Recipe) -> None:
-        self._module, self._recipe, owner = module, recipe, recipe.backend(module)
+    def __init__(self, module: torch.nn.Module, recipe: Recipe, optimizer: object = None) -> None:
+        self._module, self._recipe, owner = module, recipe, recipe.backend(module, optimizer)
+        setattr(self, _OPTIMIZER, optimizer)
         self._step = recipe.step(_torch.plain_call(module), module, owner)
         setattr(self, OWNER, owner)
         _torch.compile_in_place(module, self)

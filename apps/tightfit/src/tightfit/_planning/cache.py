@@ -20,7 +20,7 @@ from tightfit._spec.model import COMPILER_KEYS, POLICY_KEYS, PipelineSpec
 from tightfit_graph import Problem, Schedule
 from tightfit_step import Aim
 
-_FORMAT = 2
+_FORMAT = 3
 _PLANNING_CODE = (
     "tightfit",
     "tightfit_graph",
@@ -98,7 +98,9 @@ def _parse(text: str, key: str) -> tuple[remat.Plan, int]:
     fields = entry["plan"]
     if (entry["version"], entry["digest"]) != (_FORMAT, _digest(key + json.dumps(fields))):
         raise ValueError("not this entry")
-    schedule = Schedule(tuple(fields["schedule"]["ops"]), fields["schedule"]["boundary"])
+    stored = fields["schedule"]
+    cuts = tuple((position, tuple(gradients)) for position, gradients in stored["cuts"])
+    schedule = Schedule(tuple(stored["ops"]), stored["boundary"], cuts)
     options = tuple(remat.Option(**option) for option in fields["options"])
     simulated = fields.pop("simulated")
     return remat.Plan(**fields | {"schedule": schedule, "options": options}), simulated

@@ -16,7 +16,7 @@ from tightfit._planning.variants import JointVariant, JointVariants
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit._stages.build import build_policy
 from tightfit._stages.runtime import Runtime
-from tightfit_graph import Collectives, Probe, Problem, Schedule
+from tightfit_graph import Collectives, Probe, Problem, Schedule, handing_over
 from tightfit_regional import Compiler, compiler
 from tightfit_report import GraphReport, explain
 from tightfit_step import Aim, Bucket, Devices, Overhead, spell_size
@@ -37,6 +37,8 @@ class Planned:
     overhead: Overhead
     waste: int
     """The part of the plan's peak that the allocator may add at worst, and mostly does not."""
+    dropped: int
+    """Bytes of the gradients that do not stay."""
     collectives: Collectives
     explain: Callable[[], GraphReport]
 
@@ -57,20 +59,23 @@ class Planner:
         cached: bool = True,
         probed: bool = True,
         sharded: Collection[int] = (),
+        takers: Mapping[int, tuple[int, bool]] | None = None,
     ) -> None:
         """`so_far` is the runtime's overhead for earlier graphs. Without `probed` no op is run.
 
         `sharded` are the positions of the inputs that an engine gathers outside the graph.
+        `takers` are the arguments that want their gradients early, as for `handing_over`.
         """
         self._start = time.perf_counter()
         self._spec, self._runtime, self._so_far, self._probed = spec, runtime, so_far, probed
         self._policy = build_policy(spec)
-        budgeted = spec.remat.budget is not None
+        budgeted = spec.remat.limit is not None
         self._devices = Devices.of(joint, budgeted=budgeted, has_arena=runtime.holds_memory)
         may_split = spec.remat.split_loss and isinstance(self._policy, remat.Peak)
         self._variants = JointVariants(joint, compiler, num_fwd_outputs, static_inputs, may_split)
         self._joint, self._problem = joint, self._variants.traced.problem
         self._regather = partial(remat.regather, mode=spec.remat.regather, sharded=sharded)
+        self._takers = takers or {}
         self.collectives = Collectives(joint)
         self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
         self._cache = PlanCache(joint, spec if cached else None, self._devices.allocator)
@@ -102,7 +107,11 @@ class Planner:
         )
         collectives = Collectives(variant.joint) if plan.variant else self.collectives
         key = self._key(sizes)
-        return Planned(forward, backward, key, plan, overhead, waste, collectives, explained)
+        storages, handovers = variant.problem.storages, variant.problem.handovers
+        dropped = sum(int(storages[each.weight].bytes) for each in handovers if not each.stays)
+        return Planned(
+            forward, backward, key, plan, overhead, waste, dropped, collectives, explained
+        )
 
     def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:
         """Raises if the graph cannot fit once its sides have grown. False if it has none such."""
@@ -112,6 +121,9 @@ class Planner:
         except remat.BudgetError as error:
             message = f"A batch as large as remat.max_sizes allows would not fit. {error}"
             raise remat.BudgetError(message, error.floor) from None
+
+    def _constrained(self, joint: GraphModule, problem: Problem) -> Problem:
+        return self._regather(handing_over(joint, problem, self._takers))
 
     def _key(self, sizes: Sizes) -> Hashable:
         return hash((self._problem.storages, self._problem.ops, *sizes.items()))
@@ -124,7 +136,7 @@ class Planner:
 
         with self._probe(sizes, aim_beside(overhead := self._so_far)) as probe:
             sized = Sized(
-                self._variants, sizes, probe, self._devices, self._regather, self._graph_safe
+                self._variants, sizes, probe, self._devices, self._constrained, self._graph_safe
             )
             if self._runtime.holds_memory:
                 overhead = sized.make_room_for(self._runtime, overhead, every=aiming is not None)
@@ -142,16 +154,22 @@ class Planner:
             limit = min(limit, spare)
         probe = Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile")
         if is_confined:
-            allowed = aim.budget - self._devices.started if isinstance(aim.budget, int) else 0
-            probe.confine(allowed, aim.fraction or 0, (each.problem for each in self._variants))
+            kept_back = self._devices.started + aim.beside
+            allowed = aim.budget - kept_back if isinstance(aim.budget, int) else 0
+            problems = (
+                handing_over(each.joint, each.problem.at(sizes), self._takers)
+                for each in self._variants
+            )
+            probe.confine(allowed, aim.fraction or 0, problems)
         return probe
 
     def _within(self, sized: Sized, aim: Aim, overhead: Overhead) -> remat.Plan:
         """With room for what cuBLAS took in this step, if there is any. No floor counts that."""
-        started = self._devices.started
+        started = 0 if self._spec.remat.total else self._devices.started  # A total has counted it.
         if aim.fraction is not None and (started or overhead != _NO_OVERHEAD):
             unbudgeted = overhead.gross(self._solve(sized, Aim()).peak)
-            aim = Aim(overhead.allowance(int(aim.fraction * unbudgeted)))
+            allowed = overhead.allowance(int(aim.fraction * (unbudgeted + aim.beside)))
+            aim = Aim(allowed, beside=aim.beside)
         if not (started and isinstance(aim.budget, int)):
             return self._solve(sized, aim)
         try:

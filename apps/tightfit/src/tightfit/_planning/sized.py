@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
+from torch.fx import GraphModule
+
 import tightfit_remat as remat
 from tightfit._planning.variants import JointVariant, JointVariants
 from tightfit._stages.runtime import Runtime
@@ -20,7 +22,8 @@ class Sized:
     sizes: Mapping[str, int]
     probe: Probe
     devices: Devices
-    regather: Callable[[Problem], Problem]
+    constrain: Callable[[GraphModule, Problem], Problem]
+    """Adds what the job allows beyond the graph: gathering again, and early gradients."""
     graph_safe_rng: bool
     _problems: list[Problem] = field(default_factory=list)
     _has_workspace: bool = True
@@ -30,7 +33,7 @@ class Sized:
             if index == len(self._problems):
                 problem = self.probe.refine(variant.joint, variant.problem)
                 problem = _drawing_at_most_twice(problem) if self.graph_safe_rng else problem
-                self._problems.append(self.regather(problem))
+                self._problems.append(self.constrain(variant.joint, problem))
             yield JointVariant(variant.joint, self._problems[index])
 
     def __getitem__(self, index: int) -> JointVariant:

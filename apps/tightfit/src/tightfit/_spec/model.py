@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from tightfit._budget import parse_budget
+from tightfit._budget import parse_budget, parse_total
 from tightfit._spec import values
 from tightfit._spec.errors import KeyRefusedError, Origin, SpecError, explain, fold
 from tightfit._spec.file import read_spec_file
@@ -19,7 +19,7 @@ __all__ = ["PipelineSpec", "SpecError", "SpecSource", "load_spec"]
 
 # Which built-in stages read which keys. Any other stage may read them all.
 POLICY_KEYS = {
-    "peak": ("budget", "reserve", "max_sizes", "max_recompute", "effort", "split_loss", "cost"),
+    "peak": ("budget", "total", "reserve", "max_sizes", "max_recompute", "effort", "split_loss", "cost"),
     "min_cut": (
         "cost",
         "saved_ratio",
@@ -69,8 +69,10 @@ class RematSpec(_Stage):
     budget: values.OptionalBudget = None
     """The most that one step may hold: a size (`6GiB`), a share of the peak with no budget
     (`50%`), `min` or `auto`. Left out, the plan is the fastest one."""
+    total: values.OptionalTotal = None
+    """In place of a budget: the most that the whole job may hold on the device, such as `24GiB`."""
     reserve: values.Size = 0
-    """With `budget: auto`, memory to leave free, such as optimizer state not yet allocated."""
+    """With `budget: auto`, memory to leave free beside the whole job."""
     max_sizes: dict[str, tuple[Annotated[int, Field(ge=1)] | None, ...]] = Field(default={})
     """The largest shape of a tensor argument, such as `input_ids: [8, 512]`; `null` leaves a side
     as it is. The first step then fails if a batch of that shape could not fit."""
@@ -100,12 +102,25 @@ class RematSpec(_Stage):
     save_reductions: bool = True
     """Do not recompute an op whose output is under a quarter of its inputs."""
 
+    @property
+    def limit(self) -> Budget | None:
+        """The budget or the total."""
+        return self.budget or self.total
+
     def unused(self) -> dict[str, str]:
         unused = _unread_by(self.policy, "policy", POLICY_KEYS)
         if self.budget != Budget("auto"):
             unused.setdefault("reserve", "applies only to 'budget: auto'. Remove it, or use auto.")
-        if self.budget is None or self.budget.kind not in ("bytes", "auto"):
-            unused.setdefault("max_sizes", "applies only to a budget in bytes or auto. Remove it.")
+        if self.limit is None or self.limit.kind not in ("bytes", "auto", "total"):
+            cause = "applies only to a budget in bytes or auto, or to a total. Remove it."
+            unused.setdefault("max_sizes", cause)
+        if self.budget is not None:
+            unused.setdefault(
+                "total",
+                "cannot be given with a budget. A total is all that the job may hold on the device: "
+                "weights, optimizer state, gradients and the step. A budget is the step's part "
+                "alone. Keep one of the two.",
+            )
         return unused
 
 
@@ -186,15 +201,18 @@ class PipelineSpec(Section):
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec | None
 
 
-def load_spec(source: SpecSource = None, *, budget: object = None) -> PipelineSpec:
+def load_spec(
+    source: SpecSource = None, *, budget: object = None, total: object = None
+) -> PipelineSpec:
     """Reads a spec from a YAML or JSON file, a mapping or another spec. Raises ``SpecError``.
 
     ``budget`` replaces the spec's own, and with it the ``reserve`` of an ``auto`` that it replaces.
+    ``total`` replaces the spec's own too.
     """
     data: object
     origin = Origin()
     if isinstance(source, PipelineSpec):
-        if budget is None:
+        if budget is None and total is None:
             return source
         data = _given(source) | {"remat": _given(source.remat)}
     elif isinstance(source, str | os.PathLike):
@@ -206,11 +224,11 @@ def load_spec(source: SpecSource = None, *, budget: object = None) -> PipelineSp
             f"{reprlib.repr(source)} is not a spec. Pass a path, a dict or a PipelineSpec; "
             "a budget goes in budget=."
         )
-    if budget is not None:
+    for key, value, parse in ("budget", budget, parse_budget), ("total", total, parse_total):
         try:
-            data = _with_budget(data, parse_budget(budget))
+            data = data if value is None else _with_limit(data, key, parse(value))
         except ValueError as error:
-            raise SpecError(f"budget: {error}") from None
+            raise SpecError(f"{key}: {error}") from None
     try:
         return PipelineSpec.model_validate(data)
     except ValidationError as error:
@@ -233,7 +251,7 @@ def _given(section: Section) -> dict[str, object]:
     return {key: getattr(section, key) for key in section.model_fields_set}
 
 
-def _with_budget(data: object, budget: Budget) -> object:
+def _with_limit(data: object, which: str, limit: Budget) -> object:
     """Malformed data is passed on as it is, for validation to describe."""
     if not isinstance(data, Mapping | None):
         return data
@@ -244,9 +262,9 @@ def _with_budget(data: object, budget: Budget) -> object:
         remat = _given(remat)
     if not isinstance(remat, Mapping | None):
         return data
-    replaced = ("budget",) if budget.kind == "auto" else ("budget", "reserve")
+    replaced = (which,) if limit.kind in ("auto", "total") else (which, "reserve")
     kept = {key: value for key, value in (remat or {}).items() if fold(str(key)) not in replaced}
-    return {**data, name: kept | {"budget": budget}}
+    return {**data, name: kept | {which: limit}}
 
 
 def with_remat(spec: PipelineSpec, **keys: object) -> PipelineSpec:

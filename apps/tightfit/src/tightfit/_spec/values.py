@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from tightfit._budget import parse_budget, parse_size
+from tightfit._budget import parse_budget, parse_size, parse_total
 from tightfit._spec.errors import choose, fold
 from tightfit_step import Budget, spell_size
 
@@ -113,6 +113,12 @@ OptionalBudget = Annotated[
     Budget | None,
     PlainValidator(_read_budget),
     PlainSerializer(lambda budget: None if budget is None else str(budget)),
+    WithJsonSchema({"type": ["string", "number", "null"]}),
+]
+OptionalTotal = Annotated[
+    Budget | None,
+    PlainValidator(lambda value: None if _is_absent(value) else parse_total(value)),
+    PlainSerializer(lambda total: None if total is None else str(total)),
     WithJsonSchema({"type": ["string", "number", "null"]}),
 ]
 Size = Annotated[

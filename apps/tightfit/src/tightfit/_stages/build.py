@@ -7,7 +7,7 @@ import tightfit_regional
 from tightfit._spec.model import COMPILER_KEYS, POLICY_KEYS, PipelineSpec
 from tightfit_regional import Compiler
 
-_READ_BY_THE_APP = ("budget", "reserve", "max_sizes", "split_loss")
+_READ_BY_THE_APP = ("budget", "total", "reserve", "max_sizes", "split_loss")
 
 
 def build_policy(spec: PipelineSpec) -> Any:
@@ -34,5 +34,5 @@ def compiler_options(spec: PipelineSpec) -> dict[str, Any]:
     options = spec.compile.model_dump(
         include=set(COMPILER_KEYS.get(given, COMPILER_KEYS["regional"]))
     )
-    options["keep_peak"] = given in ("inductor", "regional") and spec.remat.budget is not None
+    options["keep_peak"] = given in ("inductor", "regional") and spec.remat.limit is not None
     return {key: value for key, value in options.items() if value}

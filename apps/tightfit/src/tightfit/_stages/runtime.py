@@ -37,13 +37,16 @@ class Runtime:
     def replays(self) -> int:
         return self._tree.counters.replays if self._tree else 0
 
+    def arena_bytes(self) -> int:
+        return self._tree.counters.arena_bytes if self._tree else 0
+
     def spare(self, overhead: Overhead) -> int | None:
         """What the budget has left beside an arena that is held between steps, if there is one."""
         if self._tree is None or self._tree.max_bytes is None:
             return None
         return self._tree.max_bytes + overhead.workspace - self._tree.counters.arena_bytes
 
-    def wrap(self, compiled: Any, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
+    def wrap(self, compiled: Any, graph: GraphModule, role: Any) -> Any:
         if self._tree is None:
             return compiled
         self._graphs += 1
@@ -79,6 +82,7 @@ class Runtime:
             replace(
                 problem,
                 ops=tuple(replace(op, workspace=0) for op in problem.ops),
+                handovers=tuple(replace(each, workspace=0) for each in problem.handovers),
                 constants=problem.constants + max(0, need.rest - common.rest),
             )
             for (_, problem), need in zip(variants, needs, strict=True)
@@ -105,7 +109,7 @@ def _overhead(joint: GraphModule, problem: Problem, static_inputs: Collection[in
     )
     unit = _PADDING.get(problem.device, 1)
     padding = sum(-size % unit for size in sizes)
-    workspace = max((int(op.workspace) for op in problem.ops), default=0)
+    workspace = max((int(op.workspace) for op in (*problem.ops, *problem.handovers)), default=0)
     if problem.card and not problem.card.blas_workspace and any(op.flops for op in problem.ops):
         workspace += _CAPTURED_BLAS
     return Overhead(workspace, copied + on_the_way + padding)

@@ -30,6 +30,7 @@ class Builder:
         self._latest: dict[int, Node] = {}
         self._snapshots: dict[Node, Node] = {}
         self._rebuilt: dict[tuple[Any, ...], Node] = {}
+        self._segment = 0
         self._ran: set[Node] = set(forward._ran) if forward else set()
         self._root: dict[int, int] = dict(forward._root) if forward else {}
         self._unchecked = {
@@ -79,6 +80,15 @@ class Builder:
         bound = {self._root.get(s, s): self._read(s) for s in storages}
         return [self._value(node, bound) if isinstance(node, Node) else node for node in nodes]
 
+    def hand_over(self, results: list[Any], gradients: Iterable[int]) -> dict[int, Node]:
+        """Ends a segment. Gives those of `results` that the gradients are, by position."""
+        roots = {(self._root.get(storage, storage),) for storage in gradients}
+        due = {i: n for i, n in enumerate(results) if self._values.needs.get(n) in roots}
+        made = dict(zip(due, self.results(list(due.values()), gradients), strict=True))
+        self._segment += 1
+        self._rebuilt.clear()  # Only what owns its memory passes from segment to segment.
+        return made
+
     def call(self, like: Node, args: Any, kwargs: Any, target: Any = None, **meta: Any) -> Node:
         """Adds a copy of `like`, or a call of `target` that inherits its metadata."""
         kind = "call_function" if target else like.op
@@ -86,6 +96,8 @@ class Builder:
         node.meta = like.meta | meta
         if self.is_backward:
             node.meta["autograd_backward"] = True
+        if self._segment:
+            node.meta[_nodes.SEGMENT] = self._segment
         if like in self._ran:
             node.meta[_nodes.RECOMPUTED] = True
         return node

@@ -27,6 +27,9 @@ def emit(
 ) -> tuple[GraphModule, GraphModule]:
     """Builds the two graphs. `problem` must come from what `extract` made of this `joint`.
 
+    A backward with cuts is still one graph, which runs as it is. Its metadata says where it may be
+    taken apart.
+
     With `graph_safe_rng`, a replayed CUDA random op draws from generators that are graph inputs,
     which CUDA graphs can capture, and not from a saved state tensor, which they cannot.
     """
@@ -50,9 +53,15 @@ def emit(
 
     backward = Builder(values, problem, replay, forward)
     given = [backward.take(node) for node in inputs if _reaches_backward_directly(node)]
-    for index, node in list(zip(schedule.ops, order, strict=True))[schedule.boundary :]:
-        backward.run(problem.ops[index], node)
-    gradients = backward.results(results[num_fwd_outputs:], problem.gradients)
+    wanted, cuts, handed = results[num_fwd_outputs:], dict(schedule.cuts), list[dict[int, Node]]()
+    for position in range(schedule.boundary, len(order)):
+        backward.run(problem.ops[schedule.ops[position]], order[position])
+        if position + 1 in cuts:
+            handed.append(backward.hand_over(wanted, cuts[position + 1]))
+    early = {position: node for each in handed for position, node in each.items()}
+    rest = [None if position in early else node for position, node in enumerate(wanted)]
+    last = backward.results(rest, problem.gradients)
+    gradients = [early.get(position, node) for position, node in enumerate(last)]
 
     shards = {shard.name for steps in _gathers.noted(joint.graph) for shard in steps}
     for node in forward.inputs:  # Another rank's backward may gather any of them again.
@@ -65,11 +74,39 @@ def emit(
         forward.graph.output((*returned, *saved)), descriptions[:num_fwd_outputs], saved
     )
     _torch.describe_outputs(backward.graph.output(tuple(gradients)), descriptions[num_fwd_outputs:])
+    if handed:
+        handed.append({i: node for i, node in enumerate(last) if isinstance(node, Node)})
+        described = _handovers(joint, problem, handed, num_fwd_outputs)
+        backward.graph.output_node().meta[_nodes.HANDOVERS] = described
     given.sort(key=lambda node: (not _nodes.is_tangent(node), "bwd_" not in node.name))
     received = [backward.receive(node) for node in (*scalars, *tensors, *objects)]
     forward.order_inputs([*forward.inputs, *replay.generators["fwd"]])
     backward.order_inputs([*received, *given, *replay.generators["bwd"]])
     return _torch.module(joint, forward.graph), _torch.module(joint, backward.graph)
+
+
+def _handovers(
+    joint: GraphModule,
+    problem: Problem,
+    handed: list[dict[int, Node]],
+    num_fwd_outputs: int,
+) -> list[dict[str, Any]]:
+    """For each segment, as plain data: the positions of the `results` that it gives, those of the
+    traced `arguments` that they are for, which of the results are `dropped`, and the `workspace`."""
+    owners = {i - num_fwd_outputs: n for i, n in _torch.gradient_owners(joint.graph).items()}
+    by_weight = {problem.storages[each.weight].name: each for each in problem.handovers}
+    described = []
+    for results in handed:
+        taken = {i: by_weight[owners[i].name] for i in results if owners[i].name in by_weight}
+        described.append(
+            {
+                "results": tuple(results),
+                "arguments": tuple(_torch.input_position(owners[i]) for i in results),
+                "dropped": tuple(i for i, each in taken.items() if not each.stays),
+                "workspace": max((each.workspace for each in taken.values()), default=0),
+            }
+        )
+    return described
 
 
 def _reaches_backward_directly(node: Node) -> bool:

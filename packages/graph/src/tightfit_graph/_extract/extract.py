@@ -145,14 +145,9 @@ def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:
             lasting += _work.storage_bytes(gradient)
         elif holders[held[0]] > 1 or size != _work.storage_bytes(values.roots[held[0]].value):
             lasting += size
-        elif not _same_strides(gradient, _nodes.value(owner)):
+        elif not _work.same_strides(gradient, _nodes.value(owner)):
             passing.append(size)  # The original is freed before the next one is copied.
     return lasting + _work.largest(*passing)
-
-
-def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
-    sides = zip(one.shape, one.stride(), other.stride(), strict=False)
-    return all(_torch.surely(n == 1) or _torch.surely(a == b) for n, a, b in sides)
 
 
 def _symbols(values: Values) -> tuple[Symbol, ...]:

@@ -145,7 +145,7 @@ def _has_no_effect(node: Node) -> bool:
 def _needed_anyway(problem: Problem) -> int:
     """The gradients and the largest op's own values, with room for small inputs."""
     largest = max((_own_bytes(problem, op) for op in problem.ops), default=0)
-    return largest + _gradient_bytes(problem) + _SMALL_INPUTS
+    return largest + _gradient_bytes(replace(problem, handovers=())) + _SMALL_INPUTS
 
 
 def _least_peak(problem: Problem) -> int:
@@ -162,5 +162,6 @@ def _own_bytes(problem: Problem, op: Op) -> int:
 
 
 def _gradient_bytes(problem: Problem) -> int:
-    storages = (problem.storages[index] for index in problem.gradients)
+    dropped = {each.gradient for each in problem.handovers if not each.stays}
+    storages = (problem.storages[index] for index in problem.gradients if index not in dropped)
     return sum(int(storage.bytes) for storage in storages if storage.role != "input")

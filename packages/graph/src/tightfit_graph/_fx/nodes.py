@@ -14,6 +14,10 @@ from tightfit_graph import _torch
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CHUNK = "tightfit_chunk"
 """The key in `Node.meta` for which chunk of a split loss head a node works on."""
+SEGMENT = "tightfit_segment"
+"""The key in `Node.meta` for which segment of a backward a node is in."""
+HANDOVERS = "tightfit_handovers"
+"""The key in an output's `meta` for what each segment of a backward gives to autograd."""
 RECOMPUTED = "tightfit_recomputed"
 """The key in `Node.meta` that marks each run of an op after its first."""
 

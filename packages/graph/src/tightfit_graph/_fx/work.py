@@ -100,6 +100,11 @@ def inherited_bytes(node: Node) -> Any:
     return _torch.expression(base.untyped_storage().nbytes()) if base.layout == torch.strided else 0
 
 
+def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
+    sides = zip(one.shape, one.stride(), other.stride(), strict=False)
+    return all(_torch.surely(n == 1) or _torch.surely(a == b) for n, a, b in sides)
+
+
 def largest(*sizes: Any) -> Any:
     return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
 

@@ -8,8 +8,9 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tightfit_regional import _torch
 from tightfit_regional._compiler import UNREAD, Role, Workspace
 from tightfit_regional._inductor import generated as code
 from tightfit_regional._nodes import is_view
+from tightfit_regional._segments.split import HANDOVERS, Segment, split
 
 Generate = Callable[[GraphModule, Sequence[Any], Role], tuple[str, Any]]
 
@@ -67,9 +69,36 @@ def step_timeline(
             memory.bind(f"the incoming {node.name}", blocks)
         inputs.append(value)
         received.append(blocks)
-    gradients = memory.run(*generate(backward, inputs, "backward"), received)
-    memory.bind("the gradients", frozenset().union(*gradients))
+    if HANDOVERS in backward.graph.output_node().meta:
+        _follow_segments(memory, split(backward, inputs), generate, received)
+    else:
+        gradients = memory.run(*generate(backward, inputs, "backward"), received)
+        memory.bind("the gradients", frozenset().union(*gradients))
     return [*memory.samples, ("", memory.total)]
+
+
+def _follow_segments(
+    memory: "_Memory", segments: list[Segment], generate: Generate, received: list[_Blocks]
+) -> None:
+    """Each distinct segment is lowered once."""
+    slots, generated = dict(enumerate(received)), {}
+
+    def keep(wanted: Iterable[int]) -> None:
+        memory.bind("the slots", _Blocks().union(*(slots.get(slot, ()) for slot in wanted)))
+
+    for segment in segments:
+        needed = segment.kept.union(segment.handed.values())
+        if segment.graph is not None:
+            if segment.key not in generated:
+                generated[segment.key] = generate(segment.graph, segment.inputs, "backward")
+            keep(needed)
+            made = memory.run(*generated[segment.key], [slots[slot] for slot in segment.reads])
+            slots |= zip(segment.makes, made or repeat(_Blocks()), strict=False)
+        keep(needed)
+        memory.samples.append(("", memory.total + segment.workspace))
+        for position, slot in segment.handed.items():
+            if position not in segment.dropped or segment is segments[-1]:
+                memory.bind(f"gradient {position}", slots[slot])
 
 
 class _Memory:

@@ -36,7 +36,7 @@ class Piece:
 
     def fingerprint(self) -> str:
         """Equal for two pieces only if one compiled function serves both."""
-        return _fingerprint(self.body, self.attributes.__getitem__)
+        return fingerprint(self.body, self.attributes.__getitem__)
 
 
 def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
@@ -127,25 +127,25 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
     yield last
 
 
-def _fingerprint(graph: Graph, held: Callable[[str], Any]) -> str:
+def fingerprint(graph: Graph, held: Callable[[str], Any]) -> str:
     numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
     lines = []
     for node in graph.nodes:
         if node.op == "placeholder":
-            lines.append(_layout(node.meta.get("val")))
+            lines.append(layout(node.meta.get("val")))
         elif node.op == "get_attr":
             value = held(node.target)
             if isinstance(value, GraphModule):
-                lines.append(_fingerprint(value.graph, value.__getattr__))
+                lines.append(fingerprint(value.graph, value.__getattr__))
             else:
                 lines.append(f"constant {id(value)}")
         else:
             args, kwargs = map_arg((node.args, node.kwargs), numbers.__getitem__)
-            lines.append(f"{node.target} {args} {kwargs} {_layout(node.meta.get('val'))}")
+            lines.append(f"{node.target} {args} {kwargs} {layout(node.meta.get('val'))}")
     return "{" + "\n".join(lines) + "}"
 
 
-def _layout(value: Any) -> str:
+def layout(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         strided = value.layout == torch.strided
         place = (value.stride(), value.storage_offset()) if strided else value.layout

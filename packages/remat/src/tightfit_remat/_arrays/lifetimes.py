@@ -2,8 +2,9 @@
 
 Each run of an op makes a *copy* of each of its storages, which lives from that position to its last
 read. Sorting the copies lets every read find its own by one search, and the bytes held are then a
-cumulative sum over kernels. The peak equals the simulator's, which the tests hold it to. The
-sequence is taken to be valid: only the checker proves that.
+cumulative sum over kernels. A gradient is taken to be handed over as soon as it may. The peak
+equals the simulator's, which the tests hold it to. The sequence is taken to be valid: only the
+checker proves that.
 """
 
 from functools import cached_property
@@ -33,7 +34,13 @@ class Lifetimes:
         wanted = read[several] * length + self.read_at[several]
         self.read_copy[several] = np.searchsorted(keys, wanted) - 1
         self.last = self.born.copy()
-        np.maximum.at(self.last, self.read_copy, self.read_at)
+        self.handed, read_at = self.read_copy[tables.handed], self.read_at.copy()
+        read_at[tables.handed] = self.boundary + 1
+        np.maximum.at(self.last, self.read_copy, read_at)
+        weights = self.first_copy[tables.handed_weight]
+        self.ready = np.maximum(self.last[self.handed], self.last[weights])
+        """For each handover: the position after which it may happen."""
+        self.last[self.handed] = np.where(tables.dropped, self.ready, length - 1)
 
     @cached_property
     def kernel(self) -> Ints:
@@ -53,9 +60,17 @@ class Lifetimes:
         """The bytes that each copy takes until its last read. For a held one: its snapshot."""
         tables, held = self.tables, self.held
         virtual = tables.inline[self.storage] & (self.kernel[self.born] == self.kernel[self.last])
+        virtual[self.handed] = False
         size = np.where(virtual, 0, tables.bytes[self.storage])
         size[held] *= tables.volatile[self.storage[held]] & (self.last[held] > self.boundary)
         return size
+
+    @cached_property
+    def taking(self) -> Ints:
+        """For each kernel, the workspace of the handovers that follow it."""
+        taking = np.zeros(int(self.kernel[-1]) + 1, np.int64)
+        np.maximum.at(taking, self.kernel[self.ready], self.tables.handed_workspace)
+        return taking
 
     @cached_property
     def profile(self) -> Ints:
@@ -67,7 +82,7 @@ class Lifetimes:
         np.add.at(changes, kernel[self.born], self.size)
         np.subtract.at(changes, kernel[self.last] + ~tables.overwritten[self.storage], self.size)
         np.add.at(changes, kernel[self.born[held]], tables.bytes[self.storage[held]])
-        profile = np.cumsum(changes[:-1]) + tables.problem.constants
+        profile = np.cumsum(changes[:-1]) + tables.problem.constants + self.taking
         np.add.at(profile, kernel, tables.workspace[self.sequence])
         draws = np.bincount(self.sequence[tables.random[self.sequence]])
         if replayed := int(np.count_nonzero(draws > 1)):

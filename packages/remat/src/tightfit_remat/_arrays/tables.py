@@ -80,6 +80,13 @@ class Tables:
         self.saving_bytes = np.where(self.exposed & ~self.volatile, 0, self.bytes)
         """What it adds to keep a storage for backward."""
 
+        handovers, place = problem.handovers, {s: i for i, s in enumerate(problem.gradients)}
+        self.handed = np.array([place[each.gradient] - len(place) for each in handovers], np.int64)
+        """For each handover: where `end` reads its gradient, counted back from the last read."""
+        self.handed_weight = np.array([each.weight for each in handovers], np.int64)
+        self.handed_workspace = np.array([each.workspace for each in handovers], np.int64)
+        self.dropped = np.array([not each.stays for each in handovers], bool)
+
         prices = costs(problem, cost)
         self.op_cost = np.append(prices.op, [0, 0, 0])
         self.store_cost, self.load_cost = prices.store, prices.load

@@ -38,7 +38,7 @@ def lower_bound(tables: Tables, budget: int) -> float:
     )
     room = budget - tables.bytes[present].sum() - tables.workspace[moment]
     size = tables.saving_bytes.astype(float)
-    size[present] = 0
+    size[[*present, *(each.gradient for each in tables.problem.handovers if not each.stays)]] = 0
     keep = np.where(stored, 0, tables.store_cost)
     rerun = np.where(done, np.where(tables.once, np.inf, tables.op_cost), 0)
     rerun[[tables.start, tables.boundary_mark]] = np.inf

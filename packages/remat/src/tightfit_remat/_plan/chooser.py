@@ -45,7 +45,14 @@ class Chooser:
         is_far_over = fastest not in self.corrected and fastest.peak > _FAR_OVER * budget
         return is_far_over or self.peak(fastest) > budget
 
-    def within(self, points: Sequence[Point], budget: int) -> Point:
+    def within(self, points: Sequence[Point], budget: int, beside: int) -> Point:
+        """With room for `beside`, or else the floor."""
+        point = self._nearest(points, budget - beside)
+        if self.peak(point) > budget:
+            raise below_floor(budget, self.peak(point), simulate(point.tables.problem, point.schedule))
+        return point
+
+    def _nearest(self, points: Sequence[Point], budget: int) -> Point:
         """Aims by the model, and shifts its aim by each error that the compiler reveals."""
         floor = len(points) - 1
         over, fits, aim = -1, floor + 1, budget
@@ -69,8 +76,4 @@ class Chooser:
             peak = self.peak(points[index])
             over, fits = (over, index) if peak <= budget else (index, fits)
             aim, margin = points[index].peak + budget - peak, margin * 4
-        if fits > floor:
-            lowest = points[floor]
-            simulation = simulate(lowest.tables.problem, lowest.schedule)
-            raise below_floor(budget, self.peak(lowest), simulation)
-        return points[fits]
+        return points[min(fits, floor)]

@@ -49,6 +49,7 @@ def plan(
     most_held: int | None = None,
     timeline: Timeline | None = None,
     variants: Iterable[Variant] = (),
+    beside: int = 0,
 ) -> Plan:
     """The cheapest plan found within `budget` bytes. Raises `BudgetError` if none fits.
 
@@ -57,6 +58,8 @@ def plan(
     plans that hold little. With a `timeline`, peaks are the compiler's, and the choice is corrected
     against it a bounded number of times. The `peak` policy also chooses among `variants`, which it
     reads only if the problem's fastest plan does not fit and its largest values matter.
+
+    `beside` is memory outside the step that counts against the budget as far as the floor allows.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()
@@ -68,8 +71,9 @@ def plan(
         points = [Point.of(Lifetimes(tables, tables.sequence(schedule)))]
     chooser = Chooser({tables: timeline})
     if fraction is not None:
-        budget = int(fraction * chooser.peak(points[0]))
-    if isinstance(policy, Peak) and (most_held is not None or chooser.is_tight(points[0], budget)):
+        budget = int(fraction * (chooser.peak(points[0]) + beside))
+    aim = budget - beside if isinstance(budget, int) else budget
+    if isinstance(policy, Peak) and (most_held is not None or chooser.is_tight(points[0], aim)):
         points, read = with_variants(points, variants, policy, most_held is not None)
         chooser.timelines |= read
     options = tuple(Option(point.peak, point.held, point.cost) for point in points)
@@ -77,9 +81,9 @@ def plan(
         points = holding_at_most(points, most_held)
     if budget == "min":
         point = points[-1]
-        budget = chooser.peak(point)
+        budget = chooser.peak(point) + beside
     else:
-        point = points[0] if budget is None else chooser.within(points, budget)
+        point = points[0] if budget is None else chooser.within(points, budget, beside)
 
     tables, problem, schedule = point.tables, point.tables.problem, point.schedule
     check(problem, schedule, budget, peak=chooser.corrected.get(point))
@@ -87,11 +91,11 @@ def plan(
     distinct = {problem.ops[op].name: int(problem.ops[op].flops) for op in schedule.ops}
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less
     # is compared at the simulated peak of the plan that it allowed.
-    room = max(point.peak, points[0].peak if budget is None else budget)
+    room = max(point.peak, points[0].peak if budget is None else budget - beside)
     return Plan(
         schedule=schedule,
         budget=budget,
-        peak=chooser.peak(point),
+        peak=chooser.corrected.get(point, simulation.peak),
         held=point.held,
         cost=point.cost,
         lower_bound=min(lower_bound(each, room) for each in chooser.timelines),

@@ -69,6 +69,7 @@ class Evictor:
         idle = (lifetimes.born < self._first) & (after >= stop) & (after < len(kernel))
         idle &= (lifetimes.size > 0) & ~tables.once[lifetimes.sequence[lifetimes.born]]
         idle[lifetimes.held] = False
+        idle[lifetimes.handed[tables.dropped]] = False  # Made later, it would hold its operands.
         copies = np.flatnonzero(idle)
         # A copy is made again at the start of the kernel that next reads it.
         position = np.searchsorted(kernel, kernel[after[copies]])

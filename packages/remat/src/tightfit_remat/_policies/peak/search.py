@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tightfit_graph import Problem, Schedule
 from tightfit_remat._arrays.lifetimes import Lifetimes
+from tightfit_remat._arrays.segments import with_cuts
 from tightfit_remat._arrays.tables import Tables
 from tightfit_remat._policies.peak.descent import Descent, Limits
 from tightfit_remat._policies.peak.evict import TableLists
@@ -52,6 +53,8 @@ class Point:
 
     @property
     def schedule(self) -> Schedule:
+        if self.tables.problem.handovers:
+            return with_cuts(self.lifetimes())
         return self.tables.schedule(self._sequence)
 
 

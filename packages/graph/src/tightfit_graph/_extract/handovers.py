@@ -1,0 +1,59 @@
+"""Which of a joint graph's gradients may go to autograd before the backward ends."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.values import Values
+from tightfit_graph._problem import Handover, Problem
+
+
+def handing_over(
+    joint: GraphModule, problem: Problem, takers: Mapping[int, tuple[int, bool]]
+) -> Problem:
+    """`problem`, which has integer sizes, with the handovers that are wanted and possible.
+
+    `takers` has, by position among the traced function's arguments, the `workspace` and `stays` of
+    each that wants its gradient early. A gradient that shares its memory waits for the end.
+    """
+    if not takers:
+        return problem
+    values, results = Values(joint.graph), _nodes.results(joint.graph)
+    owners = _torch.gradient_owners(joint.graph)
+    holders = Counter(values.held_by([results, joint.graph.find_nodes(op="placeholder")]))
+    latest = {problem.storages[index].name: index for index in problem.gradients}
+    found, at_the_end = [], max(workspace for workspace, _ in takers.values())
+    for position, owner in owners.items() if _can_pause(joint, values, problem) else ():
+        result, taker = results[position], takers.get(_torch.input_position(owner) or 0)
+        if not (taker and isinstance(result, Node) and len(values.needs[result]) == 1):
+            continue
+        (root,), (weight,), (workspace, stays) = values.needs[result], values.made[owner], taker
+        if holders[root] == 1 and _nodes.value(result).layout == torch.strided:
+            size = int(problem.storages[weight].bytes)
+            is_adopted = size == problem.storages[root].bytes
+            is_adopted &= _work.same_strides(_nodes.value(result), _nodes.value(owner))
+            gradient = latest[problem.storages[root].name]
+            found.append(Handover(gradient, weight, workspace + size * (not is_adopted), stays))
+    epilogue = int(problem.epilogue) + at_the_end * (len(found) < len(takers))
+    return replace(problem, handovers=tuple(found), epilogue=epilogue)
+
+
+def _can_pause(joint: GraphModule, values: Values, problem: Problem) -> bool:
+    """Every gradient must then reach its input through a stand-in for that, not through torch's
+    wrapper. Ranks could also pause at other places among their collectives."""
+    owners = _torch.gradient_owners(joint.graph)
+    results = enumerate(_nodes.results(joint.graph))
+    others = [result for position, result in results if position not in owners]
+    written = [_torch.written(node) for node in values.calls]
+    exposed = {*values.held_by([others, written, [*_torch.inputs_written_after_forward(joint.graph)]])}
+    return (
+        all(map(_torch.is_plain_input, joint.graph.find_nodes(op="placeholder")))
+        and exposed.isdisjoint(values.held_by(list(owners.values())))
+        and not any(op.collective for op in problem.ops)
+    )

@@ -1,0 +1,1 @@
+"""A backward as a program of segments, each compiled alone."""
