@@ -86,7 +86,10 @@ def by_name(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="tightfit", options={"budget": ..., "spec": ...})`."""
     given = options or {}
-    if unknown := [*(set(given) - {"budget", "total", "spec"}), *([f"mode={mode}"] if mode else [])]:
+    if unknown := [
+        *(set(given) - {"budget", "total", "spec"}),
+        *([f"mode={mode}"] if mode else []),
+    ]:
         raise SpecError(
             f"The tightfit backend does not take {unknown[0]!r}. Its options are 'budget', "
             "'total' and 'spec'; other settings go in the spec."

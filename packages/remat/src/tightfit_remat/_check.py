@@ -118,7 +118,9 @@ def _check_order(problem: Problem, schedule: Schedule) -> None:
 def _check_cuts(problem: Problem, schedule: Schedule) -> None:
     """A gradient is handed over once, when it is complete and neither it nor its weight is used."""
     waiting = {each.gradient: each for each in problem.handovers}
-    last_use: dict[int, int] = dict.fromkeys(set(problem.gradients) - set(waiting), len(schedule.ops))
+    last_use: dict[int, int] = dict.fromkeys(
+        set(problem.gradients) - set(waiting), len(schedule.ops)
+    )
     for position, op in reversed(list(enumerate(problem.ops[index] for index in schedule.ops))):
         for index in (*op.reads, *op.makes):
             last_use.setdefault(index, position)

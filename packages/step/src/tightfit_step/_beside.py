@@ -121,7 +121,9 @@ class Beside:
 
     def existing_bytes(self) -> int:
         """What the device holds for the job now, without what is yet to come."""
-        held = sum(size for (_, where), size in self._holdings.bytes.items() if where == self.device)
+        held = sum(
+            size for (_, where), size in self._holdings.bytes.items() if where == self.device
+        )
         return self._allocated or held + self.parameters.read()[2]
 
     def figures(self) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from tightfit_remat import BudgetError
 from tightfit_step._budget import spell_size
 
-
 UPDATE = "No plan of the step can lower that."
 
 
@@ -60,9 +59,7 @@ class Footprint:
         if not self.gradients or margin.total_for(self.lasting, 0) > total:
             remedies = []
         remedies += ["an optimizer with less state", "fewer trained parameters, as with LoRA"]
-        parts = self._parts(
-            {"gradients": self.gradients, "temporaries": self.update}, needed
-        )
+        parts = self._parts({"gradients": self.gradients, "temporaries": self.update}, needed)
         return BudgetError(
             f"{self.optimizer}'s update needs a total of {_rounded(needed)} ({needed} bytes), and "
             f"there are {_rounded(total)}. {UPDATE}\nThat is {parts}.\n"

@@ -68,4 +68,6 @@ class PlannedGraph:
     @property
     def _under_any_plan(self) -> int:
         compiling = COMPILING if self.is_on_cpu and not self.is_whole else 0
-        return max(self.left + self.hooks if self.hooks and self.hook_room is None else 0, compiling)
+        return max(
+            self.left + self.hooks if self.hooks and self.hook_room is None else 0, compiling
+        )

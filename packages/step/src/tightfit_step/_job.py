@@ -134,7 +134,9 @@ class Job:
 
     def restated(self, error: BudgetError) -> BudgetError:
         """The refusal of a step, in terms of the user's limit."""
-        if not (self._is_strict and self._total and (found := self._footprint)) or UPDATE in str(error):
+        if not (self._is_strict and self._total and (found := self._footprint)) or UPDATE in str(
+            error
+        ):
             return error
         return found.refuse_step(self._total, self._margin, error, self._held_beside(found))
 

@@ -169,7 +169,9 @@ class Ledger:
         graph.hooks, self._is_watching = size, True
         self._forget(graph)
 
-    def enter(self, graph: PlannedGraph, inputs: Sequence[Any], static: Collection[int] = ()) -> None:
+    def enter(
+        self, graph: PlannedGraph, inputs: Sequence[Any], static: Collection[int] = ()
+    ) -> None:
         """Before each forward. Raises if the graph cannot fit beside what is already held.
 
         `static` are the positions of the inputs that outlast the step.
@@ -319,7 +321,9 @@ class Ledger:
             floor = self.overhead.gross(error.floor) if is_shared else totals.peak
             held = f"Code that Dynamo did not compile holds {totals.uncompiled} bytes of that."
             remedy = f"Give it a budget of {floor} bytes."
-            raise self.job.restated(remat.BudgetError(f"{error}\n{held}\n{remedy}", floor)) from None
+            raise self.job.restated(
+                remat.BudgetError(f"{error}\n{held}\n{remedy}", floor)
+            ) from None
         terms.peak = max(terms.peak, self.overhead.gross(shares.peak))
         if totals.peak > budget:
             _warn_of_overrun(totals.peak, budget, "Its graphs are planned again for the next.")

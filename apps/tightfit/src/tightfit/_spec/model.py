@@ -19,7 +19,16 @@ __all__ = ["PipelineSpec", "SpecError", "SpecSource", "load_spec"]
 
 # Which built-in stages read which keys. Any other stage may read them all.
 POLICY_KEYS = {
-    "peak": ("budget", "total", "reserve", "max_sizes", "max_recompute", "effort", "split_loss", "cost"),
+    "peak": (
+        "budget",
+        "total",
+        "reserve",
+        "max_sizes",
+        "max_recompute",
+        "effort",
+        "split_loss",
+        "cost",
+    ),
     "min_cut": (
         "cost",
         "saved_ratio",

@@ -51,7 +51,9 @@ def _can_pause(joint: GraphModule, values: Values, problem: Problem) -> bool:
     results = enumerate(_nodes.results(joint.graph))
     others = [result for position, result in results if position not in owners]
     written = [_torch.written(node) for node in values.calls]
-    exposed = {*values.held_by([others, written, [*_torch.inputs_written_after_forward(joint.graph)]])}
+    exposed = {
+        *values.held_by([others, written, [*_torch.inputs_written_after_forward(joint.graph)]])
+    }
     return (
         all(map(_torch.is_plain_input, joint.graph.find_nodes(op="placeholder")))
         and exposed.isdisjoint(values.held_by(list(owners.values())))

@@ -88,7 +88,9 @@ def split(graph: GraphModule, inputs: Sequence[Any]) -> list[Segment]:
 def _sources(nodes: dict[Node, None], sizes: dict[Node, list[Node]]) -> list[Node]:
     """What the nodes read from outside, after the sizes of that."""
     outer = [s for n in nodes for s in n.all_input_nodes if s not in nodes and s.op != "get_attr"]
-    needed = (size for node in (*outer, *nodes) for size in sizes.get(node, ()) if size not in nodes)
+    needed = (
+        size for node in (*outer, *nodes) for size in sizes.get(node, ()) if size not in nodes
+    )
     return list(dict.fromkeys([*needed, *outer]))
 
 

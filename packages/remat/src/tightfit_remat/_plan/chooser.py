@@ -49,7 +49,9 @@ class Chooser:
         """With room for `beside`, or else the floor."""
         point = self._nearest(points, budget - beside)
         if self.peak(point) > budget:
-            raise below_floor(budget, self.peak(point), simulate(point.tables.problem, point.schedule))
+            raise below_floor(
+                budget, self.peak(point), simulate(point.tables.problem, point.schedule)
+            )
         return point
 
     def _nearest(self, points: Sequence[Point], budget: int) -> Point:
