@@ -57,3 +57,21 @@ def test_a_head_that_stays_whole_says_why(head, reason):
     rewritten(lambda h, weight: head(h @ weight.T), 0, seen)(*inputs()[:2])
     assert seen[0].startswith("The loss head at aten.mm stays whole: ")
     assert reason in seen[0]
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["fast", "small"])
+@pytest.mark.parametrize("rows", [20, 80], ids=["one product", "a running sum"])
+def test_a_tied_16_bit_table_has_one_gradient_in_which_repeated_words_keep_their_digits(
+    index, rows
+):
+    def loss(table, words, labels):
+        return F.cross_entropy((F.embedding(words, table, 1).tanh() @ table.T).float(), labels)
+
+    torch.manual_seed(0)
+    table = torch.randn(512, 16).bfloat16().requires_grad_()
+    words, labels, seen = torch.randint(3, (rows,)), torch.randint(512, (rows,)), []
+    (got,) = torch.autograd.grad(rewritten(loss, index, seen)(table, words, labels), table)
+    (exact,) = torch.autograd.grad(loss(wide := table.double(), words, labels), wide)
+    (eager,) = torch.autograd.grad(loss(table, words, labels), table)
+    assert (got - exact).norm() <= 1.2 * (eager - exact).norm()
+    assert "aten.embedding_dense_backward" not in {op.target for op in seen[0].ops}

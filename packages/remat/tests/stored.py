@@ -38,7 +38,8 @@ def outcome(problem, variants, options):
         made = plan(problem, variants=map(Variant, variants), **options)
     except BudgetError as error:
         return f"refused, with a floor of {error.floor}"
-    digest = hashlib.sha256(repr(made.schedule).encode()).hexdigest()[:16]
+    spelled = repr(made.schedule).replace(", cuts=()", "")  # as stored, from before cuts existed
+    digest = hashlib.sha256(spelled.encode()).hexdigest()[:16]
     return f"variant {made.variant}, peak {made.peak}, {made.flops} FLOPs, schedule {digest}"
 
 

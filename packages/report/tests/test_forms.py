@@ -10,15 +10,17 @@ from pathlib import Path
 import pytest
 from chains import HOSTILE, KIB, chain, reported
 
-from tightfit_report import Report, format_size
+from tightfit_report import Footprint, Report, format_size
 
 SNAPSHOT = """\
 Kernels             those of cpu; another device has others, and other figures
 Budget              9.0 KiB
 Predicted peak      8.0 KiB: fits, with 1016 B to spare
-Parameters          8.0 KiB, beside the budget
-Optimizer state     4.0 KiB for Adam in the parameters' dtype, beside the budget
-With both           20.0 KiB at the peak
+Parameters          8.0 KiB
+Optimizer state     4.0 KiB for AdamW, which is assumed
+Whole device        20.0 KiB at most
+  of which          parameters 8.0 KiB, optimizer state 4.0 KiB, step 8.0 KiB
+  by phase          between iterations 12.0 KiB, forward and backward 20.0 KiB, update 14.0 KiB
 
 Chosen plan         8.0 KiB, at 1.239x the fastest plan's cost
 Gap to the bound    its cost is 14.7% above a lower bound on any plan's
@@ -48,6 +50,19 @@ def test_the_text_of_a_small_step():
     report = reported(chain(4), 9 * KIB)
     report = replace(report, parameter_bytes=8 * KIB, trained_bytes=2 * KIB)
     assert str(report) + "\n" == SNAPSHOT
+
+
+@pytest.mark.parametrize(
+    ("update", "verdict"),
+    [(0, "27.0 KiB at most .* fits, with 2.0 KiB"), (9 * KIB, "31.0 KiB at most .* FIT, by 2.0")],
+)
+def test_the_whole_device_is_the_highest_phase_against_the_total(update, verdict):
+    held = {"parameters": 6 * KIB, "state": 10 * KIB, "gradients": 6 * KIB, "accumulated": 3 * KIB}
+    footprint = Footprint(total=30 * KIB, margin=KIB, optimizer="Adam", update=update, **held)
+    report = replace(reported(chain(4), 9 * KIB), predicted_peak=8 * KIB, footprint=footprint)
+    assert re.search(verdict, str(report))
+    assert "10.0 KiB for Adam\n" in str(report)
+    assert report.to_html().count("<svg") == 4
 
 
 def test_rows_beyond_the_first_twelve_are_summed_as_others():
@@ -91,9 +106,10 @@ def test_the_json_is_versioned_and_its_rows_sum():
 
 def test_the_manual_describes_every_field():
     manual = (Path(__file__).parents[3] / "docs" / "reports.md").read_text()
-    found = json.loads(reported(chain()).to_json())
+    found = json.loads(replace(reported(chain()), footprint=Footprint()).to_json())
     (graph,) = found["graphs"]
     fields = [*found, *graph, *graph["live"][0], *graph["decisions"][0], *graph["frontier"][0]]
+    fields += found["footprint"]
     assert [field for field in fields if f"`{field}`" not in manual] == []
 
 
@@ -109,7 +125,7 @@ def test_names_are_text_in_every_form_and_the_page_links_to_nothing():
         def handle_data(self, data):
             texts.append(data)
 
-    Reader().feed(report.to_html(HOSTILE, HOSTILE))
+    Reader().feed(report.to_html(HOSTILE, HOSTILE).replace("<wbr>", ""))
     assert (tags.count("img"), tags.count("script"), tags.count("svg")) == (0, 1, 2)
     assert texts.count(HOSTILE) == 3 + 2 * 3  # the headings, and three cells of each table
     assert [link for link in links if not link.startswith("#")] == []

@@ -1,4 +1,4 @@
-"""The page's two plots, as SVG. None of their text is the user's."""
+"""The page's plots, as SVG. None of their text is the user's."""
 
 import io
 
@@ -7,10 +7,43 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tightfit_report._explain import GraphReport
+from tightfit_report._footprint import Footprint, Parts, highest, phases
 from tightfit_report._summary import relative_cost
 from tightfit_report._units import size_unit
 
 _FORWARD, _BACKWARD, _BUDGET, _INK = "#0072b2", "#e69f00", "#c0392b", "#222222"
+
+_PARTS = {
+    "parameters": "#555555",
+    "buffers, batch, other": "#bbbbbb",
+    "optimizer state": "#009e73",
+    "gradients": _BACKWARD,
+    "step": _FORWARD,
+    "update": "#cc79a7",
+}
+
+
+def device(footprint: Footprint, step: int) -> str:
+    return _bars({"At most": highest(footprint, step)}, footprint.total)
+
+
+def iteration(footprint: Footprint, step: int) -> str:
+    return _bars(phases(footprint, step), footprint.total)
+
+
+def _bars(bars: dict[str, Parts], total: int | None) -> str:
+    most = max(total or 0, *(sum(parts.values()) for parts in bars.values()))
+    unit, scale, _ = size_unit(most)
+    axes, left = _axes(f"Held ({unit})", "", height=1.3 + 0.4 * len(bars)), [0.0] * len(bars)
+    for part, color in _PARTS.items():
+        if any(sizes := [parts.get(part, 0) / scale for parts in bars.values()]):
+            axes.barh(list(bars), sizes, left=left, color=color, label=part)
+            left = [start + size for start, size in zip(left, sizes, strict=True)]
+    if total:
+        axes.axvline(total / scale, color=_BUDGET, linestyle="--", label="total")
+    axes.set_xlim(0, 1.03 * most / scale)
+    axes.invert_yaxis()
+    return _svg(axes)
 
 
 def timeline(graph: GraphReport, step_budget: int | None) -> str:
@@ -55,8 +88,8 @@ def _budget(graph: GraphReport, step_budget: int | None) -> tuple[int, str] | No
     return graph.budget, "this graph's share of the budget"
 
 
-def _axes(x: str, y: str) -> Axes:
-    axes = Figure(figsize=(7, 3.4), layout="constrained").add_subplot(xlabel=x, ylabel=y)
+def _axes(x: str, y: str, height: float = 3.4) -> Axes:
+    axes = Figure(figsize=(7, height), layout="constrained").add_subplot(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 

@@ -2,6 +2,7 @@
 
 from tightfit_report._explain import CORRECTION, GraphReport
 from tightfit_report._figures import Figures
+from tightfit_report._footprint import Footprint, highest, phases
 from tightfit_report._units import format_flops, format_size, share
 
 NO_STEP = "No training step has run yet."
@@ -17,8 +18,7 @@ def step_facts(report: Figures) -> dict[str, str]:
         facts["Budget"] = format_size(budget)
     facts["Predicted peak"] = format_size(peak)
     if budget is not None:
-        verdict = "fits, with {} to spare" if peak <= budget else "DOES NOT FIT, by {}"
-        facts["Predicted peak"] += f": {verdict.format(format_size(abs(budget - peak)))}"
+        facts["Predicted peak"] += f": {_verdict(budget - peak)}"
     if report.floor is not None:
         facts["Floor"] = f"{format_size(report.floor)} ({report.floor} bytes)"
     largest = max(graph.predicted_peak for graph in report.graphs)
@@ -33,20 +33,55 @@ def step_facts(report: Figures) -> dict[str, str]:
         facts["Distributed engine"] = (
             f"about {format_size(report.engine_bytes)}, outside every plan"
         )
-    if report.parameter_bytes:
-        state = 2 * report.trained_bytes
-        facts["Parameters"] = f"{format_size(report.parameter_bytes)}, beside the budget"
-        facts["Optimizer state"] = (
-            f"{format_size(state)} for Adam in the parameters' dtype, beside the budget"
-        )
-        total = format_size(peak + report.parameter_bytes + state)
-        facts["With both"] = f"{total} at the peak"
+    facts |= _device_facts(report)
     if report.allocated_bytes is not None and report.reserved_bytes is not None:
         facts["The card so far"] = (
             f"at most {format_size(report.allocated_bytes)} allocated and "
             f"{format_size(report.reserved_bytes)} reserved, in {report.allocator}"
         )
     return facts
+
+
+def _device_facts(report: Figures) -> dict[str, str]:
+    footprint = footprint_of(report)
+    if not footprint.parameters:
+        return {}
+    facts = {"Parameters": format_size(footprint.parameters)}
+    states = []
+    if footprint.optimizer:
+        states.append(f"{format_size(footprint.state)} for {footprint.optimizer}")
+    if footprint.assumed_state:
+        states.append(f"{format_size(footprint.assumed_state)} for AdamW, which is assumed")
+    if states:
+        facts["Optimizer state"] = ", and ".join(states)
+    found = phases(footprint, report.predicted_peak)
+    parts = highest(footprint, report.predicted_peak)
+    most = sum(parts.values())
+    facts["Whole device"] = f"{format_size(most)} at most"
+    if footprint.total is not None:
+        spare = footprint.total - footprint.margin - most
+        facts["Whole device"] += f" of a total of {format_size(footprint.total)}: {_verdict(spare)}"
+        if footprint.margin:
+            facts["Whole device"] += f", beside a margin of {format_size(footprint.margin)}"
+    facts["  of which"] = ", ".join(f"{k} {format_size(size)}" for k, size in parts.items() if size)
+    facts["  by phase"] = ", ".join(
+        f"{phase.lower()} {format_size(sum(held.values()))}" for phase, held in found.items()
+    )
+    return facts
+
+
+def footprint_of(report: Figures) -> Footprint:
+    """A report that was stored without one still has its parameters."""
+    return report.footprint or Footprint(
+        parameters=report.parameter_bytes,
+        assumed_state=2 * report.trained_bytes,
+        gradients=report.trained_bytes,
+    )
+
+
+def _verdict(spare: int) -> str:
+    words = "fits, with {} to spare" if spare >= 0 else "DOES NOT FIT, by {}"
+    return words.format(format_size(abs(spare)))
 
 
 def graph_facts(graph: GraphReport) -> dict[str, str]:

@@ -87,7 +87,7 @@ class Beside:
         self._needs = None
 
     def read_card(self, anew: bool, more: int = 0) -> None:
-        """Only between steps, or in one before its first graph, does the card hold nothing of it."""
+        """Call it between steps or before the first graph, when the card holds no activation."""
         if self.is_card and (anew or self._allocated is None):
             self._allocated = held_bytes(self.device)
         elif self._allocated is not None:

@@ -33,7 +33,7 @@ class Footprint:
     batch: int = 0
     """With the earlier batches and results that the caller still holds."""
     other: int = 0
-    """Other tensors on a card, a distributed engine's, and those of a forward with no backward yet."""
+    """Other tensors on a card, a distributed engine's, and a pending forward's."""
     optimizer: str = ""
     state: int = 0
     assumed_state: int = 0
@@ -89,7 +89,7 @@ class Footprint:
             "buffers": self.buffers,
             "optimizer state": self.state,
             "batches and results": self.batch,
-            "other tensors, such as those of a forward that still waits for its backward": self.other,
+            "other tensors, such as those of a forward that waits for its backward": self.other,
             **more,
         }
         parts["margin"] = needed - sum(parts.values())

@@ -1,8 +1,8 @@
 """Turns the user's limit into the room that each step has.
 
 A budget bounds the step. A total bounds the device, so the step gets what the rest of the job
-leaves. `auto` is a total that is read off the device, but refuses only what cannot fit in the memory
-that was free at first: the rest is a forecast, and the device has the last word.
+leaves. `auto` is a total that is read off the device, but refuses only what cannot fit in the
+memory that was free at first: the rest is a forecast, and the device has the last word.
 """
 
 import warnings
@@ -35,7 +35,7 @@ _JOBS = weakref.WeakSet["Job"]()
 
 
 class Job:
-    """`reserve` is what `auto` leaves free. `arena` is given if a runtime holds the step's memory."""
+    """`reserve` is what `auto` leaves free. `arena` is given if a runtime holds the step."""
 
     def __init__(
         self, budget: Budget | None, reserve: int = 0, arena: Callable[[], int] | None = None

@@ -105,7 +105,7 @@ class Ledger:
         if (room := self.job.room()) is self.room:
             return
         self.room = room
-        earlier = sorted(reversed(self._earlier), key=lambda each: each.room.fate.adds)
+        earlier = sorted(self._earlier[::-1], key=lambda each: each.room.fate.adds)
         terms = next((each for each in earlier if each.suit(room)), None)
         if terms is None and not self._terms.peak and self._terms.room.fate == room.fate:
             terms, self._terms.room = self._terms, room

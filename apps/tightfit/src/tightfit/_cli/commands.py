@@ -50,7 +50,15 @@ BudgetText = Annotated[
     typer.Option(
         "--budget",
         metavar="BUDGET",
-        help="6GiB, 50%, min or auto. Overrides the spec; 50% if neither gives one.",
+        help="For the step alone: 6GiB, 50%, min or auto. Overrides the spec. With no limit, 50%.",
+    ),
+]
+TotalText = Annotated[
+    str | None,
+    typer.Option(
+        "--total",
+        metavar="SIZE",
+        help="Instead of a budget: all that the job may hold, with weights and AdamW's state.",
     ),
 ]
 Steps = Annotated[int, typer.Option(min=1, help="Training steps to run and measure.")]
@@ -83,10 +91,11 @@ def run(
     batch_size: BatchSize = None,
     length: Length = None,
     as_json: AsJson = False,
+    total: TotalText = None,
 ) -> None:
     """Train a few steps, and measure the peak, the time and the gradients against eager."""
     with _exit_statuses(as_json):
-        pipeline = _pipeline(spec, budget)
+        pipeline = _pipeline(spec, budget, total)
         with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
             from tightfit._cli.trial import try_out
 
@@ -104,10 +113,11 @@ def plan(
     batch_size: BatchSize = None,
     length: Length = None,
     as_json: AsJson = False,
+    total: TotalText = None,
 ) -> None:
     """Say whether a step will fit and at what cost, without allocating or running the model."""
     with _exit_statuses(as_json):
-        pipeline = _pipeline(spec, budget)
+        pipeline = _pipeline(spec, budget, total)
         if html:
             check_page(html)
             check_page_extra()
@@ -135,10 +145,11 @@ def compare(
     batch_size: BatchSize = None,
     length: Length = None,
     as_json: AsJson = False,
+    total: TotalText = None,
 ) -> None:
     """Run beside eager, stock torch.compile and block checkpointing."""
     with _exit_statuses(as_json):
-        pipeline = _pipeline(spec, budget)
+        pipeline = _pipeline(spec, budget, total)
         with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
             from tightfit._cli.compare import compare_with_peers
 
@@ -162,11 +173,11 @@ def main() -> None:
     app(prog_name="tightfit")
 
 
-def _pipeline(file: Path | None, budget: str | None) -> "PipelineSpec":
+def _pipeline(file: Path | None, budget: str | None, total: str | None) -> "PipelineSpec":
     from tightfit._spec.model import load_spec
 
-    spec = load_spec(file, budget=budget)
-    if spec.remat.policy == "peak" and "budget" not in spec.remat.model_fields_set:
+    spec = load_spec(file, budget=budget, total=total)
+    if spec.remat.policy == "peak" and not {"budget", "total"} & spec.remat.model_fields_set:
         return load_spec(spec, budget="50%")
     return spec
 

@@ -68,7 +68,7 @@ def forecast_page(forecast: Forecast) -> str:
 
 def _assumptions(forecast: Forecast) -> dict[str, str]:
     remat = forecast.spec["remat"]
-    written = f", budget {remat['budget']}" if remat.get("budget") else ""
+    written = "".join(f", {key} {remat[key]}" for key in ("budget", "total") if remat.get(key))
     facts = {
         "Workload": forecast.workload,
         "Pipeline": f"{remat['policy']}, {forecast.spec['compile']['compiler']}{written}",
@@ -87,7 +87,8 @@ def _console(stderr: bool) -> Console:
 
 
 def _summary(trial: Trial) -> str:
-    written = trial.spec["remat"].get("budget")
+    remat = trial.spec["remat"]
+    written = remat.get("budget") or f"what a total of {remat.get('total')} leaves beside AdamW"
     budget = "none" if trial.budget is None else f"{_size(trial.budget)} ({written})"
     losses = ["not finite" if loss is None else f"{loss:#.5g}" for loss in trial.losses]
     if len(losses) > 5:

@@ -9,7 +9,7 @@ from tightfit_step import Budget
 
 
 def at_floor(spec: PipelineSpec) -> PipelineSpec:
-    return with_remat(spec, budget=Budget("min"), max_sizes={})
+    return with_remat(spec, budget=Budget("min"), total=None, max_sizes={})
 
 
 @contextmanager

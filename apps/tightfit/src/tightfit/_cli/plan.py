@@ -51,7 +51,8 @@ def _with_floor(workload: Workload, run: DryRun, progress: Progress) -> tuple[Re
         return _down_to(report if is_floor else lowest(), report), []
     floor, budget = lowest(), run.backend.ledger.bytes
     is_below = budget is not None and budget < floor.predicted_peak  # or max_sizes was refused
-    return replace(floor, floor=floor.budget, budget=budget if is_below else None), [refusal]
+    floor = replace(_down_to(floor, floor), footprint=run.backend.report().footprint)
+    return replace(floor, budget=budget if is_below else None), [refusal]
 
 
 def _planned(workload: Workload, run: DryRun) -> Report:
@@ -73,10 +74,14 @@ def _planned(workload: Workload, run: DryRun) -> Report:
 
 
 def _down_to(lowest: Report, report: Report) -> Report:
-    """`report` with the whole frontier: under a loose budget, rewrites were never looked at."""
-    graphs = report.graphs
-    if len(graphs) == len(lowest.graphs) == 1:
-        graphs = (
-            replace(graphs[0], floor=lowest.graphs[0].floor, frontier=lowest.graphs[0].frontier),
-        )
-    return replace(report, floor=lowest.budget, graphs=graphs)
+    """`report` with the whole frontier: under a loose budget, rewrites were never looked at.
+
+    It ends at the floor that the compiler's own buffers give, which the simulated one may miss.
+    """
+    graphs, floor = report.graphs, lowest.budget
+    if len(graphs) == len(lowest.graphs) == 1 and floor is not None:
+        (low,) = lowest.graphs
+        above = [plan for plan in low.frontier if plan.peak > floor and plan.cost < low.cost]
+        frontier = (*above, replace(low.frontier[-1], peak=floor, cost=low.cost))
+        graphs = (replace(graphs[0], floor=floor, frontier=frontier),)
+    return replace(report, floor=floor, graphs=graphs)

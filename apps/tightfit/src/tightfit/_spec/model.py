@@ -126,9 +126,9 @@ class RematSpec(_Stage):
         if self.budget is not None:
             unused.setdefault(
                 "total",
-                "cannot be given with a budget. A total is all that the job may hold on the device: "
-                "weights, optimizer state, gradients and the step. A budget is the step's part "
-                "alone. Keep one of the two.",
+                "cannot be given with a budget. A total is all that the job may hold on the "
+                "device: weights, optimizer state, gradients and the step. A budget is the step's "
+                "part alone. Keep one of the two.",
             )
         return unused
 

@@ -92,7 +92,7 @@ def _handovers(
     num_fwd_outputs: int,
 ) -> list[dict[str, Any]]:
     """For each segment, as plain data: the positions of the `results` that it gives, those of the
-    traced `arguments` that they are for, which of the results are `dropped`, and the `workspace`."""
+    traced `arguments` that they are for, which results are `dropped`, and the `workspace`."""
     owners = {i - num_fwd_outputs: n for i, n in _torch.gradient_owners(joint.graph).items()}
     by_weight = {problem.storages[each.weight].name: each for each in problem.handovers}
     described = []

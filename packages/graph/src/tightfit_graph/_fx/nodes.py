@@ -197,7 +197,7 @@ def _dotted(paths: tuple[str, ...]) -> str:
     path = next((path for path in paths if not path.startswith("G['__import_")), paths[0])
     path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
     return (
-        re.sub(r"\._modules\['(\w+)'\]", r".\1", path)
+        re.sub(r"(?:\._modules|\.__dict__\['_modules'\])\['(\w+)'\]", r".\1", path)
         .removeprefix("self.")
         .removeprefix("call.__self__.")
     )

@@ -3,8 +3,13 @@
 Between forward and backward the caller may write to any tensor that eager's autograd would not
 have saved, and still expects the right gradients. That holds for parameters too: a write through
 `.data` leaves no trace, so nothing proves that one has not changed.
+
+The exception is a frozen parameter of which eager saves a copy in another dtype, as under autocast.
+Keeping those copies would cost half the model, so it is read again, and autograd's version check
+refuses a change to it.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import torch
@@ -17,6 +22,7 @@ from tightfit_graph._fx.values import Values
 _INPUT = "tightfit_rereadable"
 _PARAMETER = "tightfit_parameter"
 _OUTPUTS = "tightfit_rereadable_outputs"
+_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def note_rereadable(joint: GraphModule, *, parameters: Collection[int] = ()) -> None:
@@ -49,18 +55,25 @@ def volatile_roots(joint: GraphModule, values: Values, num_fwd_outputs: int) -> 
 
 def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> None:
     saved: set[int] = set()
+    casts: defaultdict[int, list[int]] = defaultdict(list)
     sides = _nodes.traced_sides(joint.graph)
+    trained = set(_torch.gradient_owners(joint.graph).values())
     for node in values.calls:
         if _nodes.is_size_query(node):
             continue
         # Eager checkpointing saves the inputs of a region.
         if sides[node] == "backward" or _torch.checkpoint_tag(node):
             saved.update(values.reads(node))
+        elif node.target in _CASTS:
+            for root in values.reads(node):
+                casts[root] += values.made[node]
     for node in joint.graph.find_nodes(op="placeholder"):
         is_tangent = _nodes.is_tangent(node)
         node.meta[_PARAMETER] = _torch.input_position(node) in parameters
-        is_saved = not saved.isdisjoint(values.made[node])
-        node.meta[_INPUT] = is_tangent or is_saved
+        is_frozen = node.meta[_PARAMETER] and node not in trained
+        forms = values.made[node]
+        forms = [*forms, *(cast for root in forms for cast in casts[root] if is_frozen)]
+        node.meta[_INPUT] = is_tangent or not saved.isdisjoint(forms)
     output = joint.graph.output_node()
     results = enumerate(_nodes.results(joint.graph))
     output.meta[_OUTPUTS] = {i for i, node in results if saved.issuperset(values.held_by(node))}

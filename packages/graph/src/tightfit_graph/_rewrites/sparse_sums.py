@@ -3,6 +3,7 @@
 Left alone, a tied table's gradient takes three times its size: the two terms and their sum.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites import row_ops as ops
 from tightfit_graph._rewrites.writer import Writer, aten, same_shape
+
+_FEW_ROWS = 3
+"""Summing a 16-bit row in 32 bits takes the memory of five, and spares two tables."""
 
 
 def sum_in_place(graph: Graph) -> None:
@@ -26,7 +30,10 @@ def sum_in_place(graph: Graph) -> None:
         for dense, sparse in (terms, terms[::-1]):
             if dense in late and _is_spare(dense) and _is_lookup_gradient(sparse):
                 write.like(node, before=node)
-                total = write(aten.index_put_.default, dense, *_rows(write, sparse), True)
+                (index,), rows = _rows(write, sparse)
+                if _is_short(dense):
+                    index, rows = _merged(write, index, rows, dense)
+                total = write(aten.index_put_.default, dense, [index], rows, True)
                 node.replace_all_uses_with(total)
                 graph.erase_node(node)
                 late.add(total)
@@ -50,19 +57,50 @@ def _is_spare(node: Node) -> bool:
 
 
 def _is_lookup_gradient(node: Node) -> bool:
-    # Each 16-bit addition would round the whole sum.
-    if not ops.short_name(node) or _nodes.value(node).element_size() < 4:
+    if not ops.short_name(node):
         return False
     name, given = ops.short_name(node), _torch.arguments(node)
     if name == "embedding_dense_backward":
-        return not given["scale_grad_by_freq"]
+        return not given["scale_grad_by_freq"] and _saves(given["indices"], node)
     if name == "_unsafe_masked_index_put_accumulate" or (
         name in ("index_put", "_unsafe_index_put") and given["accumulate"]
     ):
         indices = given["indices"]
         is_lookup = len(indices) == 1 and _nodes.value(indices[0]).dtype != torch.bool
-        return is_lookup and ops.is_zeros(given["self"])
+        return is_lookup and ops.is_zeros(given["self"]) and _saves(indices[0], node)
     return False
+
+
+def _is_short(node: Node) -> bool:
+    return bool(_nodes.value(node).element_size() < torch.float32.itemsize)
+
+
+def _saves(index: Node, table: Node) -> bool:
+    count = math.prod(map(_torch.traced_size, ops.shape(index)))
+    return not _is_short(table) or count * _FEW_ROWS <= _torch.traced_size(ops.shape(table)[0])
+
+
+def _merged(write: Writer, index: Node, rows: Node, table: Node) -> tuple[Node, Node]:
+    """The rows of one index, summed in 32 bits into the first of them. The others become zeros.
+
+    Each 16-bit addition to the table would round the whole sum.
+    """
+    (height, width), count = ops.shape(table), math.prod(ops.shape(index))
+    rows = write(aten.expand.default, rows, [*ops.shape(index), width])
+    rows = write.cast(write.reshape(rows, [count, width]), torch.float32)
+    index = write.cast(write.reshape(index, [count]), torch.int64)
+    index = write(aten.remainder.Scalar, index, height)
+    places = write(aten.cumsum.default, write.full([count], 1, index), 0)
+    places = write(aten.sub.Tensor, places, 1)
+    first = write(
+        aten.scatter_reduce.two,
+        write.full([height], 0, index),
+        *(0, index, places, "amin"),
+        include_self=False,
+    )
+    first = write(aten.index.Tensor, first, [index])
+    sums = write(aten.index_put_.default, write.full([count, width], 0, rows), [first], rows, True)
+    return index, write.cast(sums, _nodes.value(table).dtype)
 
 
 def _rows(write: Writer, sparse: Node) -> tuple[list[Node], Node]:

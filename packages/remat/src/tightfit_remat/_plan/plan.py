@@ -86,8 +86,9 @@ def plan(
         point = points[0] if budget is None else chooser.within(points, budget, beside)
 
     tables, problem, schedule = point.tables, point.tables.problem, point.schedule
-    check(problem, schedule, budget, peak=chooser.corrected.get(point))
-    simulation = simulate(problem, schedule)
+    searched, simulation = chooser.peak(point), simulate(problem, schedule)
+    peak = searched if point in chooser.corrected else simulation.peak
+    check(problem, schedule, budget, peak=peak)
     distinct = {problem.ops[op].name: int(problem.ops[op].flops) for op in schedule.ops}
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less
     # is compared at the simulated peak of the plan that it allowed.
@@ -95,7 +96,7 @@ def plan(
     return Plan(
         schedule=schedule,
         budget=budget,
-        peak=chooser.corrected.get(point, simulation.peak),
+        peak=peak,
         held=point.held,
         cost=point.cost,
         lower_bound=min(lower_bound(each, room) for each in chooser.timelines),

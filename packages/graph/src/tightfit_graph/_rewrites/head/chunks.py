@@ -1,6 +1,7 @@
 """Writes a head once for each chunk of its rows. In a chunk every value is a matrix of rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,6 +57,7 @@ class _Chunker:
         self._head, self._write, self._rows = head, write, rows
         self._pieces: dict[tuple[Node, int], Node] = {}
         self._totals: dict[Node, Node] = {}
+        self._factors: defaultdict[Node, list[tuple[Node, Node]]] = defaultdict(list)
         self._matrices: dict[tuple[Any, ...], Node] = {}
 
     def run(self, node: Node, chunk: int) -> None:
@@ -78,7 +80,11 @@ class _Chunker:
 
     def result(self, node: Node, chunks: int) -> Node:
         """What stands for a member outside the head."""
-        if node in self._totals:
+        if node in self._factors:
+            sides = zip(*self._factors[node], strict=True)
+            left, right = (self._write(aten.cat.default, list(side)) for side in sides)
+            whole = self._write(aten.mm.default, self._transposed(left), right)
+        elif node in self._totals:
             whole = self._write.cast(self._totals[node], _nodes.value(node).dtype)
         else:
             cuts = self._head.frames[self._head.ends.get(node, node)].cuts
@@ -92,6 +98,9 @@ class _Chunker:
         narrow = narrow if is_left else self._transposed(narrow)
         narrow = self._rows.take(narrow, frame.cuts, chunk)
         left, right = (piece, narrow) if is_left else (narrow, piece)
+        if _is_made_at_once(node, self._head):
+            self._factors[node].append((left, right))
+            return
         left, total, dtype = self._transposed(left), self._totals.get(node), _summed_in(node)
         if total is None:
             total = write.cast(write(aten.mm.default, left, right), dtype)
@@ -183,6 +192,15 @@ class _Chunker:
 
     def _transposed(self, matrix: Node) -> Node:
         return self._write(aten.permute.default, matrix, [1, 0])
+
+
+def _is_made_at_once(gradient: Node, head: Head) -> bool:
+    """Whether a 16-bit weight's gradient takes less as one product, of all the chunks joined.
+
+    Joining holds each wide row twice. A sum in 32 bits, with its next term, holds three weights.
+    """
+    *rows, narrow = map(_torch.traced_size, shape(head.root.args[-2]))
+    return _summed_in(gradient) != _nodes.value(gradient).dtype and 2 * math.prod(rows) < 3 * narrow
 
 
 def _summed_in(node: Node) -> torch.dtype:
