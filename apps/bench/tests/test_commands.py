@@ -9,7 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tightfit_bench import _overhead, _regions
+from tightfit_bench import _overhead, _recipes, _regions
 from tightfit_bench._cli import app
 
 TINY = f"{Path(__file__).with_name('tiny_workload.py')}:build"
@@ -36,6 +36,12 @@ def test_replay(tmp_path):
     run("replay", "--workload", TINY, *EAGER, "--pairs", 1, "--out", tmp_path / "out.json")
     rows = json.loads((tmp_path / "out.json").read_text())
     assert {row["runtime"]: row["replays_per_step"] for row in rows}["graph_tree"] == 2
+
+
+def test_jobs(monkeypatch):
+    monkeypatch.setitem(_recipes.SHAPES, "tiny", _recipes.Shape(1, 32, 1024, 128))
+    table = run("jobs", "--job", "tiny", *EAGER, "--pairs", 1)
+    assert cell(table, "at min", 2) <= cell(table, "| expert", 2) < cell(table, "plain", 2)
 
 
 def test_loss_head():

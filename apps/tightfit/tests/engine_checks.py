@@ -49,6 +49,17 @@ def ddp_works_with_a_bare_inductor_backend(rank):
     _ddp(rank, compile_model, "inductor")
 
 
+def ddp_accumulates_in_segments(rank):
+    whole, inputs = Chain(256, 6), batches(256, 8, 6)
+    model = DistributedDataParallel(copy.deepcopy(whole))
+    step = tightfit.compile(model, spec(budget="min"))
+    for _ in range(2):
+        with model.no_sync():
+            step(inputs[rank]).backward()
+        step(inputs[rank]).backward()
+        assert_gradients(model, whole, inputs, scale=1)
+
+
 class Blocks(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -82,6 +93,22 @@ def _fsdp(rank, compiler):
 
 def fsdp_blocks_share_one_budget(rank):
     _fsdp(rank, "eager")
+
+
+def fsdp_accumulates_and_updates_in_backward(rank):
+    whole, inputs = Blocks(64), batches(64, 8, 6)
+    model = fully_sharded(whole, tightfit.backend(spec(budget="min")))
+    for _ in range(2):
+        model(inputs[rank]).backward()
+    assert_gradients(model, whole, inputs, scale=1)
+    model.zero_grad()
+    whole.zero_grad()
+    with tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 0.1)):
+        model(inputs[rank]).backward()
+    (sum(map(whole, inputs)) / 2).backward()
+    torch.optim.SGD(whole.parameters(), 0.1).step()
+    for shard, wanted in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(shard.full_tensor(), wanted)
 
 
 def fsdp_works_with_inductor(rank):

@@ -134,3 +134,21 @@ def test_compiling_the_same_thing_again_reuses_its_graph(way):
         subject = {"lambda": lambda x: model(x), "module": model}.get(way, pair)
         compiled(subject, "1MiB", outputs=[0] if way == "outputs" else None)(rows(4))
     assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_under_autocast_a_frozen_weights_16_bit_copy_is_not_kept():
+    frozen = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(8)))
+    x = torch.randn(4, 256, requires_grad=True)
+    frozen.requires_grad_(False)
+
+    def loss(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return frozen(x).float().square().sum()
+
+    step = tightfit.compile(loss, {"compile": {"compiler": "eager"}}, budget="min")
+    torch.testing.assert_close(*(torch.autograd.grad(call(x), x) for call in (step, loss)))
+    assert tightfit.report(step).graphs[0].saved_bytes < frozen[0].weight.nbytes
+    changed = step(x)
+    frozen[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        changed.backward()

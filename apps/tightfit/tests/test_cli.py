@@ -297,7 +297,7 @@ def test_plan_allocates_nothing_and_writes_the_page(tightfit, tmp_path):
     page = tmp_path / "plan.html"
     result = tightfit("plan net.py:huge --spec eager.yaml --budget 80% --html", str(page))
     assert result.exit_code == 0
-    for fact in "those of cpu", "512.00 GiB, beside", "estimated", "Floor", "Gap", "net.py:":
+    for fact in "those of cpu", "parameters 512.00 GiB", "estimated", "Floor", "Gap", "net.py:":
         assert fact in result.stdout
         assert fact in page.read_text()
     assert list(tmp_path.iterdir()) == [page]
@@ -311,6 +311,16 @@ def test_plan_shows_the_floor_when_the_budget_is_below_it_and_the_floor_then_fit
     assert found["broken"][0] in refused.stderr
     assert found["predicted_peak"] == found["floor"]
     assert tightfit(line, str(found["floor"])).exit_code == 0
+
+
+def test_plan_takes_a_total_and_gives_one_floor(tightfit):
+    line = "plan net.py:plain --spec eager.yaml --json --total"
+    found = json.loads(tightfit(line, "1GiB").stdout)
+    assert (found["ok"], found["report"]["footprint"]["total"]) == (True, 2**30)
+    assert found["floor"] == found["report"]["graphs"][0]["frontier"][-1]["peak"]
+    refused = tightfit(line, "2KiB")
+    assert (refused.exit_code, "A total of 2 KiB is below" in refused.stderr) == (1, True)
+    assert tightfit(line, "1GiB", "--budget", "min").exit_code == 2
 
 
 def test_an_automatic_budget_leaves_room_for_the_parameters_not_yet_allocated(tightfit):

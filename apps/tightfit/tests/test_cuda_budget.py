@@ -151,3 +151,30 @@ def test_graphs_around_a_break_hold_the_budget():
         return model[4:](h).mean()
 
     assert_holds(model, loss, ATEN, "170MiB", steps=3)
+
+
+@pytest.mark.parametrize(
+    ("micro_batches", "in_backward"), [(1, False), (2, False), (1, True)], ids=str
+)
+def test_a_total_bounds_reserved_bytes_from_the_model_to_the_third_update(
+    micro_batches, in_backward
+):
+    def reserved(total=None):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        model = mlp(2048, 12)
+        optimizer, loss = torch.optim.AdamW(model.parameters()), mean_of(model, 16384, 2048)
+        if in_backward:
+            tightfit.step_in_backward(optimizer)
+        if total:
+            loss = tightfit.compile(loss, ATEN, total=total, optimizer=optimizer)
+        for _ in range(3):
+            for _ in range(micro_batches):
+                loss().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.cuda.max_memory_reserved()
+
+    total = int(0.7 * reserved())
+    assert 0.85 * total <= reserved(total) <= total

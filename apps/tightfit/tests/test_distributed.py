@@ -17,6 +17,7 @@ QUICK = (
     "gather_checks:a_rank_that_cannot_fit_stops_the_others",
     "gather_checks:different_models_are_an_error_on_every_rank",
     "engine_checks:ddp_buckets_share_one_budget",
+    "engine_checks:ddp_accumulates_in_segments",
     "engine_checks:fsdp_blocks_share_one_budget",
 )
 

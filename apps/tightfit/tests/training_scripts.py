@@ -45,6 +45,8 @@ BETWEEN = [
     "resize",
     "ignore",
     "accumulate",
+    "accumulate",
+    "in_backward",
 ]
 
 
@@ -119,6 +121,7 @@ def train(seed, prepare, writable):
     torch.manual_seed(seed)
     model = Model(rng)
     run, handles, values, rows = prepare(model), [], [], rng.choice(ROWS)
+    stepped = None
     for index in range(rng.randint(2, 4)):
         action = rng.choice(BETWEEN) if index else "nothing"
         block = rng.choice(model.blocks)
@@ -132,8 +135,12 @@ def train(seed, prepare, writable):
             handles.pop().remove()
         elif action == "gradient_hook" and block.linear.weight.requires_grad:
             handles.append(block.linear.weight.register_hook(lambda g: g.clamp(-0.1, 0.1) * 2))
+        elif action == "in_backward" and not stepped:
+            stepped = tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 1e-2, 0.9))
+        elif action == "in_backward":
+            stepped = stepped.remove()
         elif action == "copy":
-            model, handles = copy.deepcopy(model), []
+            model, handles, stepped = copy.deepcopy(model), [], None
         elif action == "freeze":
             rng.choice([block, model.embed]).requires_grad_(rng.random() < 0.3)
             model.head.bias.requires_grad_()
@@ -160,7 +167,7 @@ def train(seed, prepare, writable):
         torch.manual_seed(seed + index)
         run(model, step)
         values += [None if p.grad is None else p.grad.clone() for p in model.parameters()]
-        values += [each.clone() for each in model.buffers()]
+        values += [each.clone() for each in model.state_dict().values()]
     return values
 
 

@@ -111,7 +111,7 @@ def test_a_thawed_parameter_joins_in():
 
 def test_accumulation_clipping_and_a_scaler_are_refused():
     step_in_backward(optimizer := optim.SGD((model := net()).parameters()))
-    with pytest.raises(RuntimeError, match="GradScaler.*No parameter has changed"):
+    with pytest.raises(RuntimeError, match=r"GradScaler.*No parameter has changed"):
         torch.amp.GradScaler("cpu").scale(model(torch.ones(4)).sum()).backward()
     assert_same(model, net())
     model.zero_grad()

@@ -6,6 +6,7 @@ from . import (
     _draw,
     _finetune,
     _frontier,
+    _jobs,
     _loss_head,
     _overhead,
     _peaks,
@@ -25,6 +26,7 @@ def main() -> None:
     """Measure tightfit beside its peers."""
 
 
+app.command("jobs")(_jobs.jobs)
 app.command("frontier")(_frontier.frontier)
 app.command("show")(_summary.show)
 app.command("draw")(_draw.draw)

@@ -105,7 +105,8 @@ class Ledger:
         if (room := self.job.room()) is self.room:
             return
         self.room = room
-        earlier = sorted(self._earlier[::-1], key=lambda each: each.room.fate.adds)
+        latest_first = reversed(self._earlier)
+        earlier = sorted(latest_first, key=lambda each: each.room.fate.adds)
         terms = next((each for each in earlier if each.suit(room)), None)
         if terms is None and not self._terms.peak and self._terms.room.fate == room.fate:
             terms, self._terms.room = self._terms, room

@@ -1,0 +1,115 @@
+"""Whole iterations of fine-tuning a Llama with AdamW, and the ways to make them fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import tightfit
+
+Loss = Callable[[], torch.Tensor]
+_LOSS_CHUNKS, _MLP_TILES = 16, 8
+_LONG = 4
+"""The expert tiles the MLPs where a row has this many times the model's width in tokens."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    words: int
+    length: int
+    micro_batches: int = 1
+
+
+SHAPES = {
+    "full": Shape(8, 384, 4096, 384),
+    "accumulate": Shape(8, 384, 4096, 384, micro_batches=2),
+    "long": Shape(8, 128, 2048, 4096),
+}
+
+
+class Job:
+    """Each recipe changes the model, so each takes a job of its own."""
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        import transformers
+
+        config = transformers.LlamaConfig(
+            num_hidden_layers=shape.layers,
+            hidden_size=shape.width,
+            intermediate_size=shape.width * 7 // 2,
+            num_attention_heads=shape.width // 32,
+            num_key_value_heads=max(shape.width // 128, 1),
+            vocab_size=shape.words,
+            use_cache=False,
+        )
+        torch.manual_seed(0)
+        self.model: Any = transformers.AutoModelForCausalLM.from_config(config).train().to(device)
+        self._shape, self._ids = shape, torch.randint(shape.words, (1, shape.length)).to(device)
+
+    def plain(self) -> Callable[[], None]:
+        return self._iteration(self._loss, self._adamw())
+
+    def checkpointed(self) -> Callable[[], None]:
+        self.model.gradient_checkpointing_enable()
+        return self.plain()
+
+    def expert(self) -> Callable[[], None]:
+        """Checkpoints, a loss in chunks, MLPs in tiles, and the update in backward if it may be."""
+        self.model.gradient_checkpointing_enable()
+        if self._shape.length >= _LONG * self._shape.width:
+            for layer in self.model.model.layers:
+                layer.mlp.forward = partial(_in_tiles, layer.mlp.forward)
+        if self._shape.micro_batches > 1:
+            return self._iteration(self._loss_in_chunks, self._adamw())
+        own = {each: torch.optim.AdamW([each], fused=True) for each in self.model.parameters()}
+        for parameter in own:
+            parameter.register_post_accumulate_grad_hook(lambda each: _update(own[each]))
+        return self._iteration(self._loss_in_chunks, None)
+
+    def fitted(self, compiler: str, budget: object) -> Callable[[], None]:
+        optimizer = self._adamw()
+        if self._shape.micro_batches == 1:
+            tightfit.step_in_backward(optimizer)
+        loss = tightfit.compile(self._loss, {"compile": {"compiler": compiler}}, budget=budget)
+        return self._iteration(loss, optimizer)
+
+    def _adamw(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.model.parameters(), fused=True)
+
+    def _iteration(self, loss: Loss, optimizer: torch.optim.Optimizer | None) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(self._shape.micro_batches):
+                torch.autograd.backward(loss())
+            if optimizer:
+                _update(optimizer)
+
+        return run
+
+    def _loss(self) -> torch.Tensor:
+        loss: torch.Tensor = self.model(input_ids=self._ids, labels=self._ids).loss
+        return loss
+
+    def _loss_in_chunks(self) -> torch.Tensor:
+        def summed(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            return functional.cross_entropy(self.model.lm_head(hidden), labels, reduction="sum")
+
+        hidden, labels = self.model.model(self._ids).last_hidden_state[0, :-1], self._ids[0, 1:]
+        chunks = zip(hidden.chunk(_LOSS_CHUNKS), labels.chunk(_LOSS_CHUNKS), strict=True)
+        sums = [checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.stack(sums).sum() / len(labels)
+
+
+def _in_tiles(mlp: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+    tiles = hidden.chunk(_MLP_TILES, dim=1)
+    return torch.cat([checkpoint(mlp, tile, use_reentrant=False) for tile in tiles], dim=1)
+
+
+def _update(optimizer: torch.optim.Optimizer) -> None:
+    optimizer.step()
+    optimizer.zero_grad()
