@@ -93,11 +93,14 @@ def test_a_percentage_is_of_the_peak_with_no_budget():
     assert json.loads(tightfit.report(whole).to_json())["budget"] is None
 
 
-def test_auto_is_what_is_free_less_the_reserve(monkeypatch):
+def test_auto_is_what_is_free_less_the_reserve_and_the_state_to_come(monkeypatch):
     monkeypatch.setattr("tightfit_step._free_memory.cgroup_room", lambda root: [10_000_000])
     loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "7.8MB"}})
     loss(rows())
-    assert tightfit.report(loss).predicted_peak <= tightfit.report(loss).budget == 1_200_000
+    report = tightfit.report(loss)
+    held = report.footprint
+    assert held.total == 1_200_000 + held.parameters + held.batch
+    assert report.predicted_peak <= report.budget <= 1_200_000 - 2 * held.parameters
 
 
 def test_a_graph_with_no_gradient_is_simply_compiled():

@@ -20,6 +20,7 @@ def test_every_key_is_optional():
         "remat": {
             "policy": "peak",
             "budget": None,
+            "total": None,
             "max_recompute": 2.0,
             "effort": 1.0,
             "split_loss": True,

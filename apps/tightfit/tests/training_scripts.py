@@ -135,8 +135,8 @@ def train(seed, prepare, writable):
             handles.pop().remove()
         elif action == "gradient_hook" and block.linear.weight.requires_grad:
             handles.append(block.linear.weight.register_hook(lambda g: g.clamp(-0.1, 0.1) * 2))
-        elif action == "in_backward" and not stepped:
-            stepped = tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 1e-2, 0.9))
+        elif action == "in_backward" and not stepped:  # with no state, which no budget counts
+            stepped = tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 1e-2))
         elif action == "in_backward":
             stepped = stepped.remove()
         elif action == "copy":
