@@ -45,7 +45,7 @@ def assert_same_gradients(model, twin):
 
 @pytest.mark.parametrize("spec", PIPELINES)
 def test_updating_in_backward_gives_eagers_weights_and_never_holds_all_gradients(spec):
-    model, twin, x = wide()
+    model, twin, x = wide(5)
     tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 0.5))
     optimizer, step = (
         torch.optim.SGD(twin.parameters(), 0.5),

@@ -15,6 +15,7 @@ from tightfit._planning.cache import spec_key
 from tightfit._planning.planner import Planner
 from tightfit._spec.model import PipelineSpec, SpecError, SpecSource, load_spec, without_max_sizes
 from tightfit._stages.runtime import Runtime
+from tightfit_graph import compile_loops
 from tightfit_regional import compiler as build_compiler
 from tightfit_step import Ledger
 
@@ -51,6 +52,8 @@ class Partitioner(_torch.CustomPartitionerFn):
         )
         has_budget = remat.budget is not None and joint_inputs
         planned = planner.partition(partial(ledger.aim, is_whole=True) if has_budget else None)
+        for side in (planned.forward, planned.backward):
+            compile_loops(side, partial(stage.compile, role="forward"), f"stock {is_inductor}")
         return planned.forward, planned.backward
 
     def _sharded_among(self, joint_inputs: Sequence[Any]) -> Collection[int]:

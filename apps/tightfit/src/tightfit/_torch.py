@@ -297,3 +297,8 @@ def primal_positions(joint: GraphModule, arguments: Collection[int]) -> list[int
 
 def compiled_call(module: Any) -> Any:
     return getattr(module, "_compiled_call_impl", None)
+
+
+def beside_the_graph() -> Any:
+    """A context for compiling a helper, whose strides AOTAutograd must not take for its graph's."""
+    return torch._guards.TracingContext.report_output_strides()

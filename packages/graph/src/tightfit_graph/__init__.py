@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from tightfit_graph._extract.extract import extract
     from tightfit_graph._extract.handovers import handing_over
     from tightfit_graph._extract.probe import Probe
+    from tightfit_graph._fx.programs import compile_loops
     from tightfit_graph._fx.rereading import note_rereadable
     from tightfit_graph._problem import Handover, Op, Problem, Schedule, Storage
-    from tightfit_graph._rewrites.head.split import split_loss
+    from tightfit_graph._rewrites.variants import split_loss, tiled, without_square_masks
 
 __all__ = [
     "Collectives",
@@ -26,6 +27,7 @@ __all__ = [
     "Problem",
     "Schedule",
     "Storage",
+    "compile_loops",
     "draw_graph",
     "dump_graph",
     "emit",
@@ -34,6 +36,8 @@ __all__ = [
     "load_inputs",
     "note_rereadable",
     "split_loss",
+    "tiled",
+    "without_square_masks",
     "without_tangents",
 ]
 
@@ -47,6 +51,7 @@ _HOMES = {
     "Problem": "_problem",
     "Schedule": "_problem",
     "Storage": "_problem",
+    "compile_loops": "_fx.programs",
     "draw_graph": "_dump.draw",
     "dump_graph": "_dump.dumper",
     "emit": "_emit.emit",
@@ -54,7 +59,9 @@ _HOMES = {
     "handing_over": "_extract.handovers",
     "load_inputs": "_dump.loader",
     "note_rereadable": "_fx.rereading",
-    "split_loss": "_rewrites.head.split",
+    "split_loss": "_rewrites.variants",
+    "tiled": "_rewrites.variants",
+    "without_square_masks": "_rewrites.variants",
     "without_tangents": "_emit.prune",
 }
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from tightfit_graph._sizes import Size, evaluate
 
 _FORMAT = 2
-_OP_SIZES = ("flops", "scalar_ops", "traffic", "workspace", "gathers")
+_OP_SIZES = ("flops", "scalar_ops", "traffic", "workspace", "gathers", "launches")
 _Sized = TypeVar("_Sized", "Storage", "Op", "Problem")
 
 
@@ -66,9 +66,11 @@ class Op:
     """Bytes of a sharded parameter that it gathers from the ranks."""
     collective: bool = False
     chunk: int | None = None
-    """Which chunk of rows it works on, if it is part of a split loss head."""
+    """The last chunk, counted from 0, of the rows or heads that it works on, if it is tiled."""
     feeds_checkpoint: bool = False
     """A checkpointed region starts from its result, which eager would therefore keep."""
+    launches: Size = 1
+    """The kernels that it starts. A loop over tiles starts many."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Every private torch name that this package uses."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -92,6 +93,10 @@ def is_impure(node: Node) -> bool:
     return bool(node.is_impure(impure_random=False))
 
 
+def is_erased(node: Node) -> bool:
+    return bool(node._erased)
+
+
 def binds_symbols(node: Node) -> bool:
     """Its result has a size or value that only the data decides."""
     return bool(node.meta.get("unbacked_bindings"))
@@ -163,6 +168,22 @@ def describe_outputs(output: Node, kept: Sequence[Any], saved: Sequence[Node] = 
 def module(root: GraphModule, graph: Graph) -> GraphModule:
     made: GraphModule = _make_graph_module(root, graph)
     return made
+
+
+def copy_of(graph: GraphModule) -> GraphModule:
+    return module(graph, copy.deepcopy(graph.graph))
+
+
+def without_values(graph: GraphModule) -> GraphModule:
+    """A copy that keeps no fake tensor, and so no compilation, alive."""
+    bare = copy.deepcopy(graph.graph)
+    for node in bare.nodes:
+        node.meta = {}
+    return GraphModule({}, bare)
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
 
 
 def as_boxed(run: Any) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ class Decision:
     count: int
     """Values kept, or runs of the op."""
     bytes: int
-    """Kept from forward to backward, made again, made in all the chunks, or gathered again."""
+    """Kept from forward to backward, made again, made by a tiled op, or gathered again."""
     flops: int = 0
     """What the repeated runs add to the step."""
 
@@ -118,9 +118,11 @@ def _repeated(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
 
 
 def _split(problem: Problem) -> Iterator[Decision]:
-    ops = [op for op in problem.ops if op.chunk is not None]
-    why = f"the loss head runs in {len({op.chunk for op in ops})} chunks of rows, one at a time"
-    for op in ops:
+    ops = [(op, op.chunk + 1) for op in problem.ops if op.chunk is not None]
+    counts = {(op.module, op.source): count for op, count in sorted(ops, key=lambda each: each[1])}
+    for op, _ in ops:
+        what = "heads" if "attention" in op.target else "rows"
+        why = f"it runs in {counts[op.module, op.source]} chunks of {what}, one at a time"
         yield Decision("split", op.target, op.module, op.source, why, 1, _result_bytes(problem, op))
 
 

@@ -84,8 +84,14 @@ def expand_segments(card: torch.device) -> Allocator:
     return Allocator.current()
 
 
-def card_margin(allocator: Allocator) -> Margin:
-    return Margin(_PART_USED, _PAGES, allocator.fragmentation)
+def card_margin(allocator: Allocator, card: torch.device) -> Margin:
+    """With what lies idle in the pools of CUDA graphs, which nothing else can use."""
+    segments = (
+        torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+    )
+    pooled = (s for s in segments if s["device"] == card.index and any(s["segment_pool_id"]))
+    idle = sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
+    return Margin(_PART_USED, _PAGES + idle, allocator.fragmentation)
 
 
 def held_bytes(card: torch.device) -> int:

@@ -161,7 +161,7 @@ class Job:
             self._bytes = min(free, self._bytes or free)
             self._total, self._margin = self._bytes + self.beside.existing_bytes(), Margin()
         elif device.type == "cuda" and self._total:
-            self._margin = card_margin(devices.allocator)
+            self._margin = card_margin(devices.allocator, device)
             if self.beside.is_card:
                 self._total = min(self._total, card_size(device))
                 self._cap = Cap(device, self._total)

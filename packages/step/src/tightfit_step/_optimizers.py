@@ -100,6 +100,8 @@ def _trial(optimizer: Optimizer, own: list[torch.Tensor], device: torch.device) 
                 if real := [each for each in group["params"] if each in wanted]:
                     stand_ins = {"params": list(map(_stand_in, real))}
                     groups.append(group | _torch.chosen_form(group, real) | stand_ins)
+            if not groups:
+                return Needs(type(optimizer).__name__)
             twin = _torch.bare_twin(optimizer, groups, defaultdict(dict))
             with meter.reading():
                 _torch.step_unhooked(twin)

@@ -233,6 +233,7 @@ class Backend:
         if self._stand_in:
             return self._stand_in(graph, inputs, role)
         _torch.donate_nothing()
+        self._compiler.compile_loops(graph)
         values = (node.meta.get("val") for node in graph.graph.nodes)
         is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
         compile_graph = partial(self._compiler.compile, role=role)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 import tightfit_remat as remat
 from tightfit._planning.cache import PlanCache
-from tightfit._planning.sized import Sized
+from tightfit._planning.sized import Sized, body_peak
 from tightfit._planning.variants import JointVariant, JointVariants
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit._stages.build import build_policy
@@ -71,8 +71,15 @@ class Planner:
         self._policy = build_policy(spec)
         budgeted = spec.remat.limit is not None
         self._devices = Devices.of(joint, budgeted=budgeted, has_arena=runtime.holds_memory)
-        may_split = spec.remat.split_loss and isinstance(self._policy, remat.Peak)
-        self._variants = JointVariants(joint, compiler, num_fwd_outputs, static_inputs, may_split)
+        self._variants = JointVariants(
+            joint,
+            compiler,
+            num_fwd_outputs,
+            static_inputs,
+            spec.remat,
+            may_tile=spec.remat.tile and isinstance(self._policy, remat.Peak),
+            may_wait=not runtime.holds_memory,
+        )
         self._joint, self._problem = joint, self._variants.traced.problem
         self._regather = partial(remat.regather, mode=spec.remat.regather, sharded=sharded)
         self._takers = takers or {}
@@ -152,7 +159,10 @@ class Planner:
         limit = self._devices.usable() // 2 if self._probed else -1
         if is_confined and (spare := self._runtime.spare(self._so_far)) is not None:
             limit = min(limit, spare)
-        probe = Probe(sizes, limit=limit, timed=self._spec.remat.cost == "profile")
+        compiled = partial(body_peak, self._variants.compiler, sizes)
+        probe = Probe(
+            sizes, limit=limit, timed=self._spec.remat.cost == "profile", compiled=compiled
+        )
         if is_confined:
             kept_back = self._devices.started + aim.beside
             allowed = aim.budget - kept_back if isinstance(aim.budget, int) else 0

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 import tightfit_remat as remat
 from tightfit._planning.variants import JointVariant, JointVariants
 from tightfit._stages.runtime import Runtime
 from tightfit_graph import Probe, Problem, Schedule
+from tightfit_regional import Compiler
 from tightfit_step import Devices, Overhead
 
 
@@ -68,6 +69,24 @@ class Sized:
             held.insert(0, remat.simulate(problem, schedule).peak - problem.constants)
         waste = self.devices.waste(problem, schedule)  # taken to be the same for the compiler
         return [size + waste for size in held]
+
+
+def body_peak(
+    compiler: Compiler, sizes: Mapping[str, int], body: GraphModule, probe: Probe
+) -> int | None:
+    """By the compiler's own account, for which a loop's body is a step with an empty backward."""
+    if not compiler.has_timeline:
+        return None
+    (nothing := Graph()).output(())
+    account = compiler.timeline(
+        body,
+        GraphModule({}, nothing),
+        num_fwd_outputs=len(body.graph.output_node().args[0]),  # type: ignore[arg-type]
+        sizes=sizes,
+        workspace=probe.workspace,
+    )
+    is_read = account and all(name != "?" for name, _ in account)
+    return max(size for _, size in account) if account and is_read else None
 
 
 def _drawing_at_most_twice(problem: Problem) -> Problem:

@@ -6,7 +6,8 @@ from itertools import count, islice
 
 from torch.fx import GraphModule
 
-from tightfit_graph import Problem, Schedule, emit, extract, split_loss
+from tightfit._spec.model import RematSpec
+from tightfit_graph import Problem, Schedule, emit, extract, tiled, without_square_masks
 from tightfit_regional import Compiler
 
 
@@ -25,14 +26,29 @@ class JointVariants:
         compiler: Compiler,
         num_fwd_outputs: int,
         static_inputs: Collection[int],
-        may_split: bool,
+        spec: RematSpec,
+        *,
+        may_tile: bool,
+        may_wait: bool,
     ) -> None:
         self.compiler, self.outputs, self.static = compiler, num_fwd_outputs, static_inputs
+        self._run_once = [
+            name.replace("::", ".").removesuffix(".default") for name in spec.run_once
+        ]
+        if may_tile:
+            without_square_masks(joint, may_wait=may_wait)
         self.traced = self._extracted(joint)
         self._refusals: list[str] = []
         self._built = [self.traced]
-        split = split_loss(joint, num_fwd_outputs=num_fwd_outputs, on_refusal=self._refusals.append)
-        self._rest = iter(split if may_split else ())
+        rest = tiled(
+            joint,
+            num_fwd_outputs=num_fwd_outputs,
+            fusion=compiler.fusion,
+            heads=spec.split_loss,
+            may_wait=may_wait,
+            on_refusal=self._refusals.append,
+        )
+        self._rest = iter(rest if may_tile else ())
 
     def __iter__(self) -> Iterator[JointVariant]:
         for index in count():
@@ -43,9 +59,9 @@ class JointVariants:
             yield self._built[index]
 
     def why_whole(self) -> list[str]:
-        """For each loss head that cannot be split. It may have to build the first rewrite."""
+        """For each region that was tried and cannot be tiled. It may have to build the first rewrite."""
         list(islice(self, 2))
-        return self._refusals
+        return list(dict.fromkeys(self._refusals))
 
     def graphs(
         self, variant: JointVariant, schedule: Schedule, graph_safe_rng: bool
@@ -65,5 +81,6 @@ class JointVariants:
             num_fwd_outputs=self.outputs,
             static_inputs=self.static,
             fusion=self.compiler.fusion,
+            run_once=self._run_once,
         )
         return JointVariant(joint, problem)

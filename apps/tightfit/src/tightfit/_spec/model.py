@@ -27,6 +27,7 @@ POLICY_KEYS = {
         "max_recompute",
         "effort",
         "split_loss",
+        "tile",
         "cost",
     ),
     "min_cut": (
@@ -91,6 +92,11 @@ class RematSpec(_Stage):
     """Scales how many moves the planner may try."""
     split_loss: bool = True
     """Let the planner run a wide loss head in chunks of rows, where the budget needs it."""
+    tile: bool = True
+    """Let it run whatever works row by row in tiles: loss heads, MLPs, norms, and attention's masks
+    and heads. `false` forbids all of that."""
+    run_once: values.Names = ()
+    """Custom ops, such as `mylib.log`, that are never recomputed, since they have hidden effects."""
     cost: values.CostModel = "roofline"
     """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
     regather: values.Regather = "auto"

@@ -14,7 +14,7 @@ import tightfit_regional
 from tightfit import _torch
 from tightfit._spec.model import PipelineSpec, SpecError
 from tightfit._stages.build import build_compiler, compiler_options
-from tightfit_graph import Dumper, dump_graph
+from tightfit_graph import Dumper, compile_loops, dump_graph
 from tightfit_regional import Compiler
 from tightfit_remat import BudgetError
 
@@ -68,6 +68,15 @@ class DumpingCompiler(Compiler):
         if self._dumper:
             return self._dumper.compiler(role, compile_graph)(graph, inputs)
         return compile_graph(graph, inputs)
+
+    def compile_loops(self, graph: GraphModule) -> None:
+        """A dump of `graph` has their bodies in it, so they are not dumped again."""
+
+        def compile_body(body: GraphModule, inputs: Sequence[Any]) -> Any:
+            with _torch.beside_the_graph():
+                return self._compile(body, inputs, "forward")
+
+        compile_loops(graph, compile_body, repr(self._spec.compile))
 
     def check_patterns(self) -> None:
         """Raises if the step has been traced and one of the spec's regions matched nothing."""

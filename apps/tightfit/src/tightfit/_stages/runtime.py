@@ -109,7 +109,8 @@ def _overhead(joint: GraphModule, problem: Problem, static_inputs: Collection[in
     )
     unit = _PADDING.get(problem.device, 1)
     padding = sum(-size % unit for size in sizes)
-    workspace = max((int(op.workspace) for op in (*problem.ops, *problem.handovers)), default=0)
+    workspace = max((int(op.workspace) for op in problem.ops), default=0)
+    workspace = max([workspace, *(each.workspace for each in problem.handovers)])
     if problem.card and not problem.card.blas_workspace and any(op.flops for op in problem.ops):
         workspace += _CAPTURED_BLAS
     return Overhead(workspace, copied + on_the_way + padding)

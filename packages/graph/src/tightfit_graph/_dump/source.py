@@ -5,6 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tightfit_graph._dump import loader as _dump_loader
 from tightfit_graph._dump.draw import describe
 from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import program_of
 
 _HEAD = '''"""A graph dumped by tightfit. Run this file to run the graph on the inputs beside it.
 
@@ -57,10 +59,12 @@ class Script:
         self._imports: set[str] = set()
         self._functions: list[str] = []
         self._bodies: dict[GraphModule, str] = {}
+        self._runs: set[ModuleType] = set()
         self._define("forward", graph)
         imports = "".join(f"import {module}\n" for module in sorted(self._imports))
-        loader = inspect.getsource(_dump_loader).split('"""', 2)[2].lstrip()
-        self.text = "\n\n".join([_HEAD + imports, *self._functions, loader]) + "\n" + _TAIL
+        modules = [*sorted(self._runs, key=str), _dump_loader]
+        copied = (inspect.getsource(module).split('"""', 2)[2].lstrip() for module in modules)
+        self.text = "\n\n".join([_HEAD + imports, *self._functions, *copied]) + "\n" + _TAIL
 
     def _define(self, name: str, graph: GraphModule) -> None:
         nodes = list(graph.graph.nodes)
@@ -92,6 +96,10 @@ class Script:
     def _expression(self, node: Node) -> str:
         if node.op == "get_attr":
             return self._literal(_nodes.attribute(node))
+        if program := program_of(node):
+            self._runs.add(sys.modules[program.run.__module__])
+            given = ", ".join(map(self._literal, (program.body, *node.args[1:])))
+            return f"{program.run.__name__}({given}, **{self._literal(dict(program.settings))})"
         arguments = [self._literal(argument) for argument in node.args]
         arguments += (f"{key}={self._literal(value)}" for key, value in node.kwargs.items())
         if node.op == "call_method":

@@ -15,6 +15,7 @@ from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.programs import program_of
 from tightfit_graph._fx.rereading import volatile_roots
 from tightfit_graph._fx.simplify import simplify
 from tightfit_graph._fx.values import Values
@@ -33,16 +34,18 @@ def extract(
     num_fwd_outputs: int,
     static_inputs: Collection[int] = (),
     fusion: Callable[[GraphModule], Fusion] | None = None,
+    run_once: Collection[str] = (),
 ) -> Problem:
     """Describes AOTAutograd's joint graph, after removing its dead and repeated nodes in place.
 
     `fusion` is a compiler's account of which nodes it fuses. `static_inputs` is AOTAutograd's
     `static_lifetime_input_indices`, and changes nothing here: those may be written to as well.
+    `run_once` names ops, such as `mylib.log`, that have effects which their schemas do not declare.
     """
     simplify(joint.graph)
     _work.note_sparse_sizes(joint.graph)
     values = Values(joint.graph)
-    rules = Rules(joint.graph, values, num_fwd_outputs)
+    rules = Rules(joint.graph, values, num_fwd_outputs, run_once)
     volatile = volatile_roots(joint, values, num_fwd_outputs)
     # An engine that shards a parameter would gather it again too.
     volatile -= set(values.held_by([n for steps in rules.gathers.values() for n in steps]))
@@ -87,6 +90,7 @@ def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fu
 
 def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
     floats = [tensor for tensor in _work.operands(node) if tensor.is_floating_point()]
+    program = program_of(node)
     return Op(
         name=node.name,
         target=_nodes.name(node.target),
@@ -107,7 +111,8 @@ def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
         source=_nodes.source_line(node),
         gathers=_work.dense_bytes(_nodes.value(node)) if node in rules.gathers else 0,
         collective=_nodes.is_collective(node),
-        chunk=node.meta.get(_nodes.CHUNK),
+        chunk=program.tiles - 1 if program and program.tiles > 1 else None,
+        launches=_size(program.launches) if program else 1,
         feeds_checkpoint=rules.feeds_checkpoint(node),
     )
 

@@ -6,7 +6,7 @@ workspace for each thread for good.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self
@@ -16,9 +16,11 @@ from torch.fx import GraphModule, Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._extract import workspace as _workspace
+from tightfit_graph._extract.extract import extract
 from tightfit_graph._extract.trial import Dummy, Reading, Trial
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.programs import Program, program_of
 from tightfit_graph._problem import Card, Op, Problem
 from tightfit_graph._sizes import evaluate
 
@@ -30,11 +32,18 @@ class Probe:
     """A context manager. A call is estimated, not run, if it would hold over `limit` bytes.
 
     Nor is it run if that exceeds what the step needs anyway, as a large frozen weight may.
+    `compiled` gives the peak of a loop's body as a compiler would run it, or None for ATen's.
     """
 
     def __init__(
-        self, sizes: Mapping[str, int], *, limit: int | None = None, timed: bool = False
+        self,
+        sizes: Mapping[str, int],
+        *,
+        limit: int | None = None,
+        timed: bool = False,
+        compiled: Callable[[GraphModule, "Probe"], int | None] = lambda *_: None,
     ) -> None:
+        self._compiled, self._bodies = compiled, dict[Any, int]()
         self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
         self._card: Card | None = None
         self._readings: dict[str, Reading | None] = {}
@@ -62,8 +71,11 @@ class Probe:
     def refine(self, joint: GraphModule, problem: Problem) -> Problem:
         """`problem` at these sizes, with measured figures wherever an op could be run."""
         problem = problem.at(self._sizes)
-        nodes = {node.name: node for node in joint.graph.nodes}
         self._limit, self._card = min(self._limit, _needed_anyway(problem)), problem.card
+        return self._measured(joint, problem)
+
+    def _measured(self, joint: GraphModule, problem: Problem) -> Problem:
+        nodes = {node.name: node for node in joint.graph.nodes}
         ops, storages = list(problem.ops), list(problem.storages)
         for index, op in enumerate(ops):
             node = nodes[op.name]
@@ -88,8 +100,34 @@ class Probe:
 
     def _read(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reading | None:
         op: Any = node.target
+        if program := program_of(node):
+            return self._read_program(node, program, args)
         if not (_torch.is_op(op) and op.namespace == "aten" and _has_no_effect(node)):
             return None
+        return self._read_call(node, args, kwargs)
+
+    def _read_program(self, node: Node, program: Program, args: Sequence[Any]) -> Reading | None:
+        if program.body and program.name == "loop":
+            if (key := args[0]) not in self._bodies:
+                self._bodies[key] = self._body_peak(program.body)
+            return Reading(self._bodies[key] + self._integer(program.workspace), (), None)
+        forms = [program]  # Dummies make no mask causal, so that case is run without its mask.
+        if program.settings.get("has_spans"):
+            forms.append(replace(program, body=None))
+        readings = [self._read_call(node, (form.register(), *args[1:]), {}) for form in forms]
+        return None if None in readings else max(filter(None, readings), key=lambda r: r.workspace)
+
+    def _body_peak(self, body: GraphModule) -> int:
+        if (peak := self._compiled(body, self)) is not None:
+            return peak
+        body = _torch.copy_of(body)
+        problem = extract(body, num_fwd_outputs=len(_nodes.results(body.graph)))
+        return _peak_in_order(self._measured(body, problem.at(self._sizes)))
+
+    def _read_call(
+        self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Reading | None:
+        op: Any = node.target
         written = _torch.written_values(op, args, kwargs)
         try:
             named = {name: self._describe(value, written) for name, value in kwargs.items()}
@@ -140,6 +178,18 @@ def _has_no_effect(node: Node) -> bool:
     """Writing to a dummy is harmless. Any other effect, such as a check or a print, is not."""
     has_result = bool(_work.tensors(_nodes.value(node)))
     return has_result and (bool(_torch.written(node)) or not _nodes.is_effect(node))
+
+
+def _peak_in_order(problem: Problem) -> int:
+    last = {s: i for i, op in enumerate(problem.ops) for s in (*op.makes, *op.reads)}
+    last |= dict.fromkeys(problem.outputs, len(problem.ops))
+    live: dict[int, int] = {}
+    peak = 0
+    for index, op in enumerate(problem.ops):
+        live |= {storage: int(problem.storages[storage].bytes) for storage in op.makes}
+        peak = max(peak, sum(live.values()) + int(op.workspace))
+        live = {storage: size for storage, size in live.items() if last[storage] > index}
+    return peak
 
 
 def _needed_anyway(problem: Problem) -> int:

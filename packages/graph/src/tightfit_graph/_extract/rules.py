@@ -1,5 +1,6 @@
 """The constraints on each call of a joint graph: what it reads, where it runs, and how often."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
 import torch
@@ -13,12 +14,18 @@ from tightfit_graph._fx.values import Values
 
 Side = Literal["forward", "backward", "either"]
 
+_CHOOSING = frozenset(
+    f"aten.{name}" for name in ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
+)
+
 
 class Rules:
     """Storages are numbered as `Values.roots`, followed by one for each write to a root."""
 
-    def __init__(self, graph: Graph, values: Values, num_fwd_outputs: int) -> None:
-        self._values = values
+    def __init__(
+        self, graph: Graph, values: Values, num_fwd_outputs: int, run_once: Collection[str] = ()
+    ) -> None:
+        self._values, self._run_once = values, run_once
         self._traced = _nodes.traced_sides(graph)
         self.root = list(range(len(values.roots)))
         self.reads: dict[Node, tuple[int, ...]] = {}
@@ -119,8 +126,12 @@ class Rules:
             return "it is tagged MUST_SAVE"
         if _nodes.is_random(node) and not _is_replayable(node):
             return "it draws random numbers that cannot be replayed"
-        if _nodes.is_opaque(node) and not (asked.endswith("RECOMPUTE") and _is_replayable(node)):
+        if _nodes.name(node.target) in self._run_once:
+            return "it is listed in run_once"
+        if _nodes.is_opaque(node) and not _is_replayable(node):
             return "it is opaque, and may not give the same result twice"
+        if _chooses(node) and asked != "MUST_RECOMPUTE":
+            return "it chooses among numbers, which a second run may round otherwise"
         return None
 
     def _may_repeat(self, node: Node) -> bool:
@@ -208,6 +219,13 @@ class Rules:
             return max((rank(maker)[0] for maker in makers), default=-1), position[node] + 1
 
         return sorted(calls, key=rank)
+
+
+def _chooses(node: Node) -> bool:
+    """As a router does. Backward must follow the forward's choice."""
+    if _nodes.name(node.target) not in _CHOOSING or not _work.operands(node)[0].is_floating_point():
+        return False
+    return any(not each.is_floating_point() for each in _work.tensors(_nodes.value(node)))
 
 
 def _is_replayable(node: Node) -> bool:

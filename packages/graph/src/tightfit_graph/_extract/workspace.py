@@ -12,6 +12,7 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.programs import program_of
 from tightfit_graph._problem import Card
 
 _IN_ONE_KERNEL = re.compile(
@@ -39,6 +40,9 @@ def estimate(node: Node, card: Card | None) -> Any:
     """For when the op cannot be measured. An integer or a SymPy expression."""
     if (of_collective := _gathers.workspace(node)) is not None:
         return of_collective
+    if program := program_of(node):
+        body = program.body.graph.nodes if program.body and program.name == "loop" else ()
+        return program.workspace + _all_results(body, card)
     if modules := _nodes.subgraphs(node):
         bodies = (_all_results(module.graph.nodes, card) for module in modules)
         return _work.largest(*bodies) + _scores(node)
@@ -62,7 +66,7 @@ def cannot_assert(node: Node) -> bool:
     name = _nodes.name(node.target)
     is_listed = _IN_ONE_KERNEL.fullmatch(name) or _ACCEPTS_DUMMIES.fullmatch(name)
     is_arithmetic = {torch.Tag.pointwise, torch.Tag.reduction} & {*_torch.tags(node)}
-    return bool(is_listed or is_arithmetic or _work.is_product(node))
+    return bool(is_listed or is_arithmetic or _work.is_product(node) or program_of(node))
 
 
 def _on_cuda(node: Node, inputs: list[torch.Tensor]) -> Any:

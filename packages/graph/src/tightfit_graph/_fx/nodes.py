@@ -12,8 +12,6 @@ from torch.fx import Graph, GraphModule, Node
 from tightfit_graph import _torch
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-CHUNK = "tightfit_chunk"
-"""The key in `Node.meta` for which chunk of a split loss head a node works on."""
 SEGMENT = "tightfit_segment"
 """The key in `Node.meta` for which segment of a backward a node is in."""
 HANDOVERS = "tightfit_handovers"
@@ -149,7 +147,7 @@ def must_run(node: Node) -> bool:
 def is_opaque(node: Node) -> bool:
     """Code that we cannot see into, which may draw random numbers without saying so."""
     if _torch.is_op(node.target):
-        return not name(node.target).startswith(("aten.", "prims."))
+        return not name(node.target).startswith(("aten.", "prims.", "tightfit."))
     if name(node.target) in _PURE_HIGHER_ORDER:
         return any(is_random(inner) or is_opaque(inner) for inner in inner_nodes(node))
     return not is_getitem(node) and not isinstance(value(node), SCALARS)

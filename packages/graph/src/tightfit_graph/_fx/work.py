@@ -12,6 +12,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import program_of
 
 _CUDA_BLOCK = 512
 """Torch's CUDA allocator rounds every request up to a multiple of this."""
@@ -34,6 +35,8 @@ _CLONE_THEIR_BASE = frozenset(
     }
 )
 _COSTLY = ("exp", "log", "tanh", "sin", "cos", "erf", "sigmoid", "gelu", "silu", "elu", "soft")
+_OPAQUE = 200
+"""Additions for each element of an op whose work is unknown: as dear as a product, to be safe."""
 _CHEAP = ("expand", "logical", "select")
 
 
@@ -121,7 +124,12 @@ def operands(node: Node) -> list[torch.Tensor]:
 
 def flops(node: Node) -> Any:
     """Multiplications and additions in matrix products, convolutions and fused attention."""
+    if program := program_of(node):
+        return program.flops
     name = _nodes.name(node.target)
+    if name == "aten._grouped_mm":
+        left, right = map(shape, operands(node)[:2])
+        return 2 * math.prod(left) * right[-1]
     if name not in _PRODUCTS and "convolution" not in name and "attention" not in name:
         return sum(flops(inner) for inner in _nodes.inner_nodes(node))
     args: Any = map_arg(node.args, _nodes.value)
@@ -147,6 +155,8 @@ def _convolution(image: Any, weight: Any, result: Any, transposed: bool) -> Any:
 
 
 def scalar_ops(node: Node) -> Any:
+    if program := program_of(node):
+        return program.scalar_ops
     name = _nodes.name(node.target)
     results = tensors(_nodes.value(node))
     if inner := list(_nodes.inner_nodes(node)):
@@ -155,6 +165,8 @@ def scalar_ops(node: Node) -> Any:
         return 0
     touched = results if _picks_elements(name) else [*results, *operands(node)]
     elements = largest(*(math.prod(shape(tensor)) for tensor in touched))
+    if _nodes.is_opaque(node):
+        return _OPAQUE * elements
     if _nodes.is_random(node) or "rand" in name:
         return (200 if results[0].is_cpu else 40) * elements
     costly = any(word in name for word in _COSTLY) and not any(word in name for word in _CHEAP)
@@ -162,6 +174,8 @@ def scalar_ops(node: Node) -> Any:
 
 
 def traffic(node: Node) -> Any:
+    if program := program_of(node):
+        return program.traffic
     if _nodes.is_size_query(node):
         return 0
     results = sum(map(dense_bytes, tensors(_nodes.value(node))))

@@ -1,6 +1,8 @@
 """Adds nodes to a joint graph, each with its fake value, and puts them in a valid order."""
 
-from collections.abc import Sequence
+import copy
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import PROGRAM, Program
 
 aten = torch.ops.aten
 
@@ -45,6 +48,33 @@ class Writer:
         # A compiler that has decomposed the graph's own casts may not know the other form.
         casts = graph.find_nodes(op="call_function", target=_torch.convert_element_type)
         self._is_decomposed = bool(casts)
+
+    def of_body(self) -> "Writer":
+        """A writer of a new graph, whose only inputs so far are this one's symbolic sizes."""
+        inner = copy.copy(self)
+        inner.graph, inner.added = Graph(), []
+        inner._before = inner.graph.output(())
+        inner._sizes = {size: inner.given(_nodes.value(node)) for size, node in self._sizes.items()}
+        return inner
+
+    def given(self, value: Any) -> Node:
+        """A new first input."""
+        with self.graph.inserting_before(next(iter(self.graph.nodes))):
+            node = self.graph.placeholder(f"given_{len(self.graph.nodes)}")
+        node.meta["val"] = value
+        return node
+
+    def program(
+        self, program: Program, tensors: Sequence[Node], sizes: Sequence[Any]
+    ) -> list[Node]:
+        """Calls it, and gives its results."""
+        call = self(program.op, program.register(), list(tensors), list(sizes))
+        call.meta[PROGRAM] = program
+        return [self(operator.getitem, call, i) for i in range(len(_nodes.value(call)))]
+
+    def undo(self) -> None:
+        while self.added:
+            self.graph.erase_node(self.added.pop())
 
     def like(self, node: Node, before: Node | None = None, **meta: Any) -> None:
         """Later nodes come from the same place in the user's code as `node`."""
@@ -109,35 +139,36 @@ def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(one) == len(other) and all(_torch.surely(a == b) for a, b in pairs)
 
 
-def settle(graph: Graph, groups: Sequence[Sequence[Node]]) -> None:
-    """Moves each group, whole and in its order, to just before the first node that reads it."""
-    group_of = {node: group for group in groups for node in group}
-    order: dict[Node, None] = {}
-    started: set[int] = set()
-
-    def place(node: Node, is_early: bool) -> None:
-        if is_early and node not in group_of and _nodes.must_run(node):
-            raise UnsuitableError("must keep its place, and would have to run early", node)
+def move_before(reader: Node, nodes: Sequence[Node], replaced: Collection[Node]) -> None:
+    """Moves the nodes, with all that they need, to before the first reader of what they replace."""
+    late = set(pending := list(nodes))
+    for node in pending:
         for source in node.all_input_nodes:
-            if source in order:
-                continue
-            if source not in group_of:
-                place(source, is_early=True)
-                continue
-            if id(group_of[source]) in started:  # The group would wait for its own result.
-                raise UnsuitableError("one of its passes would wait for its own result")
-            started.add(id(group_of[source]))
-            for member in group_of[source]:
-                place(member, is_early=True)
-        order[node] = None
+            if source in replaced or source is reader:
+                raise UnsuitableError("would be needed to make itself", source)
+            if source not in late and source > reader:
+                if _nodes.must_run(source):
+                    raise UnsuitableError(
+                        "must keep its place, and would have to run early", source
+                    )
+                late.add(source)
+                pending.append(source)
+    for node in sorted(late):
+        reader.prepend(node)
 
-    try:
-        for node in graph.nodes:
-            if node not in group_of and node not in order:
-                place(node, is_early=False)
-    except RecursionError:
-        raise UnsuitableError("it reads the end of too long a chain") from None
-    output = graph.output_node()
-    for node in order:
-        if node is not output:
-            output.prepend(node)
+
+def changing(graph: Graph) -> set[Node]:
+    """The tensors that are written in place, and their views. Their readers cannot be moved."""
+    found = set()
+    for written in (each for node in graph.nodes for each in _torch.written(node)):
+        while _is_alias(written):
+            written = written.all_input_nodes[0]
+        found.add(written)
+    for node in graph.nodes if found else ():
+        if _is_alias(node) and node.all_input_nodes[0] in found:
+            found.add(node)
+    return found
+
+
+def _is_alias(node: Node) -> bool:
+    return _nodes.is_view(node) or _nodes.is_getitem(node) or bool(_torch.written(node))

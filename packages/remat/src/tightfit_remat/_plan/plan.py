@@ -1,7 +1,9 @@
 """From a policy and a budget to one checked plan."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from tightfit_graph import Problem, Schedule
@@ -17,6 +19,9 @@ from tightfit_remat._share import Option
 from tightfit_remat._simulate import simulate
 
 Policy = Callable[[Problem], Schedule]
+
+_COMPILERS_ERROR = 1.1
+"""The most by which a compiler's peak has been seen above the model's, away from the floor."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ def plan(
         budget = int(fraction * (chooser.peak(points[0]) + beside))
     aim = budget - beside if isinstance(budget, int) else budget
     if isinstance(policy, Peak) and (most_held is not None or chooser.is_tight(points[0], aim)):
-        points, read = with_variants(points, variants, policy, most_held is not None)
+        least_cost = partial(_least_cost, aim if most_held is None else None)
+        points, read = with_variants(points, variants, policy, most_held is not None, least_cost)
         chooser.timelines |= read
     options = tuple(Option(point.peak, point.held, point.cost) for point in points)
     if most_held is not None:
@@ -106,6 +112,12 @@ def plan(
         options=options,
         variant=list(chooser.timelines).index(tables),
     )
+
+
+def _least_cost(aim: object, points: list[Point]) -> float:
+    """Of the plans that fit even if the compiler holds a good deal more than the model."""
+    most = aim / _COMPILERS_ERROR if isinstance(aim, int) else -1
+    return min((point.cost for point in points if point.peak <= most), default=math.inf)
 
 
 def _validate(budget: object, fraction: float | None) -> None:

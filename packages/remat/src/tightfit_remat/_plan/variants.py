@@ -1,5 +1,6 @@
 """One frontier over a problem and its rewrites."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -24,17 +25,29 @@ class Variant:
 
 
 def with_variants(
-    points: list[Point], variants: Iterable[Variant], policy: Peak, is_holding: bool
+    points: list[Point],
+    variants: Iterable[Variant],
+    policy: Peak,
+    is_holding: bool,
+    least_cost: Callable[[list[Point]], float] = lambda _: math.inf,
 ) -> tuple[list[Point], dict[Tables, Timeline | None]]:
     """`points` with the variants' plans, and the variants that were read.
 
-    The first point stays first, so nothing is rewritten without need. Each variant is taken to have
-    smaller chunks than the one before, and so is read only if a chunk sets the floor.
+    The first point stays first, so nothing is rewritten without need. Each variant is taken to be
+    tiled further than the one before. So reading stops at one that, with nothing recomputed, costs
+    more than the `least_cost` of a plan that fits; and one that only has finer tiles is searched only
+    if a tile sets the floor.
     """
     read: dict[Tables, Timeline | None] = {}
+    found: list[Point] = []
     for variant in variants if is_holding or _has_values_to_shrink(points) else ():
         tables = Tables(variant.problem.at(), policy.cost)
+        if found and tables.op_cost.sum() >= least_cost(points):
+            break
         read[tables] = variant.timeline
+        is_only_finer = found and _tiled(tables) <= _tiled(found[-1].tables)
+        if is_only_finer and not _peaks_in_a_chunk(found[-1]):
+            continue
         found = (search_holding if is_holding else search)(tables, policy)
         rest = [*points[1:], *found]
         if is_holding:
@@ -43,9 +56,11 @@ def with_variants(
             points = points[:1]
             for point in sorted(rest, key=lambda point: (point.cost, point.peak)):
                 points += [point] * (point.peak < points[-1].peak)
-        if not _peaks_in_a_chunk(found[-1]):
-            break
     return points, read
+
+
+def _tiled(tables: Tables) -> set[tuple[str, str]]:
+    return {(op.module, op.source) for op in tables.problem.ops if op.chunk is not None}
 
 
 def _has_values_to_shrink(points: list[Point]) -> bool:

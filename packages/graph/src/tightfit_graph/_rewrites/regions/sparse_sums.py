@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites import row_ops as ops
+from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.writer import Writer, aten, same_shape
 
 _FEW_ROWS = 3
@@ -28,7 +28,8 @@ def sum_in_place(graph: Graph) -> None:
         ):
             continue
         for dense, sparse in (terms, terms[::-1]):
-            if dense in late and _is_spare(dense) and _is_lookup_gradient(sparse):
+            sparse = _before_cast(sparse)
+            if dense in late and _is_spare(dense) and _is_lookup_gradient(sparse, dense):
                 write.like(node, before=node)
                 (index,), rows = _rows(write, sparse)
                 if _is_short(dense):
@@ -38,6 +39,12 @@ def sum_in_place(graph: Graph) -> None:
                 graph.erase_node(node)
                 late.add(total)
                 break
+
+
+def _before_cast(node: Node) -> Node:
+    """Inductor sums a 16-bit table's gradient in 32 bits."""
+    is_narrowed = node.target is _torch.convert_element_type and _is_short(node)
+    return node.all_input_nodes[0] if is_narrowed else node
 
 
 def _is_alike(term: Node, total: Node) -> bool:
@@ -56,18 +63,18 @@ def _is_spare(node: Node) -> bool:
     return not is_alias or _is_spare(node.all_input_nodes[0])
 
 
-def _is_lookup_gradient(node: Node) -> bool:
+def _is_lookup_gradient(node: Node, table: Node) -> bool:
     if not ops.short_name(node):
         return False
     name, given = ops.short_name(node), _torch.arguments(node)
     if name == "embedding_dense_backward":
-        return not given["scale_grad_by_freq"] and _saves(given["indices"], node)
+        return not given["scale_grad_by_freq"] and _saves(given["indices"], table)
     if name == "_unsafe_masked_index_put_accumulate" or (
         name in ("index_put", "_unsafe_index_put") and given["accumulate"]
     ):
         indices = given["indices"]
         is_lookup = len(indices) == 1 and _nodes.value(indices[0]).dtype != torch.bool
-        return is_lookup and ops.is_zeros(given["self"]) and _saves(indices[0], node)
+        return is_lookup and ops.is_zeros(given["self"]) and _saves(indices[0], table)
     return False
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites import row_ops as ops
-from tightfit_graph._rewrites.head.find import Head
+from tightfit_graph._rewrites.regions import row_ops as ops
+from tightfit_graph._rewrites.regions.region import Region
 from tightfit_graph._rewrites.writer import UnsuitableError, Writer, aten
 
 _SCALES_WITH_FIRST = frozenset(
@@ -29,7 +29,7 @@ _SUMS = {
 """The operands that must each scale or be zero."""
 
 
-def scale_afterwards(head: Head, forward: set[Node]) -> None:
+def scale_afterwards(head: Region, forward: set[Node]) -> None:
     """Rewrites the graph, after which the head must be followed again."""
     graph = head.root.graph
     # Without the loss scale, small float16 gradients would underflow.
@@ -54,7 +54,7 @@ def scale_afterwards(head: Head, forward: set[Node]) -> None:
     raise UnsuitableError("its backward is not linear in one scalar")
 
 
-def _rewrite(head: Head, scale: Node, inner: list[Node], exits: list[Node]) -> None:
+def _rewrite(head: Region, scale: Node, inner: list[Node], exits: list[Node]) -> None:
     graph = scale.graph
     write = Writer(graph)
     write.like(inner[0], before=inner[0])
@@ -64,14 +64,14 @@ def _rewrite(head: Head, scale: Node, inner: list[Node], exits: list[Node]) -> N
         with graph.inserting_before(node):
             copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, arg))
     for node in (node for node in inner if node in exits):
-        write.like(node, before=node, **{_nodes.CHUNK: 0})
+        write.like(node, before=node)
         pairs = [(copies[entry], entry) for entry in entries if entry < node]
         first, second = _factors(write, scale, pairs)
         result = write(aten.mul.Tensor, write(aten.mul.Tensor, copies[node], first), second)
         node.replace_all_uses_with(result)
 
 
-def _entries(head: Head, inner: list[Node]) -> list[Node]:
+def _entries(head: Region, inner: list[Node]) -> list[Node]:
     """The narrow values through which the incoming gradient reaches the wide ones."""
     wide = [node for node in inner if head.frames.get(node, ops.Frame(None)).axis is not None]
     after = _nodes.reachable(wide, downstream=True)

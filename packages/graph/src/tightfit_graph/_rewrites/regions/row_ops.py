@@ -11,7 +11,9 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.writer import UnsuitableError, same_shape
 
-Kind = Literal["map", "reshape", "permute", "along", "reduce", "slice", "unslice", "product"]
+Kind = Literal[
+    "map", "reshape", "permute", "along", "reduce", "slice", "unslice", "join", "product"
+]
 
 _KINDS: dict[Kind, str] = {
     "map": "_to_copy convert_element_type expand masked_fill where fma",
@@ -22,6 +24,7 @@ _KINDS: dict[Kind, str] = {
     "reduce": "sum mean amax amin argmax logsumexp",
     "slice": "slice",
     "unslice": "slice_backward slice_scatter",
+    "join": "cat",
     "product": "mm addmm bmm",
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
@@ -40,7 +43,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Frame:
-    """How a tensor holds the head's rows: in order, less those that `cuts` have sliced off."""
+    """How a tensor holds a region's rows: in order, less those that `cuts` have sliced off."""
 
     axis: int | None
     """The wide side, counted from the end. None if it has one element for each row."""
@@ -56,6 +59,8 @@ def kind_of(node: Node) -> Kind | None:
     if not short_name(node) or not isinstance(_nodes.value(node), torch.Tensor):
         return None
     if _torch.written(node) or _nodes.is_random(node):
+        return None
+    if _torch.checkpoint_tag(node) == "MUST_SAVE":  # A loop's backward would make it again.
         return None
     is_pointwise = torch.Tag.pointwise in _torch.tags(node)
     return _KIND_OF.get(short_name(node), "map" if is_pointwise else None)

@@ -1,12 +1,13 @@
-"""Finds a loss head by dataflow: a product that widens its rows, and all that holds them wide.
+"""Finds a loss head or an MLP by dataflow: a product that widens its rows, and all that stays wide.
 
 From the product, frames spread to readers and to wide operands, until every path has ended in
-something narrow. One op that mixes rows, or one wide value that is returned, and there is no head.
+something narrow. One op that mixes rows, or one wide value that is returned, and there is no region.
+A wide operand that is not made row by row, such as a dropout mask, stays whole and is read in tiles.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,66 +15,24 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites import row_ops as ops
-from tightfit_graph._rewrites.row_ops import Frame, kind_of, shape
+from tightfit_graph._rewrites.regions import row_ops as ops
+from tightfit_graph._rewrites.regions.region import Region
+from tightfit_graph._rewrites.regions.row_ops import Frame, kind_of, shape
 from tightfit_graph._rewrites.writer import UnsuitableError, same_shape
 
 _WIDENING = 2
-"""Chunks leave the narrow rows whole, so a product that widens them less would save little."""
-
-
-@dataclass
-class Head:
-    root: Node
-    frames: dict[Node, Frame] = field(default_factory=dict)
-    """The values that are made a chunk at a time."""
-    ends: dict[Node, Node] = field(default_factory=dict)
-    """The products and sums that leave the rows narrow or add them up, with their wide operand."""
-
-    @property
-    def members(self) -> list[Node]:
-        return [n for n in self.root.graph.nodes if n in self.frames or n in self.ends]
-
-    @property
-    def exits(self) -> list[Node]:
-        """The members that something outside reads."""
-        return [node for node in self.members if self.outside_users(node)]
-
-    def outside_users(self, node: Node) -> list[Node]:
-        return [
-            user
-            for user in node.users
-            if node in self.ends or not (_nodes.is_size_query(user) or self.reads_chunk(user, node))
-        ]
-
-    def reads_chunk(self, user: Node, node: Node) -> bool:
-        if node not in self.frames or (user not in self.frames and user not in self.ends):
-            return False
-        if self.frames[node].axis is not None:
-            return True
-        if user in self.ends or kind_of(user) == "product":
-            return False
-        sides, frame = self.layout(user)
-        own = shape(node)
-        is_aligned = same_shape([1] * (len(sides) - len(own)) + own, ops.rows_of(sides, frame.axis))
-        return frame.cuts == self.frames[node].cuts and (is_aligned or kind_of(user) == "reshape")
-
-    def layout(self, node: Node) -> tuple[list[Any], Frame]:
-        """The shape and frame against which a member's operands are broadcast."""
-        first: Any = node.args[0]
-        reference = first if kind_of(node) in ("along", "reduce") and first in self.frames else node
-        return shape(reference), self.frames[reference]
+"""Tiles leave the narrow rows whole, so a product that widens them less would save little."""
 
 
 def widening(graph: Graph, num_fwd_outputs: int) -> list[Node]:
-    """The forward's products that could start a head, largest first."""
+    """The forward's products that could start a region, largest first."""
     found = []
     for node in needed_by_forward(graph, num_fwd_outputs):
         if kind_of(node) == "product" and ops.is_matrix(node.args[-1]):
             sizes = [_torch.traced_size(side) for side in (shape(node.args[-1])[-2], *shape(node))]
             if None not in sizes and sizes[-1] >= _WIDENING * sizes[0]:
                 found.append((math.prod(sizes[1:]), node.name, node))
-    return [node for *_, node in sorted(found, reverse=True) if _is_reduced(node)]
+    return [node for *_, node in sorted(found, reverse=True)]
 
 
 def needed_by_forward(graph: Graph, num_fwd_outputs: int) -> set[Node]:
@@ -81,49 +40,65 @@ def needed_by_forward(graph: Graph, num_fwd_outputs: int) -> set[Node]:
     return _nodes.reachable((node for node in results if isinstance(node, Node)), downstream=False)
 
 
-def _is_reduced(root: Node) -> bool:
+def is_head(root: Node) -> bool:
     """Whether the forward takes it to a softmax or the like before any other product."""
-    found, pending = {root}, [root]
-    for node in pending:
-        for user in set(node.users) - found:
-            if _torch.traced_side(user) == "backward" or _nodes.is_size_query(user):
-                continue
-            if kind_of(user) == "product" or "attention" in _nodes.name(user.target):
-                return False
-            found.add(user)
-            pending.append(user)
+    found = before_products(root)
+    readers = (user for node in found for user in node.users if _is_forward(user))
+    if any(user not in found and not _nodes.is_size_query(user) for user in readers):
+        return False
     return any(kind_of(node) in ("along", "reduce") for node in found)
 
 
-def follow(root: Node) -> Head:
-    """Raises `UnsuitableError` if `root` starts no head."""
-    head = Head(root, {root: Frame(-1)})
+def before_products(root: Node) -> set[Node]:
+    """What the forward makes of `root` until it reaches a product, or attention."""
+    found, pending = {root}, [root]
+    for node in pending:
+        for user in filter(_is_forward, set(node.users) - found):
+            name = _nodes.name(user.target)
+            is_last = kind_of(user) == "product" or "attention" in name or "tightfit" in name
+            if not (is_last or _nodes.is_size_query(user)):
+                found.add(user)
+                pending.append(user)
+    return found
+
+
+def _is_forward(node: Node) -> bool:
+    return _torch.traced_side(node) != "backward"
+
+
+def follow(root: Node) -> Region:
+    """Raises `UnsuitableError` if `root` starts no region."""
+    region = Region(root, {root: Frame(-1)})
     pending = [root]
     for node in pending:
-        for other, frame in (*_wide_operands(head, node), *_readers(head, node)):
-            if other not in head.frames:
-                head.frames[other] = frame
+        for other, frame in (*_wide_operands(region, node), *_readers(region, node)):
+            if other not in region.frames:
+                region.frames[other] = frame
                 pending.append(other)
-            elif head.frames[other] != frame and frame.axis is not None:
+            elif region.frames[other] != frame and frame.axis is not None:
                 raise UnsuitableError("holds the rows in two ways", other)
-    for node in reversed(head.members):
-        if node in head.frames and head.frames[node].axis is None and _is_needless(head, node):
-            del head.frames[node]
-    for node in head.exits:
+    for node in reversed(region.members):
+        if (
+            node in region.frames
+            and region.frames[node].axis is None
+            and _is_needless(region, node)
+        ):
+            del region.frames[node]
+    for node in region.exits:
         if not _torch.surely_contiguous(_nodes.value(node)):
             raise UnsuitableError("gives a result that is not contiguous", node)
-    return head
+    return region
 
 
-def _is_needless(head: Head, narrow: Node) -> bool:
+def _is_needless(region: Region, narrow: Node) -> bool:
     """It neither reads nor leads to a wide value, so it can run on all rows at once."""
-    frames = (head.frames.get(operand, Frame(None)) for operand in narrow.all_input_nodes)
+    frames = (region.frames.get(operand, Frame(None)) for operand in narrow.all_input_nodes)
     is_fed = any(frame.axis is not None for frame in frames)
-    return not is_fed and not any(head.reads_chunk(user, narrow) for user in narrow.users)
+    return not is_fed and not any(region.reads_tile(user, narrow) for user in narrow.users)
 
 
-def _wide_operands(head: Head, node: Node) -> Iterator[tuple[Node, Frame]]:
-    frame, kind = head.frames[node], kind_of(node)
+def _wide_operands(region: Region, node: Node) -> Iterator[tuple[Node, Frame]]:
+    frame, kind = region.frames[node], kind_of(node)
     first: Any = node.args[0] if node.args else None
     if frame.axis is None:
         return
@@ -140,19 +115,22 @@ def _wide_operands(head: Head, node: Node) -> Iterator[tuple[Node, Frame]]:
         yield first, ops.sliced(frame, node, towards_part=False)
     elif kind == "unslice":
         yield ops.part_of(node), ops.sliced(frame, node, towards_part=True)
+    elif kind == "join" and _joins_along(node, frame):
+        yield from ((part, frame) for part in tensor_operands(node))
     elif kind == "map" or (kind == "along" and _is_along(node, frame)):
         for operand in tensor_operands(node):
             sides = shape(operand)
             if is_wide(sides, frame.axis) and not ops.is_constant(operand):
                 if not same_shape(sides, shape(node)):
                     raise UnsuitableError("broadcasts a wide operand", node)
-                yield operand, frame
+                if frame.axis != -1 or not _is_outside(operand):
+                    yield operand, frame
     else:
         raise UnsuitableError("makes a wide value, and not row by row", node)
 
 
-def _readers(head: Head, node: Node) -> Iterator[tuple[Node, Frame]]:
-    frame = head.frames[node]
+def _readers(region: Region, node: Node) -> Iterator[tuple[Node, Frame]]:
+    frame = region.frames[node]
     for user in node.users:
         kind = kind_of(user)
         if _nodes.is_size_query(user):
@@ -167,6 +145,8 @@ def _readers(head: Head, node: Node) -> Iterator[tuple[Node, Frame]]:
             yield user, ops.permuted(frame, user, downstream=True)
         elif kind in ("slice", "unslice"):
             yield user, ops.sliced(frame, user, towards_part=kind == "slice")
+        elif kind == "join" and _joins_along(user, frame):
+            yield user, frame
         elif kind == "along" and _is_along(user, frame):
             yield user, replace(frame, axis=None) if ops.short_name(user) == "gather" else frame
         elif kind == "reduce" and ops.dims(user) == {frame.axis}:
@@ -174,11 +154,27 @@ def _readers(head: Head, node: Node) -> Iterator[tuple[Node, Frame]]:
         elif user.op == "output":
             raise UnsuitableError(
                 'its logits are returned; if they are not needed, pass outputs=["loss"]'
+                if is_head(region.root)
+                else "a wide value of it is returned"
             )
         elif _is_end(user, node, frame.axis):
-            head.ends[user] = node
+            region.ends[user] = node
         else:
             raise UnsuitableError("needs all the rows of a wide value at once", user)
+
+
+def _is_outside(wide: Node) -> bool:
+    """Whether it is given or drawn whole, or is the mask that a comparison makes of such a value."""
+    kind = kind_of(wide)
+    if kind == "reshape" or (kind == "map" and _nodes.value(wide).dtype == torch.bool):
+        operands = [each for each in tensor_operands(wide) if _nodes.value(each).dim()]
+        return len(operands) == 1 and _is_outside(operands[0])
+    return wide.op == "placeholder" or _nodes.is_random(wide) or "random" in ops.short_name(wide)
+
+
+def _joins_along(node: Node, frame: Frame) -> bool:
+    rank = len(shape(node))
+    return bool(_torch.arguments(node)["dim"] % rank - rank == frame.axis)
 
 
 def _is_along(node: Node, frame: Frame) -> bool:
@@ -195,11 +191,13 @@ def _is_end(user: Node, wide: Node, axis: int) -> bool:
     if name == "sum":
         rows = {i for i in range(-len(sides), 0) if i != axis and not ops.is_one(sides[i])}
         return rows <= ops.dims(user)
-    if name not in ("mm", "bmm") or user.args[0] is user.args[1]:
+    if kind_of(user) != "product" or user.kwargs or user.args.count(wide) > 1:
         return False
-    if wide is user.args[0] and axis == -1:
-        return ops.is_matrix(user.args[1])
-    return axis == (-2 if wide is user.args[0] else -1) and ops.is_one(math.prod(sides[:-2]))
+    *bias, left, right = user.args
+    if wide is left and axis == -1:
+        return ops.is_matrix(right) and all(ops.is_one(math.prod(shape(b)[:-1])) for b in bias)
+    is_summed = axis == (-2 if wide is left else -1) and ops.is_one(math.prod(sides[:-2]))
+    return is_summed and not bias
 
 
 def is_wide(sides: list[Any], axis: int | None) -> bool:

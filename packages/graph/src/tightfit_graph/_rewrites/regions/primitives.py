@@ -1,5 +1,7 @@
-"""Spells a loss head's composite ops as the simpler ones that `_head` can follow."""
+"""Spells composite ops as the simpler ones that a region can hold."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ _FILLS = {"aten.zeros_like": 0, "aten.new_zeros": 0, "aten.zeros": 0, "aten.ones
 
 
 def spell_out(graph: Graph, near: set[Node]) -> None:
-    """Rewrites the losses among the nodes `near` the head, and all tensors of one number."""
+    """Rewrites the losses, splits and dropouts that are `near`, and all tensors of one number."""
     write = Writer(graph)
     for node in [node for node in graph.nodes if _torch.is_op(node.target)]:
         name = _nodes.name(node.target)
@@ -22,13 +24,46 @@ def spell_out(graph: Graph, near: set[Node]) -> None:
             continue
         write.like(node, before=node)
         if name in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
-            results = _loss(write, _torch.arguments(node))
-            for user in node.users:
-                user.replace_all_uses_with(results[user.args[1]])
+            _replace_parts(node, _loss(write, _torch.arguments(node)))
         elif name in ("aten.nll_loss_backward", "aten.nll_loss2d_backward"):
             node.replace_all_uses_with(_loss_gradient(write, _torch.arguments(node)))
+        elif name in ("aten.split", "aten.split_with_sizes"):
+            _replace_parts(node, _slices(write, node))
+        elif name == "aten.native_dropout" and _torch.surely_contiguous(_nodes.value(node)[0]):
+            _spell_dropout(write, node)
         elif name in _FILLS and _torch.surely_contiguous(_nodes.value(node)):
             node.replace_all_uses_with(write.full(_nodes.value(node).shape, _FILLS[name], node))
+
+
+def _replace_parts(node: Node, parts: Sequence[Node]) -> None:
+    for user in list(node.users):
+        user.replace_all_uses_with(parts[user.args[1]])  # type: ignore[index]
+        node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
+def _slices(write: Writer, split: Node) -> list[Node]:
+    dim = _torch.arguments(split)["dim"]
+    stops = accumulate((part.size(dim) for part in _nodes.value(split)), initial=0)
+    return [write(aten.slice.Tensor, split.args[0], dim, *span) for span in pairwise(stops)]
+
+
+def _spell_dropout(write: Writer, dropout: Node) -> None:
+    """Its mask is drawn whole, at a byte for each element, and needs no input."""
+    given, (_, mask) = _torch.arguments(dropout), _nodes.value(dropout)
+    if given["train"] is False or not 0 < given["p"] < 1:
+        return
+    seed = write(aten.full.default, [], False, dtype=torch.bool, device=mask.device)
+    kept = write(aten.bernoulli.p, write(aten.expand.default, seed, mask.shape), 1 - given["p"])
+
+    def dropped(value: Any) -> Node:
+        return write(aten.mul.Tensor, write(aten.mul.Tensor, value, kept), 1 / (1 - given["p"]))
+
+    _replace_parts(dropout, [dropped(given["input"]), kept])
+    for user in list(kept.users):
+        if user.target is aten.native_dropout_backward.default:
+            write.like(user, before=user)
+            user.replace_all_uses_with(dropped(user.args[0]))
 
 
 def _loss(write: Writer, given: dict[str, Any]) -> tuple[Node, Node]:

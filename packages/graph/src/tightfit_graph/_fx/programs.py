@@ -1,0 +1,117 @@
+"""The ops that stand for a tiled region. To a planner or a compiler each is one plain call.
+
+An op's first argument is the key of what it runs. The node's metadata has the rest of its `Program`.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._runs import attention, loop
+
+PROGRAM = "tightfit_program"
+_RUNS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "loop": (loop.run_loop, loop.loop_results),
+    "attention": (attention.run_attention, attention.attention_results),
+    "attention_backward": (attention.run_attention_backward, attention.attention_results),
+    "mask_spans": (attention.run_spans, attention.spans_results),
+}
+"""For each op: what runs it, and what makes its empty results."""
+_KNOWN: dict[str, tuple[Callable[..., Any] | None, Mapping[str, Any]]] = {}
+"""A body and its settings, by key. Keys are digests, so compiling again adds none."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Program:
+    """The figures are for all tiles together, as integers or SymPy expressions."""
+
+    name: str
+    body: GraphModule | None
+    settings: Mapping[str, Any]
+    tiles: int
+    """How many there are at the traced sizes."""
+    flops: Any
+    scalar_ops: Any
+    traffic: Any
+    launches: Any
+    workspace: Any
+    """For a loop, what it holds beside its body. For attention, a generous estimate of all."""
+
+    @property
+    def op(self) -> Any:
+        return getattr(torch.ops.tightfit, self.name).default
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        return _RUNS[self.name][0]
+
+    def register(self, salt: str = "", body: Callable[..., Any] | None = None) -> str:
+        """The key under which the op runs this program: with ATen kernels, or with that `body`."""
+        nodes = self.body.graph.nodes if self.body else ()
+        lines = [(n.format_node(), _layout(n.meta.get("val")), n.meta.get("custom")) for n in nodes]
+        key = hashlib.sha256(repr([self.name, self.settings, salt, lines]).encode()).hexdigest()[
+            :20
+        ]
+        if body or key not in _KNOWN:
+            _KNOWN[key] = body or (self.body and _torch.without_values(self.body)), self.settings
+        return key
+
+
+def program_of(node: Node) -> Program | None:
+    program: Program | None = node.meta.get(PROGRAM)
+    return program if program and node.target is program.op else None
+
+
+def compile_loops(
+    graph: GraphModule, compile_body: Callable[[GraphModule, Sequence[Any]], Any], salt: str
+) -> None:
+    """Has each loop of `graph` run a compiled body. Equal ones are compiled once.
+
+    `compile_body` gives a callable that takes one list, and `salt` tells it from other compilers.
+    """
+    keys: dict[Any, str] = {}
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.tightfit.loop.default):
+        program: Any = program_of(node)
+        if node.args[0] not in keys:
+            inputs = [each.meta["val"] for each in program.body.graph.find_nodes(op="placeholder")]
+            boxed = compile_body(_torch.copy_of(program.body), inputs)
+            keys[node.args[0]] = program.register(salt, partial(_unboxed, boxed))
+        node.update_arg(0, keys[node.args[0]])
+    if keys:
+        graph.recompile()
+
+
+def _unboxed(boxed: Callable[[list[Any]], Any], *args: Any) -> Any:
+    return boxed(list(args))
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return value, _torch.traced_size(value)
+
+
+def _run(name: str, key: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> Any:
+    body, settings = _KNOWN[key]
+    with _torch.without_autocast():
+        return _RUNS[name][0](body, tensors, sizes, **settings)
+
+
+def _results(name: str, key: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> Any:
+    return _RUNS[name][1](tensors, sizes, **_KNOWN[key][1])
+
+
+for _name in _RUNS:
+    torch.library.define(
+        f"tightfit::{_name}",
+        "(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+        tags=[torch.Tag.needs_exact_strides],
+    )
+    torch.library.impl(f"tightfit::{_name}", "default", partial(_run, _name))
+    torch.library.register_fake(f"tightfit::{_name}", partial(_results, _name))

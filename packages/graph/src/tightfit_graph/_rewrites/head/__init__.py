@@ -1,1 +1,0 @@
-"""The loss head in chunks of rows."""

@@ -1,0 +1,1 @@
+"""Row-wise regions of a joint graph: how they are found, and turned into loops over tiles."""

@@ -1,0 +1,176 @@
+"""Replaces a region by loops over tiles of its rows.
+
+Nothing inside a region passes from its forward loop to its backward one, which makes again what it
+needs. The rows of a tile are fixed, and their count is not: a symbolic length only adds tiles.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.programs import Program
+from tightfit_graph._rewrites.regions.body import Body, summed_in
+from tightfit_graph._rewrites.regions.region import Region
+from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
+from tightfit_graph._rewrites.writer import UnsuitableError, Writer, move_before
+
+Fusion = Callable[[GraphModule], Mapping[str, str]]
+"""A compiler's account of which nodes it fuses."""
+
+_LAUNCHES = 8
+"""Slicing a tile, calling its body and storing its results cost about as much as this many ops."""
+
+
+@dataclass(frozen=True)
+class Looper:
+    fusion: Fusion
+    changing: Collection[Node]
+    """What no loop may read."""
+
+    def replace(self, region: Region, tiles: int, forward: Collection[Node]) -> None:
+        """The members in `forward` get one loop, and the others a second."""
+        _keep_products_whole(region)
+        for side in ("backward", "forward"):
+            exits = [node for node in region.exits if (node in forward) == (side == "forward")]
+            if exits:
+                self.loop(region, exits, tiles, side)
+
+    def loop(self, region: Region, results: Sequence[Node], tiles: int, side: str) -> None:
+        """Has one loop make these members. If it raises, the graph is as it was."""
+        outer, tile = Writer(region.root.graph), -(-_torch.traced_size(region.rows) // tiles)
+        outer.like(region.root, partitioner_tag=f"is_{side}")
+        readers = {node: region.outside_users(node) for node in results}
+        try:
+            body = Body(region, outer, tile)
+            for node in _needed_for(region, results):
+                body.add(node)
+            made = self._call(region, results, body, outer, tile)
+            move_before(min(min(each) for each in readers.values()), outer.added, results)
+        except UnsuitableError:
+            outer.undo()
+            raise
+        for node, users in readers.items():
+            for user in users:
+                user.replace_input_with(node, made[node])
+        _erase_unread(region, outer)
+
+    def _call(
+        self, region: Region, results: Sequence[Node], body: Body, outer: Writer, tile: int
+    ) -> dict[Node, Node]:
+        joined = {node: body.pieces[node] for node in results if node in body.pieces}
+        tiled = body.masks | body.entries
+        if not tiled:
+            raise UnsuitableError("reads no rows", region.root)
+        if written := [node for node in (*tiled, *body.wholes) if self._is_changing(node)]:
+            raise UnsuitableError("is written in place", written[0])
+        inputs = [*tiled.values(), *body.wholes.values(), *body.totals.values()]
+        module, symbols = _finished(body.write, inputs, list(joined.values()))
+        sides = [side for total in body.totals.values() for side in shape(total)]
+        sides += [side for piece in joined.values() for side in (region.rows, shape(piece)[1])]
+        settings = {
+            "tile": tile,
+            "masks": len(body.masks),
+            "entries": len(tiled),
+            "totals": len(body.totals),
+            "dtypes": [_nodes.value(x).dtype for x in (*body.totals.values(), *joined.values())],
+        }
+        copied = (
+            inner
+            for node, inner in tiled.items()
+            if not (body.rows.is_even and _torch.surely_contiguous(_nodes.value(node)))
+        )
+        program = self._program(module, settings, region.rows, list(copied))
+        wholes = outer.program(program, [*tiled, *body.wholes], [*sides, *symbols])
+        made = {}
+        for node, whole in zip([*body.totals, *joined], wholes, strict=True):
+            if node in joined:
+                whole = body.rows.cut(whole, region.frames[region.ends.get(node, node)].cuts)
+            made[node] = outer.reshape(outer.cast(whole, _nodes.value(node).dtype), shape(node))
+        return made
+
+    def _is_changing(self, node: Node) -> bool:
+        is_view = _nodes.is_view(node)
+        return node in self.changing or (is_view and self._is_changing(node.all_input_nodes[0]))
+
+    def _program(
+        self, body: GraphModule, settings: dict[str, Any], rows: Any, copied: list[Node]
+    ) -> Program:
+        """Each tile reads the weights, and each total, anew. That is what small ones cost."""
+        tile, fused = settings["tile"], self.fusion(body)
+        runs = (_torch.expression(rows) + tile - 1) // tile
+        calls = [n for n in body.graph.nodes if n.op == "call_function" and not _nodes.is_view(n)]
+        calls = [node for node in calls if _work.tensors(_nodes.value(node))]
+        kernels = [node for node in calls if fused.get(node.name) != "inline"]
+        stored = {each for node in kernels for each in node.all_input_nodes if each.name in fused}
+        traffic = sum(map(_work.traffic, [*kernels, *stored]))
+        traffic += 2 * sum(_work.dense_bytes(_nodes.value(x)) for x in _nodes.results(body.graph))
+        return Program(
+            name="loop",
+            body=body,
+            settings=settings,
+            tiles=-(-_torch.traced_size(rows) // tile),
+            flops=runs * sum(map(_work.flops, calls)),
+            scalar_ops=runs * sum(map(_work.scalar_ops, calls)),
+            traffic=runs * traffic,
+            launches=runs * (len(kernels) + _LAUNCHES),
+            workspace=sum(_work.copy_bytes(_nodes.value(node)) for node in copied),
+        )
+
+
+def _needed_for(region: Region, results: Sequence[Node]) -> list[Node]:
+    found = set(pending := list(results))
+    for node in pending:
+        sources = {each for each in node.all_input_nodes if region.reads_tile(node, each)} - found
+        found |= sources
+        pending += sources
+    return sorted(found)
+
+
+def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[GraphModule, Any]:
+    """The body, and the symbolic sizes that it takes after `inputs`."""
+    graph = write.graph
+    graph.output_node().args = (tuple(results),)
+    sizes = [node for node in graph.find_nodes(op="placeholder") if node not in inputs]
+    used = _torch.symbols_in(_nodes.value(node) for node in graph.nodes if node not in sizes)
+    for node in list(sizes):
+        if not (node.users or _torch.symbols_in([_nodes.value(node)]) & used):
+            sizes.remove(node)
+            graph.erase_node(node)
+    for node in reversed([*inputs, *sizes]):
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
+    return GraphModule({}, graph), [_nodes.value(node) for node in sizes]
+
+
+def _erase_unread(region: Region, outer: Writer) -> None:
+    for node in reversed(region.members):
+        if all(map(_nodes.is_size_query, node.users)):
+            for query in list(node.users):
+                query.replace_all_uses_with(outer.size(_nodes.value(query)))  # type: ignore[arg-type]
+                outer.graph.erase_node(query)
+            outer.graph.erase_node(node)
+
+
+def _keep_products_whole(region: Region) -> None:
+    """With few rows, a 16-bit weight's gradient takes less as one product of all of them.
+
+    That holds its wide factor whole. A sum in 32 bits holds two more weights' worth.
+    """
+    rows = _torch.traced_size(region.rows)
+    for node, wide in list(region.ends.items()):
+        is_turned = region.frames[wide].axis == -2
+        is_gradient = kind_of(node) == "product" and (is_turned or wide is not node.args[-2])
+        if not is_gradient or summed_in(node) == _nodes.value(node).dtype:
+            continue
+        factor: Any = wide.args[0] if is_turned and len(wide.users) == 1 else wide
+        is_plain = factor in region.frames and region.frames[factor].axis == -1
+        is_few = rows < 2 * min(map(_torch.traced_size, shape(node)))
+        if is_few and is_plain and _torch.surely_contiguous(_nodes.value(factor)):
+            del region.ends[node]
+            if is_turned:
+                del region.frames[wide]

@@ -1,0 +1,98 @@
+"""How many tiles a region gets. Each function gives 0 where tiling would not pay."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from torch.fx import Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._rewrites.regions.region import Region
+from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
+from tightfit_graph._rewrites.writer import UnsuitableError
+
+_FINER = 4
+"""Tiles of the small form, for each of the fast one."""
+_SHORT_HEAD = 8
+"""Tiles that a head may have however few its rows are, since it is often most of the peak."""
+_LEAST_ROWS = 2
+"""Torch treats a side of 1 apart, and a tile must keep the shape of a matrix."""
+_LEAST_BYTES = 2**17
+"""Below this a tile's widest value is made quicker than its ops are called."""
+_ROWS_PER_WIDTH = 0.25
+"""With fewer rows than this share of its narrow side, a product mostly waits for its weight."""
+_LONG = 2
+"""With fewer rows than this many times the narrow side, the weights outweigh what tiles save."""
+_WORTH_A_LOOP = 3
+"""A narrow region's inner values must together be this many times as large as its rows."""
+
+
+def for_head(root: Node, is_fine: bool) -> int:
+    """A power of two. Tiles below half the weight's size would add traffic and save little."""
+    rows, narrow, width = _sides(root)
+    tiles = min(max(_power(2 * rows // narrow), 2), _SHORT_HEAD) * (_FINER if is_fine else 1)
+    while tiles * _LEAST_ROWS > rows:
+        tiles //= 2
+    if tiles < 2:
+        raise UnsuitableError("it has too few rows")
+    return max(tiles, _tiles(root, narrow, width // narrow, is_fine))
+
+
+def for_mlp(root: Node, is_fine: bool) -> int:
+    """Enough that a tile of a wide value is as large as all the narrow rows, or a quarter of that."""
+    rows, narrow, width = _sides(root)
+    return _tiles(root, narrow, -(-width // narrow), is_fine) if rows >= _LONG * narrow else 0
+
+
+def for_narrow(region: Region, fused: Collection[str]) -> int:
+    members = [n for n in region.members if n in region.frames and not _nodes.is_view(n)]
+    widest = max(members, key=_bytes, default=region.root)
+    width, rows = _size(shape(widest)[-1]), _size(region.rows)
+    stored = [node for node in members if node.name not in fused]
+    inner = sum(map(_bytes, stored)) // max(_bytes(region.root), _bytes(widest) // 2, 1)
+    if inner <= _WORTH_A_LOOP or rows < _LONG * min(width, _size(shape(region.root)[-1])):
+        return 0
+    return _tiles(widest, width, inner // 2, is_fine=True)
+
+
+def is_adapter(root: Node) -> bool:
+    """Whether it only widens again what a product has just narrowed."""
+    source: Any = root.args[-2]
+    while kind_of(source) in ("reshape", "map") and len(source.all_input_nodes) == 1:
+        source = source.all_input_nodes[0]
+    return kind_of(source) == "product"
+
+
+def has_large_gradient(head: Region) -> bool:
+    """Whether one of its weights' gradients is larger than its narrow rows."""
+    rows, narrow, _ = _sides(head.root)
+    products = (node for node in head.ends if kind_of(node) == "product")
+    return any(math.prod(map(_size, shape(node))) > rows * narrow for node in products)
+
+
+def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
+    *rows, width = map(_size, shape(wide))
+    row_bytes = max(width * _nodes.value(wide).element_size(), 1)
+    least = max(narrow * _ROWS_PER_WIDTH, _LEAST_BYTES / row_bytes, _LEAST_ROWS)
+    most = _power(int(math.prod(rows) / least) + 1) // 2
+    tiles = min(_power(wanted) * _FINER, most) if is_fine else min(_power(wanted), most)
+    return tiles if tiles > 1 else 0
+
+
+def _sides(product: Node) -> tuple[int, int, int]:
+    *rows, narrow = map(_size, shape(product.args[-2]))
+    return math.prod(rows), narrow, _size(shape(product)[-1])
+
+
+def _bytes(node: Node) -> int:
+    return int(math.prod(map(_size, shape(node))) * _nodes.value(node).element_size())
+
+
+def _size(side: Any) -> int:
+    """0 if the data decides it."""
+    return int(_torch.traced_size(side) or 0)
+
+
+def _power(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

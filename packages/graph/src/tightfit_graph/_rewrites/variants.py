@@ -1,0 +1,191 @@
+"""Offers joint graphs that are tiled further and further: the loss head, then MLPs, then the rest."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from tightfit_graph import _torch
+from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.simplify import simplify
+from tightfit_graph._rewrites import attention
+from tightfit_graph._rewrites.regions import sizing, wide
+from tightfit_graph._rewrites.regions.early import scale_afterwards
+from tightfit_graph._rewrites.regions.loop import Fusion, Looper
+from tightfit_graph._rewrites.regions.narrow import narrow_regions
+from tightfit_graph._rewrites.regions.primitives import spell_out
+from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
+from tightfit_graph._rewrites.regions.sparse_sums import sum_in_place
+from tightfit_graph._rewrites.writer import UnsuitableError, changing, place_of
+
+Telling = Callable[[str], None]
+
+_MOST_HEADS = 8
+"""Each candidate costs a copy of the graph, and they are tried from the largest down."""
+
+
+def split_loss(
+    joint: GraphModule, *, num_fwd_outputs: int, on_refusal: Telling = lambda _: None
+) -> Iterator[GraphModule]:
+    """Rewritten copies of `joint`: none if it has no loss head, or else a fast and a small one.
+
+    The first forms the head's gradients in forward, so that nothing is projected twice. The second
+    has finer tiles, and holds no large gradient of the head's weight twice. `on_refusal` is told why
+    each head that stays whole does.
+    """
+    tiler = _Tiler(joint, num_fwd_outputs, lambda _: {}, on_refusal)
+    return map(tiler.module, tiler.heads())
+
+
+def tiled(
+    joint: GraphModule,
+    *,
+    num_fwd_outputs: int,
+    fusion: Fusion = lambda _: {},
+    heads: bool = True,
+    may_wait: bool = True,
+    on_refusal: Telling = lambda _: None,
+) -> Iterator[GraphModule]:
+    """Those of `split_loss`, if `heads`. Then one with its MLPs in tiles too, and one with finer
+    tiles that also takes in norms, projections and attention's heads.
+
+    `fusion` is as for `extract`, and `may_wait` as for `without_square_masks`.
+    """
+    tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal), joint.graph
+    for graph in tiler.heads() if heads else ():
+        yield tiler.module(graph)
+    if tiler.tile_wide(coarse := copy.deepcopy(graph), is_fine=False):
+        yield tiler.module(coarse)
+    fine = copy.deepcopy(graph)
+    for reason in attention.unmask(fine, may_wait, every=True):
+        on_refusal(reason)
+    if attention.split_heads(fine) | tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine):
+        yield tiler.module(fine)
+
+
+def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:
+    """Rewrites long masked attention in place. That is no slower, so no variant is needed.
+
+    Without `may_wait`, as under a CUDA graph, no mask on a card is checked for being causal.
+    """
+    if any("attention" in _nodes.name(node.target) for node in joint.graph.nodes):
+        simplify(joint.graph)
+        attention.unmask(joint.graph, may_wait)
+
+
+@dataclass(frozen=True)
+class _Tiler:
+    joint: GraphModule
+    outputs: int
+    fusion: Fusion
+    on_refusal: Telling
+
+    def module(self, graph: Graph) -> GraphModule:
+        graph = copy.deepcopy(graph)
+        simplify(graph)
+        sum_in_place(graph)
+        return _torch.module(self.joint, graph)
+
+    def heads(self) -> Iterator[Graph]:
+        roots = [*filter(wide.is_head, wide.widening(self.joint.graph, self.outputs))]
+        for is_fine in (False, True):
+            graph = self.joint.graph
+            for root in roots[:_MOST_HEADS]:
+                try:
+                    graph = self._early_or_late(graph, root.name, is_fine)
+                except UnsuitableError as reason:
+                    self.on_refusal(f"The loss head at {place_of(root)} stays whole: {reason}.")
+            if graph is self.joint.graph:
+                return
+            yield graph
+
+    def tile_wide(self, graph: Graph, is_fine: bool) -> bool:
+        roots = wide.widening(self._owned(graph), self.outputs)
+        roots = [root for root in roots if sizing.for_mlp(root, is_fine) and not wide.is_head(root)]
+        if not roots:
+            return False
+        spell_out(graph, set().union(*map(wide.before_products, roots)))
+        simplify(graph)
+        looper, forward = self._looper(graph), wide.needed_by_forward(graph, self.outputs)
+        is_done = False
+        for root in (root for root in roots if not _torch.is_erased(root)):
+            try:
+                looper.replace(wide.follow(root), sizing.for_mlp(root, is_fine), forward)
+                is_done = True
+            except UnsuitableError as reason:
+                if not sizing.is_adapter(root):
+                    self.on_refusal(f"The wide region at {place_of(root)} stays whole: {reason}.")
+        return is_done
+
+    def tile_narrow(self, graph: Graph) -> bool:
+        simplify(self._owned(graph))
+        products = [n for n in graph.nodes if kind_of(n) == "product" and len(shape(n)) == 2]
+        if not products:
+            return False
+        heads = filter(wide.is_head, wide.widening(graph, self.outputs))
+        widths = {_torch.expression(shape(root)[-1]) for root in heads}
+        logits = {node for node in graph.nodes if _width(node) in widths}
+        rows = max((shape(node)[0] for node in products), key=lambda n: _torch.traced_size(n) or 0)
+        looper, fused, is_done = (
+            self._looper(graph),
+            self.fusion(_torch.module(self.joint, graph)),
+            False,
+        )
+        for region, side in narrow_regions(graph, rows, skipped=logits):
+            if tiles := sizing.for_narrow(region, fused):
+                with contextlib.suppress(
+                    UnsuitableError
+                ):  # Its ops are small, and stay as they are.
+                    looper.loop(region, [region.root, *region.ends], tiles, side)
+                    is_done = True
+        return is_done
+
+    def _owned(self, graph: Graph) -> Graph:
+        """A graph finds its constants and subgraphs through its module."""
+        graph.owning_module = self.joint
+        return graph
+
+    def _looper(self, graph: Graph) -> Looper:
+        return Looper(self.fusion, changing(graph))
+
+    def _early_or_late(self, whole: Graph, name: str, is_fine: bool) -> Graph:
+        split = partial(self._split, whole, name, is_fine=is_fine)
+        with contextlib.suppress(UnsuitableError):
+            return split(is_early=True)
+        return split(is_early=False)
+
+    def _split(self, whole: Graph, name: str, is_early: bool, is_fine: bool) -> Graph:
+        """Gives `whole` if the product is a part of an earlier head, or repeats one."""
+        graph = copy.deepcopy(whole)
+        root = next((node for node in graph.nodes if node.name == name), None)
+        if root is None:
+            return whole
+        near = _nodes.reachable([root], downstream=True)
+        losses = {node for node in near if "nll_loss" in _nodes.name(node.target)}
+        spell_out(graph, losses | wide.before_products(root))
+        simplify(graph)
+        if not root.users:
+            return whole
+        head, forward = wide.follow(root), wide.needed_by_forward(graph, self.outputs)
+        if is_early:
+            if is_fine and sizing.has_large_gradient(head):
+                raise UnsuitableError("the small form would hold its weight's gradient twice")
+            scale_afterwards(head, forward)
+            simplify(graph)
+            head = wide.follow(root)
+            forward = _nodes.reachable(head.members, downstream=False)
+            for node in forward:
+                if _torch.traced_side(node) == "backward":
+                    node.meta["partitioner_tag"] = "is_forward"
+        self._looper(graph).replace(head, sizing.for_head(root, is_fine), forward)
+        return graph
+
+
+def _width(node: Node) -> Any:
+    found = _work.tensors([_nodes.value(node)])
+    return _work.shape(found[0])[-1] if len(found) == 1 and found[0].dim() else None

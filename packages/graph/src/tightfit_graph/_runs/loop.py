@@ -1,0 +1,53 @@
+"""Runs one body over tiles of rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+def loop_results(
+    tensors: Sequence[torch.Tensor], sizes: Sequence[int], *, dtypes: Sequence[Any], **_: Any
+) -> list[torch.Tensor]:
+    """Matrices, whose sides are the first of `sizes`."""
+    sides = zip(sizes[::2], sizes[1::2], dtypes, strict=False)
+    return [tensors[0].new_empty((rows, width), dtype=dtype) for rows, width, dtype in sides]
+
+
+def run_loop(
+    body: Callable[..., Sequence[torch.Tensor]],
+    tensors: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    *,
+    tile: int,
+    masks: int,
+    entries: int,
+    totals: int,
+    dtypes: Sequence[Any],
+) -> list[torch.Tensor]:
+    """The body gets a tile of each of the first `entries` tensors, and the others whole.
+
+    It adds into the first `totals` results, and returns its tile of each other one. A short last
+    tile repeats its last row, except in the first `masks` tensors, where it is filled with False.
+    """
+    results = loop_results(tensors, sizes, dtypes=dtypes)
+    zeros = [total.zero_() for total in results[:totals]]
+    whole = [*tensors[entries:], *zeros, *sizes[2 * len(dtypes) :]]
+    for start in range(0, len(tensors[0]), tile):
+        tiles = (_tile(each, start, tile, i < masks) for i, each in enumerate(tensors[:entries]))
+        _store(results[totals:], body(*tiles, *whole), start)
+    return results
+
+
+def _tile(matrix: torch.Tensor, start: int, rows: int, is_mask: bool) -> torch.Tensor:
+    part = matrix[start : start + rows]
+    if len(part) < rows:
+        filler = torch.zeros_like(part[-1:]) if is_mask else part[-1:]
+        part = torch.cat([part, filler.expand(rows - len(part), -1)])
+    return part.contiguous()
+
+
+def _store(results: Sequence[torch.Tensor], pieces: Sequence[torch.Tensor], start: int) -> None:
+    for result, piece in zip(results, pieces, strict=True):
+        place = result[start : start + len(piece)]
+        place.copy_(piece[: len(place)])
