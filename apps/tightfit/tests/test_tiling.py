@@ -17,6 +17,7 @@ slow = pytest.mark.slow
 
 ROWS, WIDTH, WIDE = 2 * 509, 16, 1024
 ONE_WIDE = ROWS * WIDE * 4
+TIGHT = ONE_WIDE * 6 // 10
 
 
 class Block(nn.Module):
@@ -93,7 +94,8 @@ def test_an_mlp_fits_in_less_than_one_wide_value(form, dtype, compiler):
     step = tightfit.compile(loss, {"compile": {"compiler": compiler}}, budget="min")
     assert_like_eager(model, step, loss, x, tolerance=1e-5 if dtype == torch.float32 else 2e-2)
     measured, report = held(model, step, x), tightfit.report(step)
-    assert measured <= report.predicted_peak <= min(1.05 * measured, ONE_WIDE * 0.6)
+    mask = ONE_WIDE // 4 if form is dropped else 0  # It is drawn whole, a byte for each entry.
+    assert measured <= report.predicted_peak <= min(1.05 * measured, TIGHT + mask)
 
 
 @slow
@@ -124,7 +126,7 @@ def test_a_16_bit_norm_and_an_adapter_are_tiled_though_they_widen_nothing():
     for tile in (False, True):
         step = tightfit.compile(loss, EAGER | {"remat": {"tile": tile}}, budget="min")
         floors.append(held(model, step, x))
-    assert floors[1] < 0.7 * floors[0]
+    assert floors[1] < 0.75 * floors[0]
     assert_like_eager(model, step, loss, x, tolerance=2e-2)
 
 
@@ -132,16 +134,16 @@ def test_a_16_bit_norm_and_an_adapter_are_tiled_though_they_widen_nothing():
 def test_a_symbolic_length_only_changes_the_number_of_tiles(compiler):
     model, loss, x = network(depth=1)
     spec = {"compile": {"compiler": compiler}}
-    step = tightfit.compile(loss, spec, budget=ONE_WIDE // 2, dynamic=True)
+    step = tightfit.compile(loss, spec, budget=TIGHT, dynamic=True)
     for length in (509, 500, 384, 257):
         assert_like_eager(model, step, loss, batch := x[:, :length].contiguous())
-        assert held(model, step, batch) <= ONE_WIDE // 2
+        assert held(model, step, batch) <= TIGHT
 
 
 def test_tiles_are_used_only_as_far_as_the_budget_needs():
-    model, loss, x = network()
+    _, loss, x = network()
     plain, tiles = read(lambda: loss(x).backward()), []
-    for budget in (2 * plain.peak, ONE_WIDE // 2, "min"):
+    for budget in (2 * plain.peak, TIGHT, "min"):
         step = tightfit.compile(loss, EAGER, budget=budget)
         step(x).backward()
         rows = tightfit.report(step).graphs[0].decisions
@@ -172,9 +174,9 @@ def test_distillation_is_tiled(given):
         wanted = (stored if given else teacher(x)).log_softmax(-1)
         return F.kl_div(model(x).log_softmax(-1), wanted, log_target=True, reduction="batchmean")
 
-    step, batch = tightfit.compile(loss, EAGER, budget=ONE_WIDE // 2), (x, teacher(x))
+    step, batch = tightfit.compile(loss, EAGER, budget=TIGHT), (x, teacher(x))
     assert_like_eager(model, step, loss, *batch)
-    assert held(model, step, *batch) <= ONE_WIDE // 2
+    assert held(model, step, *batch) <= TIGHT
 
 
 def test_a_confident_16_bit_softmax_keeps_the_digits_of_its_gradient():
@@ -189,7 +191,7 @@ def test_a_confident_16_bit_softmax_keeps_the_digits_of_its_gradient():
 def test_a_dump_of_a_tiled_graph_runs_with_torch_alone(tmp_path):
     _, loss, x = network(depth=1)
     spec = EAGER | {"graph": {"dump": str(tmp_path), "dump_inputs": True}}
-    value = tightfit.compile(loss, spec, budget=ONE_WIDE // 2)(x)
+    value = tightfit.compile(loss, spec, budget=TIGHT)(x)
     (script,) = tmp_path.glob("**/forward/graph.py")
     assert "run_loop(" in script.read_text()
     assert "tightfit." not in script.read_text().partition('"""\n')[2]

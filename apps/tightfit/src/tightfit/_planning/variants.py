@@ -59,7 +59,7 @@ class JointVariants:
             yield self._built[index]
 
     def why_whole(self) -> list[str]:
-        """For each region that was tried and cannot be tiled. It may have to build the first rewrite."""
+        """For each region that was tried and cannot be tiled. It may build the first rewrite."""
         list(islice(self, 2))
         return list(dict.fromkeys(self._refusals))
 

@@ -96,7 +96,7 @@ class RematSpec(_Stage):
     """Let it run whatever works row by row in tiles: loss heads, MLPs, norms, and attention's masks
     and heads. `false` forbids all of that."""
     run_once: values.Names = ()
-    """Custom ops, such as `mylib.log`, that are never recomputed, since they have hidden effects."""
+    """Custom ops with hidden effects, such as `mylib.log`. They are never recomputed."""
     cost: values.CostModel = "roofline"
     """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
     regather: values.Regather = "auto"

@@ -121,8 +121,12 @@ class Probe:
         if (peak := self._compiled(body, self)) is not None:
             return peak
         body = _torch.copy_of(body)
+        places = {node.name: place for place, node in enumerate(body.graph.nodes)}
         problem = extract(body, num_fwd_outputs=len(_nodes.results(body.graph)))
-        return _peak_in_order(self._measured(body, problem.at(self._sizes)))
+        problem = self._measured(body, problem.at(self._sizes))
+        # A body runs as it was written, and extraction moves its writes to the end.
+        ops = sorted(problem.ops, key=lambda op: places[op.name])
+        return _peak_in_order(replace(problem, ops=tuple(ops)))
 
     def _read_call(
         self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]

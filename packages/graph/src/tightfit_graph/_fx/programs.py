@@ -1,6 +1,6 @@
 """The ops that stand for a tiled region. To a planner or a compiler each is one plain call.
 
-An op's first argument is the key of what it runs. The node's metadata has the rest of its `Program`.
+An op's first argument is the key of what it runs. Its node's metadata has the whole `Program`.
 """
 
 import hashlib

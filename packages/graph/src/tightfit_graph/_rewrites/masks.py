@@ -1,7 +1,7 @@
 """Reads an attention mask as a function that makes any tile of it from smaller tensors.
 
-The function is the mask's pointwise ops and lookups, up to the tensors that do not vary with both the
-query and the key. It has no shapes of its own: they follow from its operands, by broadcasting.
+The function is the mask's pointwise ops and lookups, up to the tensors that do not vary with both
+the query and the key. It has no shapes of its own: broadcasting its operands gives them.
 """
 
 from dataclasses import dataclass

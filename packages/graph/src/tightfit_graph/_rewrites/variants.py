@@ -1,4 +1,4 @@
-"""Offers joint graphs that are tiled further and further: the loss head, then MLPs, then the rest."""
+"""Offers joint graphs tiled further and further: the loss head, then MLPs, then the rest."""
 
 import contextlib
 import copy
@@ -35,8 +35,8 @@ def split_loss(
     """Rewritten copies of `joint`: none if it has no loss head, or else a fast and a small one.
 
     The first forms the head's gradients in forward, so that nothing is projected twice. The second
-    has finer tiles, and holds no large gradient of the head's weight twice. `on_refusal` is told why
-    each head that stays whole does.
+    has finer tiles, and holds no large gradient of the head's weight twice. `on_refusal` is told
+    why each head that stays whole does.
     """
     tiler = _Tiler(joint, num_fwd_outputs, lambda _: {}, on_refusal)
     return map(tiler.module, tiler.heads())
@@ -128,19 +128,14 @@ class _Tiler:
         if not products:
             return False
         heads = filter(wide.is_head, wide.widening(graph, self.outputs))
-        widths = {_torch.expression(shape(root)[-1]) for root in heads}
+        widths = {_width(root) for root in heads if not sizing.is_adapter(root)}
         logits = {node for node in graph.nodes if _width(node) in widths}
         rows = max((shape(node)[0] for node in products), key=lambda n: _torch.traced_size(n) or 0)
-        looper, fused, is_done = (
-            self._looper(graph),
-            self.fusion(_torch.module(self.joint, graph)),
-            False,
-        )
+        looper, fused = self._looper(graph), self.fusion(_torch.module(self.joint, graph))
+        is_done = False
         for region, side in narrow_regions(graph, rows, skipped=logits):
             if tiles := sizing.for_narrow(region, fused):
-                with contextlib.suppress(
-                    UnsuitableError
-                ):  # Its ops are small, and stay as they are.
+                with contextlib.suppress(UnsuitableError):  # Its ops stay as they are.
                     looper.loop(region, [region.root, *region.ends], tiles, side)
                     is_done = True
         return is_done

@@ -35,8 +35,8 @@ def with_variants(
 
     The first point stays first, so nothing is rewritten without need. Each variant is taken to be
     tiled further than the one before. So reading stops at one that, with nothing recomputed, costs
-    more than the `least_cost` of a plan that fits; and one that only has finer tiles is searched only
-    if a tile sets the floor.
+    more than the `least_cost` of a plan that fits; and one that only has finer tiles is searched
+    only if a tile sets the floor.
     """
     read: dict[Tables, Timeline | None] = {}
     found: list[Point] = []

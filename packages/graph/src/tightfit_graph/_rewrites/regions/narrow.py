@@ -1,7 +1,7 @@
 """Finds row-wise regions that widen nothing: norms, and projections with their adapters.
 
-Idea: going up the graph, an op joins a region if all its readers are in that one, so a region has one
-exit and cannot wait for itself. A sum over rows is no reader: it hangs on the region of its operand.
+Idea: going up the graph, an op joins a region if all its readers are in that one, so a region has
+one exit and cannot wait for itself. A sum over rows is no reader: it hangs on its operand's region.
 A backward region also takes in what it reads of a forward one's inside, and so makes that again.
 
 Limits: the rows are all sides but the last, and as many as some product has.
@@ -30,6 +30,9 @@ def narrow_regions(
     """Each with its side. The backward's come first, and may be replaced as they come."""
     sides = _nodes.traced_sides(graph)
     members = {n for n in sides if n not in skipped and _is_row_wise(n, rows)}
+    for node in sorted(filter(_nodes.is_view, members), reverse=True):
+        if all(sides.get(user) == "backward" for user in node.users):
+            sides[node] = "backward"
     forward = {node for node in members if sides[node] == "forward"}
     later = {node for node in sides if sides[node] == "backward"}
     inside = {node for node, root in _roots(forward, ignored=later).items() if node is not root}

@@ -1,7 +1,7 @@
 """Lines up tensors from which a slice has dropped rows with all the rows of their region.
 
-A dropped row is computed with its neighbour's operands, as is the padding of a short last tile. Both
-kinds are masked before anything adds rows up.
+A dropped row is computed with its neighbour's operands, as is the padding of a short last tile.
+Both kinds are masked before anything adds rows up.
 """
 
 from functools import cache

@@ -40,7 +40,7 @@ def for_head(root: Node, is_fine: bool) -> int:
 
 
 def for_mlp(root: Node, is_fine: bool) -> int:
-    """Enough that a tile of a wide value is as large as all the narrow rows, or a quarter of that."""
+    """Enough that a tile of a wide value is as large as the narrow rows, or a quarter of that."""
     rows, narrow, width = _sides(root)
     return _tiles(root, narrow, -(-width // narrow), is_fine) if rows >= _LONG * narrow else 0
 

@@ -1,8 +1,8 @@
 """Finds a loss head or an MLP by dataflow: a product that widens its rows, and all that stays wide.
 
 From the product, frames spread to readers and to wide operands, until every path has ended in
-something narrow. One op that mixes rows, or one wide value that is returned, and there is no region.
-A wide operand that is not made row by row, such as a dropout mask, stays whole and is read in tiles.
+something narrow. There is no region if an op mixes rows or a wide value is returned. A wide operand
+that is not made row by row, such as a dropout mask, stays whole and is read in tiles.
 """
 
 import math
@@ -164,7 +164,7 @@ def _readers(region: Region, node: Node) -> Iterator[tuple[Node, Frame]]:
 
 
 def _is_outside(wide: Node) -> bool:
-    """Whether it is given or drawn whole, or is the mask that a comparison makes of such a value."""
+    """Whether it is given or drawn whole, or is a mask made by comparing such a value."""
     kind = kind_of(wide)
     if kind == "reshape" or (kind == "map" and _nodes.value(wide).dtype == torch.bool):
         operands = [each for each in tensor_operands(wide) if _nodes.value(each).dim()]
