@@ -168,7 +168,7 @@ class _Tiler:
             return whole
         head, forward = wide.follow(root), wide.needed_by_forward(graph, self.outputs)
         if is_early:
-            if is_fine and sizing.has_large_gradient(head):
+            if is_fine and sizing.is_smaller_late(head):
                 raise UnsuitableError("the small form would hold its weight's gradient twice")
             scale_afterwards(head, forward)
             simplify(graph)

@@ -59,8 +59,8 @@ def with_variants(
     return points, read
 
 
-def _tiled(tables: Tables) -> set[tuple[str, str]]:
-    return {(op.module, op.source) for op in tables.problem.ops if op.chunk is not None}
+def _tiled(tables: Tables) -> set[tuple[str, str, str]]:
+    return {(op.module, op.source, op.side) for op in tables.problem.ops if op.chunk is not None}
 
 
 def _has_values_to_shrink(points: list[Point]) -> bool:

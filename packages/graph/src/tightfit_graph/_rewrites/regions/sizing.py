@@ -32,6 +32,8 @@ def for_head(root: Node, is_fine: bool) -> int:
     """A power of two. Tiles below half the weight's size would add traffic and save little."""
     rows, narrow, width = _sides(root)
     tiles = min(max(_power(2 * rows // narrow), 2), _SHORT_HEAD) * (_FINER if is_fine else 1)
+    if is_fine:
+        tiles = max(tiles, 2 * _tiles(root, narrow, width // narrow, is_fine=False))
     while tiles * _LEAST_ROWS > rows:
         tiles //= 2
     if tiles < 2:
@@ -64,11 +66,22 @@ def is_adapter(root: Node) -> bool:
     return kind_of(source) == "product"
 
 
-def has_large_gradient(head: Region) -> bool:
-    """Whether one of its weights' gradients is larger than its narrow rows."""
+def is_smaller_late(head: Region) -> bool:
+    """Whether forming its gradients in forward would hold more than forming them in backward.
+
+    The first holds a weight's gradient twice. The second copies each weight that eager's backward
+    does not read, such as a teacher's, since that may change in between.
+    """
     rows, narrow, _ = _sides(head.root)
-    products = (node for node in head.ends if kind_of(node) == "product")
-    return any(math.prod(map(_size, shape(node))) > rows * narrow for node in products)
+    ends = [node for node in head.ends if kind_of(node) == "product"]
+    gradient = max((math.prod(map(_size, shape(node))) for node in ends), default=0)
+    weights = {_base(node.args[-1]) for node in head.frames if kind_of(node) == "product"}
+    copied = weights - {_base(node.args[-1]) for node in ends}
+    return gradient > max(rows * narrow, sum(math.prod(map(_size, shape(n))) for n in copied))
+
+
+def _base(node: Any) -> Node:
+    return _base(node.all_input_nodes[0]) if _nodes.is_view(node) else node  # type: ignore[no-any-return]
 
 
 def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
