@@ -12,7 +12,7 @@ import tightfit
 DOCS = Path(__file__).parents[3] / "docs"
 # The examples of cli.md and distributed.md run beside the tests of their subjects.
 PAGES = ["budgets", "getting-started", "migrating", "policies", "reports", "stages", "total"]
-PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "loss-head"]
+PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "tiling"]
 WHAT_FRAGMENTS_ASSUME = """
 import types, torch, tightfit
 model = function_or_module = torch.nn.Linear(2, 2)

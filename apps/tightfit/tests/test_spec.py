@@ -24,6 +24,8 @@ def test_every_key_is_optional():
             "max_recompute": 2.0,
             "effort": 1.0,
             "split_loss": True,
+            "tile": True,
+            "run_once": [],
             "cost": "roofline",
             "regather": "auto",
         },

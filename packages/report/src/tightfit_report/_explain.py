@@ -57,7 +57,7 @@ class GraphReport:
     backward_starts: int
     """An index into `timeline`."""
     unsplit: tuple[str, ...] = ()
-    """Why each loss head that the planner tried to split stayed whole."""
+    """Why each region that the planner tried to tile stayed whole."""
 
 
 def explain(

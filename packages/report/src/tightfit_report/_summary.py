@@ -95,8 +95,9 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
         "Recomputed": f"{format_flops(graph.recomputed_flops)}, "
         f"{share(graph.recomputed_flops, plain)} on top of {format_flops(plain)}",
     }
-    if split := next((row for row in graph.decisions if row.action == "split"), None):
-        facts["Split"] = split.why
+    if split := [row for row in graph.decisions if row.action == "split"]:
+        several = f"{len(split)} kinds of region run in chunks; the decisions list them"
+        facts["Split"] = split[0].why if len({row.why for row in split}) == 1 else several
     if graph.regathered_bytes:
         facts["Gathered again"] = f"{format_size(graph.regathered_bytes)} of parameters"
     if graph.sizes:

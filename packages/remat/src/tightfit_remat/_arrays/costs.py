@@ -79,8 +79,8 @@ def costs(problem: Problem, model: str) -> Costs:
         else:
             # Workspace is written and read back, but a product hardly touches that of cuBLAS.
             scratch = max(int(op.workspace) - untouched * op.target.endswith(("mm", "mm_")), 0)
-            time += machine.launch * int(op.launches)
-            time += (int(op.traffic) + 2 * scratch) / machine.bytes
+            moved = int(op.traffic) + 2 * scratch
+            time += machine.launch * int(op.launches) + moved / machine.bytes
         seconds[index] = time
     gathered = np.array([op.gathers for op in problem.ops], float)
     talking = gathered / machine.network + machine.latency * (gathered > 0)
