@@ -7,6 +7,7 @@ import tightfit
 from tightfit_measure import read
 
 EAGER = {"compile": {"compiler": "eager"}}
+UNTILED = EAGER | {"remat": {"tile": False}}
 
 
 class Block(nn.Module):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stack import EAGER, Stack, compiled, gradients, plain, rows, training
+from stack import EAGER, UNTILED, Stack, compiled, gradients, plain, rows, training
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -203,7 +203,7 @@ def test_a_batch_size_finder_takes_a_refusal_as_a_reason_to_try_a_smaller_batch(
     from accelerate.utils import find_executable_batch_size
 
     model = Stack(1)
-    tightfit.apply(model, EAGER, budget="1MiB")
+    tightfit.apply(model, UNTILED, budget="1MiB")
 
     @find_executable_batch_size(starting_batch_size=2800)
     def train(count):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from stack import EAGER, Stack, compiled, gradients, plain, rows, training
+from stack import EAGER, UNTILED, Stack, compiled, gradients, plain, rows, training
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
@@ -92,7 +92,7 @@ def test_a_path_that_is_skipped_when_refused_is_not_refused_for_ever():
         return (model.stages[2](model.stages[1](h)) if is_long else h).mean()
 
     budget, refused = int(0.55 * plain(model, batch).peak), []
-    loss = compiled(function, budget)
+    loss = tightfit.compile(function, UNTILED, budget=budget)
     for index in range(8):
         try:
             assert peak(training(model, partial(loss, is_long=index % 2 == 1), batch)) <= budget

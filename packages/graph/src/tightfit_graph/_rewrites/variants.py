@@ -59,9 +59,9 @@ def tiled(
     tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal), joint.graph
     for graph in tiler.heads() if heads else ():
         yield tiler.module(graph)
-    if tiler.tile_wide(coarse := copy.deepcopy(graph), is_fine=False):
+    if tiler.tile_wide(coarse := tiler.copy(graph), is_fine=False):
         yield tiler.module(coarse)
-    fine = copy.deepcopy(graph)
+    fine = tiler.copy(graph)
     for reason in attention.unmask(fine, may_wait, every=True):
         on_refusal(reason)
     if attention.split_heads(fine) | tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine):
@@ -86,7 +86,7 @@ class _Tiler:
     on_refusal: Telling
 
     def module(self, graph: Graph) -> GraphModule:
-        graph = copy.deepcopy(graph)
+        graph = self.copy(graph)
         simplify(graph)
         sum_in_place(graph)
         return _torch.module(self.joint, graph)
@@ -105,7 +105,7 @@ class _Tiler:
             yield graph
 
     def tile_wide(self, graph: Graph, is_fine: bool) -> bool:
-        roots = wide.widening(self._owned(graph), self.outputs)
+        roots = wide.widening(graph, self.outputs)
         roots = [root for root in roots if sizing.for_mlp(root, is_fine) and not wide.is_head(root)]
         if not roots:
             return False
@@ -123,7 +123,7 @@ class _Tiler:
         return is_done
 
     def tile_narrow(self, graph: Graph) -> bool:
-        simplify(self._owned(graph))
+        simplify(graph)
         products = [n for n in graph.nodes if kind_of(n) == "product" and len(shape(n)) == 2]
         if not products:
             return False
@@ -140,8 +140,9 @@ class _Tiler:
                     is_done = True
         return is_done
 
-    def _owned(self, graph: Graph) -> Graph:
+    def copy(self, graph: Graph) -> Graph:
         """A graph finds its constants and subgraphs through its module."""
+        graph = copy.deepcopy(graph)
         graph.owning_module = self.joint
         return graph
 
@@ -156,7 +157,7 @@ class _Tiler:
 
     def _split(self, whole: Graph, name: str, is_early: bool, is_fine: bool) -> Graph:
         """Gives `whole` if the product is a part of an earlier head, or repeats one."""
-        graph = copy.deepcopy(whole)
+        graph = self.copy(whole)
         root = next((node for node in graph.nodes if node.name == name), None)
         if root is None:
             return whole

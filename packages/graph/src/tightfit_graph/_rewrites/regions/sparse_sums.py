@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import program_of
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.writer import Writer, aten, same_shape
 
@@ -57,8 +58,10 @@ def _is_alike(term: Node, total: Node) -> bool:
 
 def _is_spare(node: Node) -> bool:
     """Whether the backward makes it, and nothing else looks at its memory."""
-    if len(node.users) > 1 or not ops.short_name(node):
+    if len(node.users) > 1:
         return False
+    if not ops.short_name(node):
+        return _nodes.is_getitem(node) and program_of(node.all_input_nodes[0]) is not None
     is_alias = _nodes.is_view(node) or bool(_torch.written(node))
     return not is_alias or _is_spare(node.all_input_nodes[0])
 
