@@ -100,8 +100,9 @@ def test_an_mlp_fits_in_less_than_one_wide_value(form, dtype, compiler):
 
 @slow
 def test_under_inductor_backward_uses_the_forwards_dropout_mask():
-    model, loss, x = network(dropped, torch.float64, depth=1)
-    step, bias = tightfit.compile(loss, budget="min"), model[0].gate.bias
+    model, _, x = network(dropped, torch.float64, depth=1)
+    step = tightfit.compile(lambda x: model(x).square().mean(), budget="min")
+    bias = model[0].gate.bias
     gradients(model, step, x)
     direction, values = torch.randn_like(bias), []
     slope = bias.grad @ direction
@@ -109,7 +110,7 @@ def test_under_inductor_backward_uses_the_forwards_dropout_mask():
         bias.data += move * direction
         torch.manual_seed(1)
         values.append(step(x).item())
-    assert (values[0] - values[1]) / 2e-3 == pytest.approx(slope.item(), rel=1e-2)
+    assert (values[0] - values[1]) / 2e-3 == pytest.approx(slope.item(), rel=1e-4)
     assert held(model, step, x) < 2 * ONE_WIDE
 
 
