@@ -52,9 +52,9 @@ def test_auto_trains_on_a_small_card_whatever_the_allocator_wastes(own, room):
     torch._C._accelerator_setAllocatorSettings(own)
     widths = [(256, 1000), (1000, 300), (300, 700), (700, 256)] * 3
     model = nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in widths)).cuda()
-    loss, state = mean_of(model, 24000, 256), 2 * sum(each.nbytes for each in model.parameters())
+    loss = mean_of(model, 24000, 256)
     limit_to(room)
-    step = tightfit.compile(loss, ATEN | {"remat": {"budget": "auto", "reserve": state}})
+    step = tightfit.compile(loss, ATEN, budget="auto")
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(3):
         step().backward()

@@ -159,7 +159,10 @@ class Job:
         if self._kind == "auto":
             free = max(devices.usable() - self._reserve, 0)
             self._bytes = min(free, self._bytes or free)
-            self._total, self._margin = self._bytes + self.beside.existing_bytes(), Margin()
+            # `usable` has allowed for fragmentation, which does not apply to what comes to stay.
+            factor = devices.allocator.fragmentation
+            self._margin = Margin(fragmentation=factor)
+            self._total = self.beside.existing_bytes() + int(factor * self._bytes)
         elif device.type == "cuda" and self._total:
             self._margin = card_margin(devices.allocator, device)
             if self.beside.is_card:
