@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from stack import EAGER
 
 import tightfit
 
@@ -65,3 +66,15 @@ def test_a_kind_of_value(kind, runtime, dynamic):
             got, want = (torch.autograd.grad(f(weight), weight)[0].to_dense() for f in (step, loss))
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     assert tightfit.report(step).graphs
+
+
+def test_a_graph_with_no_tensor_in_it_is_planned():
+    weight = torch.randn(4, requires_grad=True)
+
+    def loss(x):
+        with torch.autocast("cpu", enabled=False):
+            torch._dynamo.graph_break()
+            return (weight * x).sum()
+
+    tightfit.compile(loss, EAGER, budget="min")(x := torch.randn(4)).backward()
+    assert torch.equal(weight.grad, x)

@@ -1,4 +1,4 @@
-"""The split loss head, apart from any planner."""
+"""The split loss head and other tiles, apart from any planner."""
 
 import pytest
 import torch
@@ -6,18 +6,18 @@ import torch.nn.functional as F
 from functorch.compile import aot_function, nop
 from splitting import as_traced
 
-from tightfit_graph import emit, extract, split_loss
+from tightfit_graph import emit, extract, split_loss, tiled
 
 ROWS, WIDTH, WORDS = 13, 4, 64
 
 
-def rewritten(function, index, seen):
+def rewritten(function, index, seen, rewrite=split_loss):
     """`function` run as its variant of that index, or as traced if it has none."""
 
     def partition(joint, _, *, num_fwd_outputs, **__):
         outputs = {"num_fwd_outputs": num_fwd_outputs}
         extract(joint, **outputs)
-        variants = [*split_loss(joint, on_refusal=seen.append, **outputs)]
+        variants = [*rewrite(joint, on_refusal=seen.append, **outputs)]
         joint = variants[index] if variants else joint
         seen.append(problem := extract(joint, **outputs))
         return emit(joint, problem, as_traced(problem), **outputs)
@@ -75,3 +75,15 @@ def test_a_tied_16_bit_table_has_one_gradient_in_which_repeated_words_keep_their
     (eager,) = torch.autograd.grad(loss(table, words, labels), table)
     assert (got - exact).norm() <= 1.2 * (eager - exact).norm()
     assert "aten.embedding_dense_backward" not in {op.target for op in seen[0].ops}
+
+
+def test_a_region_may_open_with_a_mean_of_rows_that_are_made_outside_it():
+    def loss(h, weight):
+        centred = h - h.mean(-1, keepdim=True)
+        normed = centred * centred.square().mean(-1, keepdim=True).rsqrt()
+        return (normed @ weight).roll(1, 0).square().mean()
+
+    given, seen = [torch.randn(rows, 64, requires_grad=True) for rows in (2026, 64)], []
+    got, want = (run(*given) for run in (rewritten(loss, -1, seen, tiled), loss))
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, given)) for x in (got, want)))
+    assert "tightfit.loop" in {op.target for op in seen[-1].ops}

@@ -48,7 +48,7 @@ def lower_bound(tables: Tables, budget: int) -> float:
         """The bound at one price, and by how much its cut is over the room."""
         late, value = cutter.cut(rerun, keep + price * size)
         held = np.unique(read[late[reader] & (reader != tables.boundary_mark)])
-        held = held[~late[np.array(tables.maker)[held]]]
+        held = held[~late[np.array(tables.maker, np.int64)[held]]]
         return value - price * room, size[held].sum() - room
 
     # The bound is concave in the price, so its peak is near where two tangents meet.

@@ -1,7 +1,7 @@
 """A part of a graph in which each row of a result needs only the same row of its operands."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import Node
@@ -56,5 +56,8 @@ class Region:
     def layout(self, node: Node) -> tuple[list[Any], Frame]:
         """The shape and frame against which a member's operands are broadcast."""
         first: Any = node.args[0]
-        reference = first if kind_of(node) in ("along", "reduce") and first in self.frames else node
-        return shape(reference), self.frames[reference]
+        if kind_of(node) in ("along", "reduce") and first in self.frames:
+            return shape(first), self.frames[first]
+        if kind_of(node) == "reduce":
+            return shape(first), replace(self.frames[node], axis=max(ops.dims(node)))
+        return shape(node), self.frames[node]
