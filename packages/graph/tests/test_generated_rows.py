@@ -34,7 +34,7 @@ STEPS = [
     lambda h, other, new: F.silu(h) * other,
     lambda h, other, new: F.gelu(h) + other,
     lambda h, other, new: torch.where(other > 0, h, 0.1 * h),
-    lambda h, other, new: h.masked_fill(other.sum(**LAST) > 0, 0.5),
+    lambda h, other, new: h.masked_fill(other.amax(**LAST) > 1.7, 0.5),
     lambda h, other, new: h.clamp(-1, 1) + torch.ones_like(h),
     lambda h, other, new: h * (1 + new(h.shape[-1])),
     lambda h, other, new: h + new(1),
