@@ -56,7 +56,7 @@ def split_heads(graph: Graph) -> bool:
     found = [n for n in graph.nodes if (p := program_of(n)) and p.name.startswith("attention")]
     for node in found:
         program: Any = program_of(node)
-        count, shared = (_sizes(each)[1] for each in node.args[1][:2])  # type: ignore[index]
+        count, shared = (_sizes(each)[1] for each in node.args[1][:2])
         fitting = (n for n in range(1, count + 1) if count % n == 0 and n * _HEAD_GROUPS <= count)
         group = count // shared
         heads = max((n for n in fitting if n % group == 0 or group % n == 0), default=1)
@@ -108,9 +108,8 @@ class _Rewriter:
                 for i, value in enumerate(_nodes.value(backward)[:3])
             ]
             program = _program("attention_backward", backward, mask, operands, settings, orders)
-            made = write.program(
-                program, [*operands, backward.args[0], output, row_sums, *rest], []
-            )
+            incoming = backward.all_input_nodes[0]
+            made = write.program(program, [*operands, incoming, output, row_sums, *rest], [])
             for index, old in gradients.items():
                 total = sums.get(index) or old
                 new = made[index]

@@ -57,10 +57,12 @@ def attention_results(
 ) -> list[torch.Tensor]:
     """The output and its row sums; or, with three `orders` of axes, the three gradients."""
     query, key, value = tensors[:3]
-    is_backward, like = len(orders) == 3, {"dtype": query.dtype, "device": query.device}
-    shapes = [query.shape, key.shape, value.shape]
-    shapes = shapes if is_backward else [(*query.shape[:3], value.size(3))]
-    made = [torch.empty_permuted(*each, **like) for each in zip(shapes, orders, strict=True)]
+    is_backward, output = len(orders) == 3, [*query.shape[:3], value.size(3)]
+    shapes = [list(each.shape) for each in (query, key, value)] if is_backward else [output]
+    made = [
+        torch.empty_permuted(shape, list(order), dtype=query.dtype, device=query.device)
+        for shape, order in zip(shapes, orders, strict=True)
+    ]
     if is_backward:
         return made
     sums = (*query.shape[:2], _aligned(query.size(2)))

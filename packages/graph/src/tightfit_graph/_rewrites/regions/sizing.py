@@ -81,7 +81,7 @@ def is_smaller_late(head: Region) -> bool:
 
 
 def _base(node: Any) -> Node:
-    return _base(node.all_input_nodes[0]) if _nodes.is_view(node) else node  # type: ignore[no-any-return]
+    return _base(node.all_input_nodes[0]) if _nodes.is_view(node) else node
 
 
 def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
