@@ -53,6 +53,35 @@ def test_trainer_on_a_small_random_model(tmp_path):
     assert torch.equal(model.generate(**prompt), loaded.generate(**prompt))
 
 
+def test_a_budget_takes_over_the_checkpointing_that_is_turned_on_after_apply(capsys):
+    sizes = {"hidden_size": 16, "intermediate_size": 4096, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=50, **sizes)
+    model, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 64))
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, EAGER, budget="min")
+
+    def held(model, call):
+        model.zero_grad()
+        return peak(lambda: call(input_ids=ids, labels=ids).loss.backward())
+
+    for each in (plain, model):
+        each.gradient_checkpointing_enable()
+    held(model, model)
+    assert held(model, model) < held(plain, plain) / 2
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
+
+    model.gradient_checkpointing_disable()  # as TRL does around each pass of a reference model
+    model.gradient_checkpointing_enable()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        held(model, model)
+    assert capsys.readouterr().err.count("takes over LlamaForCausalLM's gradient checkp") == 1
+
+    runs = []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: runs.append(None))
+    held(model, model.forward)
+    assert len(runs) == 2  # Uncompiled, the layer is checkpointed as before.
+
+
 @pytest.mark.trainers
 @pytest.mark.parametrize(("tuning", "mib"), [("full", 600), ("lora", 150)])
 def test_trainer_on_distilgpt2(tmp_path, tuning, mib):

@@ -248,6 +248,10 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def user_hooks(tensor: torch.Tensor) -> Any:
     return tensor._backward_hooks
 

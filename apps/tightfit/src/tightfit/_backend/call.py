@@ -2,30 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
+from tightfit._backend.checkpointing import Checkpointing
 from tightfit._backend.compilations import LimitError
 from tightfit._backend.max_sizes import declare
+from tightfit._backend.scope import BUDGETED
 from tightfit._spec.model import SpecError
 from tightfit_remat import BudgetError, ScheduleError
 
 OWNER = "tightfit_backend"
 """The attribute of a step that holds its backend."""
 
-_BUDGETED: ContextVar[Backend | None] = ContextVar("tightfit_budgeted", default=None)
-"""The backend whose budget is in force. A step inside its step is a part of that."""
-
 _OURS = (BudgetError, LimitError, ScheduleError, SpecError)
 _Call = Callable[..., Any]
 
 
-def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _Call) -> _Call:
-    """`original` is the user's own function, whose signature names the arguments."""
+def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any) -> _Call:
+    """`model` is the user's own module or function, whose signature names the arguments."""
+    original = model.forward if isinstance(model, torch.nn.Module) else model
+    checkpointing = Checkpointing(model)
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
     remat, is_checked = owner.spec.remat, False
@@ -36,7 +36,9 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _
         is_training, largest = torch.is_grad_enabled(), None
         if max_sizes and is_training and not owner.ledger.latest.calls:
             largest = declare(max_sizes, original, args, kwargs)
-        _BUDGETED.set(owner if has_budget else None)
+        if has_budget and is_training:
+            checkpointing.take_over()
+        BUDGETED.set(owner if has_budget else None)
         try:
             result = owner.tracker.run(own, args, kwargs, largest)
         except _torch.BackendCompilerFailed as failure:
@@ -46,7 +48,7 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _
         except _torch.FailOnRecompileLimitHit as failure:
             raise LimitError from failure
         finally:
-            _BUDGETED.set(None)
+            BUDGETED.set(None)
         if is_training and not is_checked:
             owner.check_spec_was_used(bool(largest))
             is_checked = True
@@ -57,7 +59,9 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, original: _
         nonlocal latest
         if _torch.in_backward():  # Checkpointing must repeat the graphs that its forward ran.
             return latest(*args, **kwargs)
-        if outer := _BUDGETED.get():
+        checkpointing.merge_hooks()
+        if outer := BUDGETED.get():
+            checkpointing.take_over()
             latest = compile_for(outer)
             return latest(*args, **kwargs)
         latest = own

@@ -48,9 +48,7 @@ class Recipe:
         owner = owner or self.backend(module, optimizer)
         wrapper = self._through(module, owner)
         if self.outputs is None:
-            wrapper.forward = as_step(
-                lambda b: self._through(module, b).forward, owner, module.forward
-            )
+            wrapper.forward = as_step(lambda b: self._through(module, b).forward, owner, module)
         else:
             wrapper.forward = self.step(module.__call__, module, owner)
         vars(wrapper.forward)[_OPTIMIZER] = optimizer
@@ -68,10 +66,8 @@ class Recipe:
         return owner
 
     def step(self, call: Any, model: object, owner: Backend) -> Any:
-        original = model.forward if isinstance(model, torch.nn.Module) else call
-
         def step_of(function: Callable[..., Any]) -> Callable[..., Any]:
-            return as_step(lambda backend: self._through(function, backend), owner, original)
+            return as_step(lambda backend: self._through(function, backend), owner, model)
 
         if self.outputs is None:
             return step_of(call)
