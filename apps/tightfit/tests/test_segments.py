@@ -149,7 +149,11 @@ class Tied(nn.Module):
     "spec", [EAGER, pytest.param({}, marks=pytest.mark.slow)], ids=["eager", "inductor"]
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_tied_weight_is_handed_over_once_and_its_terms_share_their_memory(dtype, spec):
+def test_a_tied_weight_is_handed_over_once_and_its_terms_share_their_memory(
+    dtype, spec, monkeypatch
+):
+    # On some CPUs oneDNN sums a 16-bit product in a float32 copy, which would hide a second term.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     twin, words = copy.deepcopy(model := Tied().to(dtype)), torch.randint(9, (16,))
     step = tightfit.compile(model, spec, budget="min")
     for _ in range(2):

@@ -75,6 +75,6 @@ def _unless_planned(
     return checkpoint(layer, *args, **kwargs)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_budget() -> bool:
     return BUDGETED.get() is not None
