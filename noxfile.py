@@ -44,6 +44,8 @@ TEST_ENV = {
     "KINETO_LOG_LEVEL": "6",
     "PYTHONDONTWRITEBYTECODE": "",
     "CI": "true",
+    "PYTHONPATH": str(Path("ci").absolute()),
+    "PYTEST_PLUGINS": "light_gc",
 }
 
 
@@ -147,7 +149,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
-    """Every fault case under every policy and both compilers, and tests that start processes."""
+    """The longer cases of each kind of test, and those that start processes."""
     run_tests(session, MEMBERS["tightfit"], "-m", "slow")
     run_tests(session, MEMBERS["bench"], "-m", "slow")
 

@@ -76,6 +76,7 @@ def assert_like_eager(model, step, given, tolerance):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_one_compilation_serves_every_mask(spec, budget, dtype, finite):
     model = Attending(finite).to(dtype)
     step = tightfit.compile(model, spec, budget=budget)

@@ -215,6 +215,7 @@ def test_a_batch_size_finder_takes_a_refusal_as_a_reason_to_try_a_smaller_batch(
     assert (error.floor, str(error).count("out of memory")) == (7, 1)
 
 
+@pytest.mark.slow
 def test_a_branch_that_inductors_account_leaves_out_still_counts():
     model, batch = Stack(1), rows()
 

@@ -77,6 +77,7 @@ class Symmetric(nn.Module):
         (lambda model: pickle.loads(pickle.dumps(copy.deepcopy(model))), False),
     ],
 )
+@pytest.mark.slow_after(4)
 def test_a_copy_runs_its_own_weights_within_the_same_budget(way, duplicate, parametrized):
     model, batch = Stack(3), rows()
     if parametrized:

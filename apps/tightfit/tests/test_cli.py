@@ -283,6 +283,7 @@ def test_compare_measures_each_peer_on_the_same_step(tightfit):
 
 
 @pytest.mark.parametrize("workload", ["dropout", "broken"])
+@pytest.mark.slow_after(1)
 def test_plan_predicts_what_run_then_holds(tightfit, workload):
     line = f"net.py:{workload} --spec eager.yaml --budget 70% --json"
     planned, ran = (json.loads(tightfit(f"{verb} {line}").stdout) for verb in ("plan", "run"))
@@ -366,6 +367,7 @@ def test_an_8b_llama_is_planned_in_under_4_gib(tmp_path):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow_after(2)
 def test_each_example_spec_trains(folder, example, monkeypatch):
     import tightfit
     from tightfit_measure import check_gradients, load_workload

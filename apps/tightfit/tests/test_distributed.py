@@ -12,13 +12,10 @@ from ranks import LOOPBACK, launch
 ROOT = Path(__file__).parents[3]
 QUICK = (
     "gather_checks:always_holds_one_weight_at_a_time",
-    "gather_checks:uneven_shards_are_not_kept_either",
-    "gather_checks:ranks_with_different_budgets_run_the_same_collectives",
     "gather_checks:a_rank_that_cannot_fit_stops_the_others",
     "gather_checks:different_models_are_an_error_on_every_rank",
     "engine_checks:ddp_buckets_share_one_budget",
     "engine_checks:ddp_accumulates_in_segments",
-    "engine_checks:fsdp_blocks_share_one_budget",
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the meter needs glibc")

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from stack import Stack, compiled, rows, training
+from stack import EAGER, Stack, compiled, rows, training
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -57,7 +57,9 @@ def test_base_weights_under_an_adapter_are_not_copied(quantised):
     assert floor <= settled_peak(model, mean_of(model), batch)
 
 
-def test_with_no_budget_inductor_holds_little_more_than_eager_with_the_same_checkpoints():
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("spec", [EAGER, {}], ids=["eager", "inductor"])
+def test_with_no_budget_a_step_holds_little_more_than_eager_with_the_same_checkpoints(spec):
     layers = ((nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()) for _ in range(6))
     blocks, batch = nn.ModuleList(nn.Sequential(*each) for each in layers), rows()
 
@@ -66,7 +68,7 @@ def test_with_no_budget_inductor_holds_little_more_than_eager_with_the_same_chec
             x = checkpoint(block, x, use_reentrant=False)
         return x.square().mean()
 
-    ours = settled_peak(blocks, tightfit.compile(loss), batch)
+    ours = settled_peak(blocks, tightfit.compile(loss, spec), batch)
     assert ours <= 1.25 * settled_peak(blocks, loss, batch)
 
 
@@ -129,6 +131,7 @@ class Spiky(torch.autograd.Function):
 
 @pytest.mark.parametrize("side", ["forward", "backward"])
 @pytest.mark.parametrize("room", [11, 18])
+@pytest.mark.slow_after(2)
 def test_uncompiled_code_that_takes_more_than_estimated_is_planned_for_or_refused(side, room):
     model, batch = Stack(4), rows()
     spike = torch.compiler.disable(lambda h: Spiky.apply(h, side))

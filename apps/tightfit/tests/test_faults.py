@@ -15,11 +15,7 @@ POLICIES = {
     "fastest": {},
     "min": {"budget": "min"},
 }
-QUICK_WITH_INDUCTOR = (
-    "dropout_mask_agreement",
-    "input_reused_after_it_was_cloned",
-    "unused_output",
-)
+QUICK_WITH_INDUCTOR = ("input_reused_after_it_was_cloned", "unused_output")
 
 
 def combinations():

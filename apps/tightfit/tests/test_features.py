@@ -46,6 +46,7 @@ def program(way, wrap, breaks=False, uses=(1, 1)):
 
 
 @pytest.mark.parametrize("way", [retained, hooked, asked, chosen])
+@pytest.mark.slow_after(2)
 def test_a_partial_gradient_is_refused_and_the_remedy_gives_the_whole(way):
     def wrap(function):
         return compiled(function, "1MiB")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import training_scripts
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from stack import compiled
 
@@ -51,8 +51,14 @@ LAYERS = [
 PICKS = st.tuples(st.sampled_from(range(len(LAYERS))), st.integers(0, 20))
 
 
-@given(program=st.lists(PICKS, min_size=3, max_size=9), slack=st.integers(0, 4))
-def test_every_plan_matches_eager_and_fits(program, slack):
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("examples", [8, 25])
+def test_every_plan_matches_eager_and_fits(examples):
+    programs = given(st.lists(PICKS, min_size=3, max_size=9), st.integers(0, 4))
+    settings(max_examples=examples)(programs(check_program))()
+
+
+def check_program(program, slack):
     torch.compiler.reset()
     torch.manual_seed(0)
     x, w = torch.randn(ROWS, WIDTH), torch.randn(WIDTH, WIDTH, requires_grad=True)

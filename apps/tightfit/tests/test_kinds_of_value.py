@@ -51,6 +51,7 @@ KINDS = {
     [("direct", True), pytest.param("graph_tree", False, marks=pytest.mark.slow)],
 )
 @pytest.mark.filterwarnings("ignore::tightfit_graphtree.UncapturedWarning")
+@pytest.mark.slow_after(12)
 def test_a_kind_of_value(kind, runtime, dynamic):
     weight = torch.randn(6, 4, requires_grad=True)
     spec = {"compile": {"compiler": "eager"}, "runtime": {"kind": runtime}}

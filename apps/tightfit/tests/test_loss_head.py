@@ -82,6 +82,7 @@ def test_each_spelling_fits_in_less_than_its_logits(name, length, budget, compil
     ],
     ids=str,
 )
+@pytest.mark.slow_after(1)
 def test_other_compilers_and_runtimes(spec):
     model, batch = heads.build("shifted_logits"), heads.batch()
     step = tightfit.compile(model, spec, budget=LOGITS)
@@ -92,7 +93,8 @@ def test_other_compilers_and_runtimes(spec):
     assert bool(tightfit.report(step).replays) == ("runtime" in spec)
 
 
-@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=slow)])
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@slow
 def test_symbolic_lengths(compiler):
     model = heads.build("shifted_logits")
     step = compiled(model, ROOMY, compiler, dynamic=True)
@@ -146,6 +148,7 @@ def test_the_spec_can_forbid_it():
         lambda logits: logits.view(4, -1, 32).softmax(-1).view(logits.shape),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_ops_that_mix_rows_keep_their_meaning(mixing):
     model = heads.Model(lambda model, h, labels: heads.flat(mixing(model.project(h)), labels))
     assert_like_eager("", model, compiled(model, "min"), heads.batch())
@@ -163,6 +166,7 @@ def test_the_report_and_a_refusal_say_why_a_head_stayed_whole():
 
 @pytest.mark.parametrize("scale", [float("inf"), float("nan")])
 @pytest.mark.parametrize("name", ["frozen", "plain", "weighted_tokens"])
+@pytest.mark.slow_after(3)
 def test_an_incoming_gradient_that_is_not_finite_is_masked_where_eager_masks_it(name, scale):
     model, (ids, labels) = heads.build(name), heads.batch()
     step = compiled(model, ROOMY)

@@ -33,6 +33,7 @@ NESTINGS = {
 
 
 @pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.slow_after(3)
 def test_the_budget_holds(nesting):
     model, batch = Stack(4), rows()
     budget, expected = int(0.75 * plain(model, batch).peak), gradients(model, model, batch)

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.usefixtures("fresh")
 @pytest.mark.parametrize(
     "damage", ["", "[]", '{"version": 9}', "swap", "[" * 200_000], ids=range(5)
 )
+@pytest.mark.slow_after(2)
 def test_a_stored_plan_is_reused_unless_it_is_damaged(tmp_path, monkeypatch, damage):
     monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
     planned, plan = [], tightfit_remat.plan
@@ -49,7 +50,8 @@ def test_a_stored_plan_is_reused_unless_it_is_damaged(tmp_path, monkeypatch, dam
     assert predicted("1GiB") > first
 
 
-@pytest.mark.parametrize("inside", ["inductor", "aot_autograd"])
+@pytest.mark.parametrize("inside", ["aot_autograd", "inductor"])
+@pytest.mark.slow_after(1)
 def test_the_partitioner_holds_a_budget_in_a_stock_pipeline(inside):
     model, batch = Stack(), rows()
     budget = plain(model, batch).peak // 2
@@ -97,6 +99,7 @@ def test_a_collective_runs_once_unless_the_user_checkpoints_it(tagged, runs):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_a_stored_plan_is_held_to_the_budget_asked_for_and_simulated_again(tmp_path, monkeypatch):
     monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
     model, batch, budget = Stack(4), rows(), 1_300_000

@@ -30,7 +30,8 @@ def test_it_follows_a_changed_batch_size_and_integer_argument():
         torch.testing.assert_close(step(fused, x, times)[0], step(activations, x, times)[0])
 
 
-@pytest.mark.parametrize("options", [{}, {"compiler": "torchscript"}])
+@pytest.mark.parametrize("options", [{"compiler": "torchscript"}, {}])
+@pytest.mark.slow_after(1)
 def test_a_chain_of_activations_saves_only_its_input(options):
     x = torch.randn(8, 8, requires_grad=True)
     ours, saved = step(tightfit.memory_efficient_fusion(activations, **options), x, 3)

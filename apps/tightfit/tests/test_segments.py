@@ -44,6 +44,7 @@ def assert_same_gradients(model, twin):
 
 
 @pytest.mark.parametrize("spec", PIPELINES)
+@pytest.mark.slow_after(2)
 def test_updating_in_backward_gives_eagers_weights_and_never_holds_all_gradients(spec):
     model, twin, x = wide(5)
     tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 0.5))
@@ -61,6 +62,7 @@ def test_updating_in_backward_gives_eagers_weights_and_never_holds_all_gradients
 
 
 @pytest.mark.parametrize(("spec", "breaks"), [(EAGER, ()), (TREE, ()), (EAGER, (1, 3))])
+@pytest.mark.slow_after(2)
 def test_a_later_micro_batch_holds_no_second_set_of_gradients(spec, breaks):
     model, twin, x = wide(breaks=breaks)
     step = tightfit.compile(model, spec, budget="min")
@@ -102,6 +104,7 @@ def test_each_hook_runs_once_and_may_change_its_gradient_and_its_weight():
 
 
 @pytest.mark.parametrize("wanted", [slice(None), slice(1), slice(-1, None)])
+@pytest.mark.slow_after(1)
 def test_autograd_grad_gives_any_of_them_and_leaves_the_stored_ones_alone(wanted):
     model, twin, x = wide()
     step = accumulating(model, x)

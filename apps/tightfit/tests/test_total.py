@@ -43,6 +43,7 @@ def job(total=None, micro_batches=1, named=False, rows=2048, width=128, reports=
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_a_total_holds_and_is_used(options):
     total, reports = int(0.7 * peak(job(**options))), []
     held = peak(job(total, reports=reports, **options))
@@ -52,6 +53,7 @@ def test_a_total_holds_and_is_used(options):
     assert footprint.state >= 2 * footprint.parameters
 
 
+@pytest.mark.slow
 def test_a_total_holds_across_graph_breaks():
     total = int(0.8 * peak(job(micro_batches=2)))
     assert peak(job(total, micro_batches=2, breaks=(2, 4))) <= total

@@ -26,7 +26,8 @@ def settled(model, loss, batch, budget):
     return reading
 
 
-@pytest.mark.parametrize("share", [pytest.param(0.6, marks=pytest.mark.slow), 0.4])
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.6, 0.4])
 def test_graph_breaks_share_the_budget_and_cost_little_more(share):
     whole, broken, batch = Stack(15), Stack(15, breaks=(5, 10)), rows()
     before = plain(whole, batch)
@@ -83,6 +84,7 @@ def test_a_later_graph_that_cannot_fit_is_refused_before_it_runs():
     assert caught.value.floor > budget
 
 
+@pytest.mark.slow
 def test_a_path_that_is_skipped_when_refused_is_not_refused_for_ever():
     model, batch = Stack(9, breaks=(3, 6)), rows()
 
