@@ -121,6 +121,9 @@ class _Valueless(Meter):
     counts_while_compiling = True
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op.__name__.startswith("_local_scalar_dense"):
+        name = op.overloadpacket.__name__
+        if name == "_local_scalar_dense":
             return 1.0
-        return None if op.__name__.startswith("_fused_") else super().call(op, args, kwargs)
+        # These make no tensor, and some of them want values.
+        is_in_place = name.startswith(("_fused_", "_foreach_")) and name.endswith("_")
+        return None if is_in_place else super().call(op, args, kwargs)
