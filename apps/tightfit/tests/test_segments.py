@@ -76,6 +76,17 @@ def test_a_later_micro_batch_holds_no_second_set_of_gradients(spec, breaks):
     assert added < 0.5 * gradient_bytes(model)
 
 
+def test_inductors_account_lets_go_of_what_unlike_segments_hand_over():
+    model, x = Stack(4, width=WIDTH), torch.randn(16, WIDTH)
+    for count, block in enumerate(model.stages[0]):
+        block.up = nn.Sequential(block.up, *(nn.LayerNorm(2 * WIDTH) for _ in range(count)))
+    tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 0.5))
+    step = tightfit.compile(model, budget="min")
+    step(x).backward()
+    held = peak(lambda: step(x).backward())
+    assert held <= tightfit.report(step).predicted_peak <= 1.05 * held
+
+
 def test_every_micro_batch_fits_the_budget_with_the_gradients_of_earlier_ones():
     model, x = Stack(6, width=64), torch.randn(512, 64)
     step = compiled(model, "60%")

@@ -158,6 +158,7 @@ class _Memory:
                     self._skip(line)
         for name in set(self._names) - outer:
             self.bind(name, frozenset())
+            del self._names[name]  # The next function has the same names for other buffers.
         return returned
 
     def _skip(self, line: str) -> None:
