@@ -163,7 +163,10 @@ def checkpointed_collectives_repeat_alike_at_any_budget(rank):
         torch.manual_seed(1)
         each(batch).backward()
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, eager)))
-    assert collectives_of(lambda: step(batch).backward()) == ["all_reduce"] * 8
+    step(batch).backward()  # Adding to gradients has a plan of its own, whose tracing would count.
+    for _ in "adding", "first":
+        assert collectives_of(lambda: step(batch).backward()) == ["all_reduce"] * 8
+        model.zero_grad()
 
 
 def inductor_keeps_the_gathers_apart(rank):
