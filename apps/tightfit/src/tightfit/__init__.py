@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tightfit._api import apply, backend, compile, report
+    from tightfit._api import apply, backend, compile, remove, report
     from tightfit._partitioner import partitioner
     from tightfit._presets import memory_efficient_fusion
     from tightfit._spec import PipelineSpec, SpecError
@@ -21,6 +21,7 @@ __all__ = [
     "compile",
     "memory_efficient_fusion",
     "partitioner",
+    "remove",
     "report",
     "step_in_backward",
 ]

@@ -1,4 +1,4 @@
-"""The ways in: `compile`, `apply`, `backend`, and the name that `torch.compile` knows."""
+"""The ways in: `compile`, `apply`, `remove`, `backend`, and the name that `torch.compile` knows."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,9 +9,10 @@ from torch.fx import GraphModule
 from tightfit import _torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.call import OWNER
-from tightfit._backend.compiled import Applied, Recipe
+from tightfit._backend.compiled import Applied, undo
 from tightfit._backend.data_parallel import refuse_data_parallel
-from tightfit._backend.fields import Fields
+from tightfit._backend.outputs.named import Fields
+from tightfit._backend.recipe import Recipe
 from tightfit._backend.sharing import backend_for_options
 from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_sizes
 from tightfit_report import Report
@@ -62,6 +63,15 @@ def apply(
     recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
     refuse_data_parallel(model)
     Applied(model, recipe, optimizer)
+
+
+def remove(model: torch.nn.Module) -> None:
+    """Undoes `apply`, for the model and for the adapter's wrapper around it, if it has one."""
+    if not (isinstance(model, torch.nn.Module) and undo(model)):
+        raise ValueError(
+            f"This {type(model).__name__} was not given to tightfit.apply, so there is nothing to "
+            "remove. After tightfit.compile, call the original model, which is unchanged."
+        )
 
 
 def report(step: Any) -> Report:

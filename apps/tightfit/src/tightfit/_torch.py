@@ -5,13 +5,15 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
+from functools import partial
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     FailOnRecompileLimitHit,
@@ -20,6 +22,7 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import get_metrics_context
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
@@ -34,7 +37,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "BackendCompilerFailed",
@@ -109,13 +112,17 @@ def compiling_under(compiled: Any, settings: Callable[[], Callable[[], None]]) -
     """Has a result of `torch.compile` apply those settings whenever it compiles a frame.
 
     Applied around each call instead, they would cost more than all the other checks together.
+    An autograd function that Dynamo could not trace runs as written, where its memory is measured.
     """
 
     class CatchErrorsWrapper(convert_frame.CatchErrorsWrapper):  # The tracker knows it by name.
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(next(iter(frame.f_locals.values()), None), torch._C._FunctionBase):
+                skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+                return ConvertFrameReturn(skip, apply_to_code=False)
             undo = settings()
             try:
-                return super().__call__(*args, **kwargs)
+                return super().__call__(frame, *args, **kwargs)
             finally:
                 undo()
 
@@ -151,9 +158,16 @@ def may_vary(tensor: torch.Tensor, axis: int) -> None:
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo does not look inside the result, even if it is given to `torch.compile`."""
-    disabled: Callable[..., Any] = torch._dynamo.disable(function)
+    reason = "it is a step of tightfit's, which would lose its budget inside another graph"
+    disabled: Callable[..., Any] = torch._dynamo.disable(function, reason=reason)
     vars(disabled).pop("_torchdynamo_orig_callable", None)
     return disabled
+
+
+def trace_only_callees(function: Any) -> None:
+    """Dynamo neither inlines nor compiles it, and still compiles what it calls."""
+    vars(function)["_torchdynamo_disable"] = True
+    skip_code(function.__code__)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -241,15 +255,59 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def compile_in_place(module: torch.nn.Module, call: Callable[..., Any]) -> None:
-    vars(module)["_compiled_call_impl"] = call
+    """In a parent, Dynamo goes straight to `forward` unless the plain call has been replaced."""
+    vars(module).update(
+        _compiled_call_impl=call, _call_impl=partial(type(module)._call_impl, module)
+    )
+
+
+def restore_call(module: torch.nn.Module, compiled: Callable[..., Any] | None) -> None:
+    for name in ("_compiled_call_impl", "_call_impl", "_replicate_for_data_parallel"):
+        vars(module).pop(name, None)
+    if compiled is not None:
+        vars(module)["_compiled_call_impl"] = compiled
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    return module._call_impl
+    return MethodType(type(module)._call_impl, module)
 
 
 def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+def call_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def version(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was given `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def cut_history(tensor: torch.Tensor) -> bool:
+    """Has a tensor let go of its graph, unless it is a view or its gradient is watched."""
+    if can := tensor._base is None and not (tensor._backward_hooks or tensor.retains_grad):
+        tensor.detach_()
+    return can
+
+
+def give_history(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Makes a tensor a result of `source`, which it equals."""
+    with torch.autograd._unsafe_preserve_version_counter(tensor):
+        tensor.copy_(source)
+
+
+def before_backward_of(tensor: Any, hook: Callable[[Any], None]) -> None:
+    tensor.grad_fn.register_prehook(hook)
+
+
+def detached(nest: dict[str, Any]) -> dict[str, Any]:
+    return dict(tree_map_only(torch.Tensor, torch.Tensor.detach, nest))
 
 
 def user_hooks(tensor: torch.Tensor) -> Any:

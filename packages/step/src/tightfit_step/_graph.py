@@ -39,6 +39,8 @@ class PlannedGraph:
     hooks: int = 0
     """What the gradient hooks of its inputs take beside `left`."""
     is_stale: bool = False
+    awaited: Option | None = None
+    """The plan that it has a share for, if it is to be compiled again for that."""
     has_run: bool = False
 
     @property

@@ -58,6 +58,10 @@ class Job:
             _JOBS.add(self)
             _watch_optimizers()
 
+    def leave(self) -> None:
+        """Until its next step, optimizers are none of its business."""
+        _JOBS.discard(self)
+
     def name_optimizer(self, optimizer: object) -> None:
         self.beside.optimizers.add(unwrapped(optimizer, "optimizer="))
         self.beside.recount()
@@ -65,6 +69,7 @@ class Job:
 
     def begin(self, arguments: object) -> None:
         if self.is_whole_device:
+            _JOBS.add(self)
             self._waiting = list(self._pending.values())
             self.beside.note_passing(arguments)
             self.beside.read_card(anew=True)

@@ -2,8 +2,8 @@
 
 A graph that is the whole step is planned for the whole budget. Any other starts on its floor plan.
 Once a step has shown the order of calls, the budget is shared out, and the graphs whose share buys
-a faster plan are compiled again. The next step measures the uncompiled code between them, and the
-budget is shared out anew if that takes more than was estimated.
+a faster plan are compiled again. The uncompiled code between them is measured from the first step,
+and the budget is shared out anew if that takes more than was estimated.
 """
 
 import warnings
@@ -156,8 +156,18 @@ class Ledger:
         return max(1, budget - self.latest.uncompiled - workspace)
 
     def begin(self, arguments: object = (), meter: Meter | None = None) -> None:
-        walker = Walker(arguments, meter) if self._is_watching or meter else None
-        self._step = _Step(arguments, walker, is_measured=meter is not None)
+        self._step = _Step(arguments, Walker(arguments) if self._is_watching else None)
+        if meter:
+            self.measure(meter)
+
+    def should_measure(self, graph: PlannedGraph) -> bool:
+        """Whether a step that has no meter needs one from this graph on."""
+        return not (graph.is_whole or graph.has_run or self._budget is None)
+
+    def measure(self, meter: Meter) -> None:
+        step = self._step
+        step.watch().measure(meter, len(step.calls))
+        step.is_measured = True
 
     def repeats(self, graph: PlannedGraph) -> bool:
         """Enters the graph, if it is the whole step as it was last time, which needs no check."""
@@ -218,7 +228,8 @@ class Ledger:
             # Uncompiled code may grow with no graph changing, so it is read again in every step.
             self._is_watching = estimate > 0
             if step.is_measured:
-                self._measured[path] = estimate, step.watch()
+                # A step that was not given its meter got it late, and the next reads all.
+                self._measured[path] = estimate if self.wants_measuring else -1, step.watch()
                 step.watch().on_backward = partial(self._review_measured, calls, stretches)
             is_new = path not in self._measured or estimate > self._measured[path][0]
             self.wants_measuring = is_new and self._budget is not None
@@ -315,6 +326,9 @@ class Ledger:
             shares = share(options, max(self.overhead.allowance(aim), min(peak, aim)))
         except remat.BudgetError as error:
             if totals.peak <= budget:  # The search found nothing as good as what is running.
+                for graph in (graph for graph in calls if graph.awaited):
+                    graph.is_stale, graph.awaited = False, None
+                    terms.aims[graph.key] = Aim(graph.plan.peak, most_held=graph.plan.held)
                 self.job.check(totals.peak)
                 return replace(totals, budget=budget)
             # A first step runs on the floor plans, so a budget that is given back must fit those.
@@ -334,6 +348,7 @@ class Ledger:
             terms.aims[graph.key] = Aim(max(room - graph.unplanned, 0), most_held=chosen.held)
             is_over = graph.peak > room or graph.plan.held > chosen.held
             graph.is_stale = is_over or chosen.cost < graph.plan.cost * (1 - _WORTH_COMPILING)
+            graph.awaited = chosen if graph.is_stale else None
         return replace(totals, budget=budget)
 
     def _awaits_another(self, path: Path) -> bool:
@@ -346,9 +361,10 @@ class Ledger:
         """A graph that has a share may only shrink, so that the steps seen before still fit."""
         running = graph.running
         options = [running, *graph.frontier()]
-        if graph.key in self._terms.aims:
-            return [o for o in options if o.peak <= running.peak and o.held <= running.held]
-        return options
+        if graph.key not in self._terms.aims:
+            return options
+        shares = [running, graph.awaited] if graph.awaited else [running]
+        return [o for o in options if any(o.peak <= s.peak and o.held <= s.held for s in shares)]
 
     def _refuse(self, graph: PlannedGraph, budget: int) -> None:
         """Earlier graphs go back to their floors, on which the step may fit when it is repeated."""

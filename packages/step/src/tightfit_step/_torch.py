@@ -349,6 +349,10 @@ def generator_bytes() -> int:
         return torch.get_rng_state().numel()
 
 
+def modes() -> int:
+    return int(torch._C._len_torch_dispatch_stack())
+
+
 class Watching(TorchDispatchMode):
     """Is shown each op of this thread and its result. Dynamo compiles as if it were not there."""
 

@@ -30,6 +30,8 @@ class Running(NamedTuple):
     """For a side of the batch, the most that it may grow to in later steps."""
     meter: Meter | None = None
     """It reads what runs between the graphs, if this step is measured."""
+    modes: int = 0
+    """How many dispatch modes were on when it began."""
 
 
 class Tracker:
@@ -66,18 +68,20 @@ class Tracker:
             is_training = torch.is_grad_enabled()
             meter = Meter() if is_training and self._ledger.wants_measuring else None
             # `is_whole` needs every frame from this one to Dynamo to be torch's.
-            self._running = Running(sys._getframe(), is_training, largest, meter)
+            self._running = Running(sys._getframe(), is_training, largest, meter, _torch.modes())
             result = None
             try:
                 if is_training:
                     self._job.begin((args, kwargs))
                     self._ledger.open()
                 self._ledger.begin((args, kwargs), meter)
-                if meter is None:
+                if meter:
+                    meter.start()
+                try:
                     result = call(*args, **kwargs)
-                else:
-                    with meter.reading():
-                        result = call(*args, **kwargs)
+                finally:
+                    if meter := self._running.meter:
+                        meter.stop()
                 self._ledger.end(result)
             finally:
                 self._running = None
@@ -155,6 +159,8 @@ class Tracker:
             is_first = not running and not self._is_open()
             if is_first:
                 ledger.begin()
+            if running and not running.meter and ledger.should_measure(graph):
+                running = self._start_measuring(running)
             self._before(graph, inputs, hooked, static)
             try:
                 ledger.enter(graph, inputs, static)
@@ -184,6 +190,14 @@ class Tracker:
             return outputs
 
         return run
+
+    def _start_measuring(self, running: Running) -> Running:
+        """Not inside a mode that the step has turned on, which would end before the meter."""
+        if _torch.modes() == running.modes:
+            self._ledger.measure(meter := Meter())
+            self._running = running = running._replace(meter=meter)
+            meter.start()
+        return running
 
     def _before(
         self, graph: PlannedGraph, inputs: Sequence[Any], hooked: list[Any], static: Collection[int]

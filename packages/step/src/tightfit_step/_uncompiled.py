@@ -30,9 +30,9 @@ class Stretch:
 class Walker:
     """Counts each node and each storage once in a step. It keeps neither alive."""
 
-    def __init__(self, arguments: object, forward: Meter | None = None) -> None:
-        """With a meter that is reading the `forward`, the backward gets meters too."""
-        self._forward, self._start = forward, 0
+    def __init__(self, arguments: object) -> None:
+        self._forward: Meter | None = None
+        self._start = 0
         self._forward_peaks: list[int] = []
         self._backward: list[Meter] = []
         self.on_backward: Callable[[], None] = lambda: None
@@ -42,6 +42,11 @@ class Walker:
         self._nodes: set[int] = set()
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self.exclude(arguments)
+
+    def measure(self, forward: Meter, passed: int = 0) -> None:
+        """With a meter that reads the forward from now on, when some stretches have `passed`."""
+        self._forward = forward
+        self._forward_peaks, self._backward = [0] * passed, [Meter() for _ in range(passed)]
 
     def exclude(self, values: object) -> None:
         """Marks tensors that are counted elsewhere, or that were there before the step."""

@@ -2,6 +2,7 @@
 
 It fixes what is recomputed whatever the budget, and often cannot be traced. The model's switch
 stays on, so the model still makes no cache, and a layer that runs uncompiled is still checkpointed.
+With it comes a hook that makes the embeddings need a gradient, which only a checkpoint has use for.
 """
 
 import logging
@@ -12,11 +13,11 @@ from typing import Any
 import torch
 
 from tightfit import _torch
-from tightfit._backend.scope import BUDGETED
+from tightfit._backend.scope import BUDGETED, has_budget
 
 _log = logging.getLogger("tightfit")
 _SWITCH, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
-_HOOK = "make_inputs_require_grads"
+_HOOKS = "make_inputs_require_grads", "make_inputs_require_grad"  # transformers' and peft's
 
 
 class Checkpointing:
@@ -27,22 +28,28 @@ class Checkpointing:
         self._first_hooks: dict[torch.nn.Module, tuple[int, Any]] = {}
 
     def take_over(self) -> None:
+        is_on = False
         for layer in self._layers:
-            theirs = layer.get(_FUNCTION)
-            if layer.get(_SWITCH) and theirs and getattr(theirs, "func", 0) is not _unless_planned:
-                layer[_FUNCTION] = partial(_unless_planned, theirs)
-                self._say()
+            if layer.get(_SWITCH) and (theirs := layer.get(_FUNCTION)):
+                is_on = True
+                if not _is_ours(theirs):
+                    layer[_FUNCTION] = partial(_unless_planned, theirs)
+                    self._say()
+        for embedding, (key, hook) in self._first_hooks.items():
+            if key in (hooks := _torch.forward_hooks(embedding)):
+                hooks[key] = hook if is_on else hook.args[0]
 
     def merge_hooks(self) -> None:
         """Each turning on adds one more of the same hook, and a new hook is a new compilation."""
         for embedding in self._embeddings:
             hooks = _torch.forward_hooks(embedding)
             for key, hook in list(hooks.items()):
-                if getattr(hook, "__name__", "") == _HOOK:
-                    first_key, first = self._first_hooks.setdefault(embedding, (key, hook))
+                if getattr(hook, "__name__", "") in _HOOKS:
+                    ours = key, partial(_unless_traced, hook)
+                    first_key, first = self._first_hooks.setdefault(embedding, ours)
                     if key != first_key:
                         del hooks[key]
-                        hooks[first_key] = first
+                        hooks.setdefault(first_key, first.args[0])
 
     @cached_property
     def _layers(self) -> list[dict[str, Any]]:
@@ -67,14 +74,27 @@ class Checkpointing:
             )
 
 
+def give_back(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        places: list[dict[Any, Any]] = [vars(module), _torch.forward_hooks(module)]
+        for place in places:
+            place.update({key: each.args[0] for key, each in place.items() if _is_ours(each)})
+
+
+def _is_ours(value: object) -> bool:
+    return isinstance(value, partial) and value.func in (_unless_planned, _unless_traced)
+
+
 def _unless_planned(
     checkpoint: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if torch.compiler.is_compiling() and _has_budget():
+    if torch.compiler.is_compiling() and has_budget():
         return layer(*args, **kwargs)
+    if BUDGETED.get():  # The hook may have been left out, and a reentrant one would need it.
+        kwargs["use_reentrant"] = False
     return checkpoint(layer, *args, **kwargs)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_budget() -> bool:
-    return BUDGETED.get() is not None
+def _unless_traced(hook: Callable[..., Any], /, *args: Any) -> None:
+    if not (torch.compiler.is_compiling() and has_budget()):
+        hook(*args)

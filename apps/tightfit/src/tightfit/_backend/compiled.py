@@ -1,96 +1,91 @@
-"""What `compile` and `apply` make. A copy or a pickle of a model is compiled anew, as it was."""
+"""A module's compiled call, which `apply` puts in and `remove` takes out.
 
-import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+peft calls the `forward` of the model that it wraps, which would pass that by. So a wrapper that it
+puts around an applied model is applied too, with the same budget.
+
+Pickled models name `Applied` and `Recipe` in this module.
+"""
+
+import functools
+import weakref
 from typing import Any
 
 import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
-from tightfit._backend.call import OWNER, as_step
-from tightfit._backend.data_parallel import refuse_data_parallel
-from tightfit._backend.fields import Fields, returning_only
-from tightfit._backend.sharing import backend_for
-from tightfit._spec.model import PipelineSpec
+from tightfit._backend.call import OWNER
+from tightfit._backend.checkpointing import give_back
+from tightfit._backend.libraries import is_from
+from tightfit._backend.recipe import OPTIMIZER, Recipe
+from tightfit._backend.scope import has_budget
 
-_OPTIMIZER = "tightfit_optimizer"
-"""The attribute by which a step holds the optimizer that was named. Its backend holds it weakly."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    spec: PipelineSpec
-    outputs: Fields | None
-    options: Mapping[str, Any]
-
-    def __post_init__(self) -> None:
-        if refused := sorted(self.options.keys() & {"backend", "mode", "options"}):
-            raise TypeError(
-                f"tightfit takes no {refused[0]}=. Put compiler settings in the spec's `compile` "
-                "section, and use `runtime: {kind: graph_tree}` for CUDA graphs."
-            )
-
-    def __deepcopy__(self, _: object) -> "Recipe":
-        return self
-
-    def compile(self, model: Any, owner: Backend | None = None, optimizer: object = None) -> Any:
-        if not callable(model):
-            raise TypeError(
-                f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
-            )
-        if not isinstance(model, torch.nn.Module):
-            step = self.step(model, model, owner or self.backend(model, optimizer))
-            vars(step)[_OPTIMIZER] = optimizer
-            return step
-        module = _torch.uncompiled(model)
-        owner = owner or self.backend(module, optimizer)
-        wrapper = self._through(module, owner)
-        if self.outputs is None:
-            wrapper.forward = as_step(lambda b: self._through(module, b).forward, owner, module)
-        else:
-            wrapper.forward = self.step(module.__call__, module, owner)
-        vars(wrapper.forward)[_OPTIMIZER] = optimizer
-        refuse_data_parallel(wrapper)
-        # On the instance, since Dynamo does not know a subclass of its wrapper.
-        vars(wrapper)["__reduce_ex__"] = lambda _: (self.compile, (module,))
-        vars(wrapper)["__deepcopy__"] = lambda memo: self.compile(copy.deepcopy(module, memo))
-        return wrapper
-
-    def backend(self, model: object, optimizer: object = None) -> Backend:
-        owner = backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
-        owner.ledger.job.beside.adopt(model)
-        if optimizer is not None:
-            owner.ledger.job.name_optimizer(optimizer)
-        return owner
-
-    def step(self, call: Any, model: object, owner: Backend) -> Any:
-        def step_of(function: Callable[..., Any]) -> Callable[..., Any]:
-            return as_step(lambda backend: self._through(function, backend), owner, model)
-
-        if self.outputs is None:
-            return step_of(call)
-        return _torch.untraced(returning_only(self.outputs, call, model, step_of))
-
-    def _through(self, model: Any, backend: Backend) -> Any:
-        compiled = torch.compile(model, backend=backend, **self.options)
-        return _torch.compiling_under(compiled, backend.compilations.apply_settings)
+_APPLIED = "_tightfit_applied"
+"""Torch leaves the compiled call out of a copy, so a module holds it under this name too."""
 
 
 class Applied:
-    """A module's compiled call. It is made while a copy of the module is still empty."""
+    """It is made while a copy of the module is still empty."""
 
-    def __init__(self, module: torch.nn.Module, recipe: Recipe, optimizer: object = None) -> None:
-        self._module, self._recipe, owner = module, recipe, recipe.backend(module, optimizer)
-        setattr(self, _OPTIMIZER, optimizer)
-        self._step = recipe.step(_torch.plain_call(module), module, owner)
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        recipe: Recipe,
+        optimizer: object = None,
+        owner: Backend | None = None,
+    ) -> None:
+        self.module, self.recipe, owner = module, recipe, owner or recipe.backend(module, optimizer)
+        setattr(self, OPTIMIZER, optimizer)
         setattr(self, OWNER, owner)
+        self._plain, self._has_budget = (
+            _torch.plain_call(module),
+            recipe.spec.remat.limit is not None,
+        )
+        self._step = recipe.step(self._plain, module, owner)
+        earlier = vars(module).get(_APPLIED)
+        self.replaced: Any = earlier.replaced if earlier else _torch.compiled_call(module)
+        self.wrappers: weakref.WeakSet[Any] = earlier.wrappers if earlier else weakref.WeakSet()
         _torch.compile_in_place(module, self)
-        vars(module)["_tightfit_applied"] = self  # Torch leaves the compiled call out of a copy.
+        vars(module)[_APPLIED] = self
+        _follow_peft()
+        for wrapper in self.wrappers:
+            Applied(wrapper, recipe, optimizer, owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A parent's graph takes the module in, unless that would leave it under no budget."""
+        if torch.compiler.is_dynamo_compiling():
+            if has_budget() or not self._has_budget or torch.compiler.is_exporting():
+                return self._plain(*args, **kwargs)
         return self._step(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return Applied, (self._module, self._recipe)
+        return Applied, (self.module, self.recipe)
+
+
+def undo(model: torch.nn.Module) -> bool:
+    """False if the model is not applied."""
+    if (applied := vars(model).pop(_APPLIED, None)) is None:
+        return False
+    _torch.restore_call(model, applied.replaced)
+    give_back(model)
+    owner = getattr(applied, OWNER)
+    owner.release()
+    owner.ledger.job.leave()
+    for other in [*applied.wrappers, *(model.children() if _wraps(model) else ())]:
+        undo(other)
+    return True
+
+
+def _wraps(module: torch.nn.Module) -> bool:
+    return is_from("peft", module) and not hasattr(type(module), "get_base_layer")
+
+
+@functools.cache
+def _follow_peft() -> None:
+    def on_child(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
+        applied = vars(child).get(_APPLIED) if child is not None else None
+        if applied and _wraps(parent):
+            applied.wrappers.add(parent)
+            Applied(parent, applied.recipe, getattr(applied, OPTIMIZER), getattr(applied, OWNER))
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_child)

@@ -1,7 +1,4 @@
-"""`outputs=`: while training, a call returns only some fields of its result.
-
-The others are dropped inside the traced code, so that the graph need not make them.
-"""
+"""`outputs=`: while training, a call returns only some fields of its result."""
 
 import dataclasses
 import functools
@@ -63,9 +60,55 @@ def _items(result: Any) -> dict[Any, Any]:
 
 
 def _rebuilt(kind: Any, keys: list[Any], kept: dict[Any, Any]) -> Any:
-    """A mapping lacks the dropped fields. Anything else has None in their place."""
+    """A mapping lacks the dropped fields, and a sequence has None in their place."""
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
-        return kind(**{key: kept.get(key) for key in keys})
+        dropped = tuple(key for key in keys if key not in kept)
+        result = (_lacking(kind, dropped) if dropped else kind)(**kept)
+        for key in dropped:
+            vars(result).pop(key, None)
+        return result
     if issubclass(kind, Mapping):
         return {key: kept[key] for key in keys if key in kept}
     return kind(kept.get(key) for key in keys)
+
+
+class _Dropped:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, result: object, _: object) -> None:
+        if result is not None:
+            raise AttributeError(
+                f"{self._name!r} is read, but outputs= drops it while training. Add it to outputs, "
+                "or leave outputs out."
+            )
+
+
+@functools.cache
+def _lacking(kind: Any, dropped: tuple[str, ...]) -> type:
+    """A subclass that refuses those attributes, and prints, compares and pickles with None."""
+    nones = dict.fromkeys(dropped)
+    members: dict[str, Any] = {name: _Dropped(name) for name in dropped}
+
+    def values(result: Any) -> dict[str, Any]:
+        names = getattr(kind, "_fields", None) or [f.name for f in dataclasses.fields(kind)]
+        return {name: getattr(result, name, None) for name in names}
+
+    def plain(result: Any) -> Any:
+        return kind(**values(result)) if isinstance(result, kind) else result
+
+    if dataclasses.is_dataclass(kind):  # Code that walks the fields does not read the dropped ones.
+        fields = {f.name: f for f in dataclasses.fields(kind) if f.name not in dropped}
+        init = functools.partialmethod(kind.__init__, **nones)  # type: ignore[misc]
+        members |= {"__dataclass_fields__": fields, "__init__": init}
+    else:
+        members["__new__"] = lambda cls, *args, **kept: kind.__new__(
+            cls, *args, **(kept and nones | kept)
+        )
+    members |= {
+        "__repr__": lambda result: repr(plain(result)),
+        "__eq__": lambda result, other: plain(result) == plain(other),
+        "__hash__": kind.__hash__ and (lambda result: hash(plain(result))),
+        "__reduce_ex__": lambda result, _: (functools.partial(kind, **values(result)), ()),
+    }
+    return type(kind.__name__, (kind,), members)

@@ -1,0 +1,122 @@
+"""Makes a model's call again as it was made, for an output that it left out.
+
+What the first call returned is moved to the second's graph, so that a step holds only one. If the
+result is still held when its backward begins, the trained weights are copied off the device.
+"""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tightfit import _torch
+from tightfit._backend.outputs.moment import Moment, copies_of, holding
+from tightfit_step import spell_size
+
+_log = logging.getLogger("tightfit")
+_PLAIN = torch.Tensor | int | float | str | None
+_REPEATABLE = "transformers.", "peft.", "tightfit."
+"""Where the hooks come from that may run twice."""
+_ROUNDING = 0.02
+"""How far two plans' losses may lie apart in 16 bits."""
+_REMEDY = 'Name the fields that the script reads, as in outputs=["loss", "logits"].'
+_TOLD = weakref.WeakSet[torch.nn.Module]()
+
+
+def can_repeat(model: torch.nn.Module, arguments: object) -> bool:
+    """Not if the call may change an argument, run a hook of the user's, or wait for other ranks."""
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        return False
+    hooks = (hook for module in model.modules() for hook in _torch.call_hooks(module))
+    homes = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
+    is_plain = all(isinstance(each, _PLAIN) for each in _torch.tree_leaves(arguments))
+    return is_plain and all(home.startswith(_REPEATABLE) for home in homes)
+
+
+class Again:
+    """It is made just before the call. `step` returns the result's class and its items."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        step: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self._model, self._call, self._moment = model, partial(step, *args, **kwargs), Moment(model)
+        self._inputs = _Versions(_torch.tree_leaves((args, kwargs)))
+        self._weights = _Versions([each for each in self._moment.weights if each.requires_grad])
+        self._kept: dict[str, torch.Tensor] = {}
+        self._results = _Versions([])
+        self._hooks = weakref.WeakSet[_Hook]()
+        """Each lives as long as the autograd node that it is on."""
+        self._copies: list[torch.Tensor] = []
+        self._has_graph = True
+
+    def watch(self, items: Mapping[str, Any]) -> None:
+        self._kept = {key: x for key, x in items.items() if getattr(x, "grad_fn", None)}
+        self._results = _Versions(list(self._kept.values()))
+        for tensor in self._kept.values():
+            self._hooks.add(hook := _Hook(self._before_backward))
+            _torch.before_backward_of(tensor, hook)
+
+    def run(self, keys: Collection[str]) -> dict[str, Any]:
+        late = f"The script reads {', '.join(keys)}, which the call left out to save memory, but"
+        if self._inputs.have_changed() or (self._weights.have_changed() and not self._copies):
+            raise RuntimeError(f"{late} its inputs or weights have been changed since. {_REMEDY}")
+        intact = {} if self._results.have_changed() else self._kept
+        moved = {} if self._copies else {k: x for k, x in intact.items() if _torch.cut_history(x)}
+        if keys and self._hooks and self._has_graph:
+            warnings.warn(
+                f"The script first reads {', '.join(keys)} after it has used the loss. So this one "
+                f"step holds two forwards, and may go over its budget. {_REMEDY}",
+                stacklevel=1,
+            )
+        with self._moment.restored(), holding(self._weights.tensors, self._copies):
+            _, made = self._call()
+            for key, first in intact.items():
+                if not first.dim() and abs(made[key] - first) > _ROUNDING * max(abs(first), 1):
+                    raise RuntimeError(f"{late} the model now gives another {key}. {_REMEDY}")
+            for key, first in moved.items():
+                _torch.give_history(first, made[key])
+        self.watch(self._kept if intact else {})
+        found = {key: made[key] for key in keys}
+        return found if self._has_graph else _torch.detached(found)
+
+    def _before_backward(self) -> None:
+        self._has_graph &= _torch.keeps_graph()
+        if self._copies:
+            return
+        if self._model not in _TOLD:
+            _TOLD.add(self._model)
+            _log.warning(
+                "The script holds the model's result through backward, so tightfit copies %s of "
+                "weights off the device each time, in case an output is read after the update. "
+                'Keep only the loss, or pass outputs=["loss"].',
+                spell_size(sum(each.nbytes for each in self._weights.tensors)),
+            )
+        self._copies = copies_of(self._weights.tensors)
+
+
+class _Hook:
+    """It does not keep its method's object alive."""
+
+    def __init__(self, method: Callable[[], None]) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    def __call__(self, _: object) -> None:
+        if method := self._method():
+            method()
+
+
+class _Versions:
+    def __init__(self, values: Sequence[object]) -> None:
+        self.tensors = [x for x in values if isinstance(x, torch.Tensor) and not x.is_inference()]
+        self._versions = list(map(_torch.version, self.tensors))
+
+    def have_changed(self) -> bool:
+        return self._versions != list(map(_torch.version, self.tensors))
