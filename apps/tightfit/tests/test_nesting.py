@@ -3,6 +3,7 @@
 import pytest
 import torch
 from stack import EAGER, Stack, around, compiled, gradients, plain, rows, training
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
@@ -23,6 +24,8 @@ def applied(model, **options):
 NESTINGS = {
     "around a function": lambda m, b: compiled(around(compiled(around(m), None)), b),
     "around a larger budget": lambda m, b: compiled(around(compiled(m, "1GiB")), b),
+    "applied, in a compiled parent": lambda m, b: stock(nn.Sequential(applied(m, budget=b))),
+    "applied, in an applied parent": lambda m, b: applied(nn.Sequential(applied(m)), budget=b),
     "after apply": lambda m, b: compiled(applied(m), b),
     "after torch.compile": lambda m, b: compiled(stock(m), b),
     "inside no budget": lambda m, b: compiled(around(compiled(m, b)), None),
@@ -33,7 +36,7 @@ NESTINGS = {
 
 
 @pytest.mark.parametrize("nesting", NESTINGS)
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(4)
 def test_the_budget_holds(nesting):
     model, batch = Stack(4), rows()
     budget, expected = int(0.75 * plain(model, batch).peak), gradients(model, model, batch)

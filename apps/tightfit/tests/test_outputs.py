@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 
 import heads
 import pytest
@@ -50,17 +51,30 @@ def test_the_container_keeps_its_form(kind, field, expected):
     )
 
 
+@pytest.mark.parametrize("kind", [Named, Record])
+def test_a_dropped_field_is_refused_by_name_and_the_rest_can_be_handled(kind):
+    result = tightfit.compile(returning(kind), EAGER, outputs=["loss"])(*heads.batch())
+    with pytest.raises(AttributeError, match="'logits' is read"):
+        result.logits  # noqa: B018
+    assert "logits=None" in repr(result)
+    assert pickle.loads(pickle.dumps(result)) == kind(result.loss, None)
+    changed = result._replace(loss=1) if kind is Named else dataclasses.replace(result, loss=1)
+    assert changed == kind(1, None)
+
+
 def test_the_refusal_names_the_remedy_and_the_remedy_works():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=4096)
     model, ids = transformers.GPT2LMHeadModel(config), torch.randint(4096, (4, 32))
     model.loss_type = "ForCausalLM"
     batch, budget = {"input_ids": ids, "labels": ids, "use_cache": False}, 2**20
     with pytest.raises(tightfit.BudgetError, match=r'outputs=\["loss"\]'):
-        tightfit.compile(model, EAGER, budget=budget)(**batch)
+        tightfit.compile(model, EAGER, budget=budget)(**batch, return_dict=False)
 
     tightfit.apply(model, EAGER, budget=budget, outputs=["loss"])
     result = model(**batch)
-    assert (list(result), result.logits) == (["loss"], None)
+    assert list(result) == ["loss"]
+    with pytest.raises(AttributeError, match="'logits' is read, but outputs= drops it"):
+        result.logits  # noqa: B018
     assert result[0] is result.loss
     assert peak(lambda: model(**batch).loss.backward()) <= budget
     assert model.eval()(input_ids=ids[:1, :2]).logits.shape == (1, 2, 4096)

@@ -256,9 +256,8 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def compile_in_place(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     """In a parent, Dynamo goes straight to `forward` unless the plain call has been replaced."""
-    vars(module).update(
-        _compiled_call_impl=call, _call_impl=partial(type(module)._call_impl, module)
-    )
+    plain = partial(type(module)._call_impl, module)
+    vars(module).update(_compiled_call_impl=call, _call_impl=plain)
 
 
 def restore_call(module: torch.nn.Module, compiled: Callable[..., Any] | None) -> None:

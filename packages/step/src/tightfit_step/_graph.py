@@ -1,7 +1,9 @@
 """One compiled graph of a training step, as the ledger sees it."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tightfit_remat import Option, Plan
 from tightfit_step._budget import Overhead
@@ -23,6 +25,8 @@ class PlannedGraph:
     """Bytes of the parameter gradients that it makes, and that stay."""
     terms: Terms | None = None
     """What it was planned for. None if it has only one plan."""
+    tops: Mapping[int, int] = field(default_factory=dict)
+    """For the position of each input that is a size, the most that its plan covers."""
     dropped: tuple[int, ...] = ()
     """The positions of the inputs whose gradients its plan takes to be dropped."""
     lingering: int = 0
@@ -59,6 +63,10 @@ class PlannedGraph:
     @property
     def running(self) -> Option:
         return Option(self.peak, self.plan.held, self.plan.cost)
+
+    def growth(self, inputs: Sequence[Any]) -> float:
+        """How many times as large a batch its plan would still be used for."""
+        return math.prod(max(top / max(inputs[i], 1), 1) for i, top in self.tops.items())
 
     def frontier(self) -> list[Option]:
         """As simulated, shifted by the error that the compiler found in the running plan."""

@@ -9,6 +9,7 @@ and the budget is shared out anew if that takes more than was estimated.
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -192,6 +193,7 @@ class Ledger:
             self.overhead |= graph.overhead
         if not graph.is_whole and (self._is_watching or step.walker or not graph.has_run):
             step.stretches += [Stretch()] * (len(step.calls) - len(step.stretches))
+            step.watch().growth = max(step.watch().growth, graph.growth(inputs))
             passing = [x for i, x in enumerate(inputs) if i not in static]
             step.stretches.append(step.watch().reach(passing))
             self._note_lingering(graph, inputs, step.watch().leaves)
@@ -260,8 +262,7 @@ class Ledger:
 
     def _review(self, calls: tuple[PlannedGraph, ...], stretches: list[Stretch]) -> None:
         if measured := self._measured.get(_path(calls)):
-            seen = zip(stretches, measured[1].measured(), strict=True)
-            stretches = [replace(each, scratch=max(each.scratch, size)) for each, size in seen]
+            stretches = measured[1].measured(stretches)
         known, outside = self._known.get(calls), _outside(stretches)
         if known is None:
             self.update()
@@ -290,16 +291,23 @@ class Ledger:
         graphs = {graph.key: graph for graph in calls}
         planned, keys = list(graphs.values()), list(graphs)
         order: list[remat.Call] = []
-        fixed: list[list[remat.Option]] = []
+        fixed: list[Stretch] = []
         for call, stretch in zip([*calls, None], stretches, strict=True):
             if stretch.held or stretch.scratch:
                 order.append(remat.Call(len(planned) + len(fixed), stretch.gradients))
-                fixed.append([remat.Option(stretch.held + stretch.scratch, stretch.held, 0.0)])
+                fixed.append(stretch)
             if call:
                 order.append(remat.Call(keys.index(call.key), call.gradients + call.lingering))
 
         def share(options: Sequence[Sequence[remat.Option]], budget: int = _UNLIMITED) -> Any:
-            return remat.share([*options, *fixed], order, budget)
+            """A budget leaves room for the uncompiled code to grow, or else no graph gets more."""
+            if budget < _UNLIMITED and any(each.growth > 1 for each in fixed):
+                with suppress(remat.BudgetError):
+                    grown = ([_option(each, each.growth)] for each in fixed)
+                    return remat.share([*options, *grown], order, budget)
+                if peak <= budget:
+                    options = [each[:1] for each in options]
+            return remat.share([*options, *([_option(each)] for each in fixed)], order, budget)
 
         peak = share([[graph.running] for graph in planned]).peak
         totals = Totals(
@@ -397,6 +405,11 @@ class Ledger:
 
 def _path(calls: Sequence[PlannedGraph]) -> Path:
     return tuple(graph.key for graph in calls)
+
+
+def _option(stretch: Stretch, growth: float = 1) -> remat.Option:
+    held, scratch = int(growth * stretch.held), int(growth * stretch.scratch)
+    return remat.Option(held + scratch, held, 0.0)
 
 
 def _outside(stretches: Iterable[Stretch]) -> int:

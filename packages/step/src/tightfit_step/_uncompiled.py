@@ -4,8 +4,8 @@ A graph that some other backend compiled counts as uncompiled. Temporaries are e
 step that is measured, also read off a `Meter`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -25,6 +25,8 @@ class Stretch:
     gradients: int = 0
     constants: int = 0
     """What it hands over that needs no gradient. That may be a mask it made, or the batch."""
+    growth: float = 1.0
+    """How many times as much it may take on a larger batch that the same plans serve."""
 
 
 class Walker:
@@ -33,6 +35,8 @@ class Walker:
     def __init__(self, arguments: object) -> None:
         self._forward: Meter | None = None
         self._start = 0
+        self.growth = 1.0
+        """The most of any graph so far."""
         self._forward_peaks: list[int] = []
         self._backward: list[Meter] = []
         self.on_backward: Callable[[], None] = lambda: None
@@ -82,12 +86,18 @@ class Walker:
             self._forward_peaks.append(self._forward.peak - self._start - sum(held + opaque))
             self._start = self._forward.peak = self._forward.live
             self._backward.append(meter)
-        return Stretch(sum(held + opaque), scratch, gradients, sum(constants))
+        return Stretch(sum(held + opaque), scratch, gradients, sum(constants), self.growth)
 
-    def measured(self) -> list[int]:
-        """For each stretch, the most that its temporaries have been seen to hold."""
-        pairs = zip(self._forward_peaks, self._backward, strict=True)
-        return [max(forward, backward.peak) for forward, backward in pairs]
+    def measured(self, stretches: Sequence[Stretch]) -> list[Stretch]:
+        """Another step's, with the temporaries that this one has seen, if those took more."""
+        found = []
+        for each, forward, backward in zip(
+            stretches, self._forward_peaks, self._backward, strict=True
+        ):
+            seen = max(forward, backward.peak)
+            is_more = seen > each.scratch
+            found.append(replace(each, scratch=seen, growth=self.growth) if is_more else each)
+        return found
 
     def _measure(self, node: Any, meter: Meter) -> None:
         def before(_: object) -> None:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.agreement import agreeing, refuse, warn_of_nothing_sharded
+from tightfit._backend.checkpointing import in_checkpoints
 from tightfit._backend.compilations import Compilations
 from tightfit._backend.features import guarding_features
 from tightfit._backend.shield import shield_outputs
@@ -40,6 +41,8 @@ class _Traced:
     is_whole: bool
     may_probe: bool
     parameters: frozenset[int]
+    checkpointed: frozenset[int]
+    symbols: dict[int, str]
     sharded: dict[int, int]
     gradients: int
     takers: dict[int, tuple[int, bool]]
@@ -169,6 +172,8 @@ class Backend:
             parameters=frozenset(
                 i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)
             ),
+            checkpointed=in_checkpoints(inputs),
+            symbols={i: str(x) for i, x in enumerate(inputs) if isinstance(x, torch.SymInt)},
             sharded=sharded,
             gradients=sum(
                 sharded.get(i, _torch.local_bytes(x))
@@ -180,7 +185,8 @@ class Backend:
     def _partition(
         self, joint: GraphModule, outputs: int, static: frozenset[int], traced: _Traced | None
     ) -> Planned:
-        note_rereadable(joint, parameters=traced.parameters if traced else ())
+        parameters, checkpointed = (traced.parameters, traced.checkpointed) if traced else ((), ())
+        note_rereadable(joint, parameters=parameters, checkpointed=checkpointed)
         emptied = _torch.primal_positions(joint, traced.sharded) if traced else ()
         joint = self._compiler.prepare(joint)
         planner = Planner(
@@ -218,6 +224,7 @@ class Backend:
             is_whole=traced.is_whole,
             gradients=max(traced.gradients - planned.dropped, 0),
             terms=self.ledger.terms_of(planned.plan, planned.overhead, traced.is_whole),
+            tops={i: report.sizes[n] for i, n in traced.symbols.items() if n in report.sizes},
             dropped=tuple(dropped),
             hook_room=traced.hook_room if segments else None,
             overhead=planned.overhead,

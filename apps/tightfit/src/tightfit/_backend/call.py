@@ -8,9 +8,9 @@ import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
+from tightfit._backend.breaks import Breaks
 from tightfit._backend.checkpointing import Checkpointing
 from tightfit._backend.compilations import LimitError
-from tightfit._backend.fused_head import FusedHead
 from tightfit._backend.max_sizes import declare
 from tightfit._backend.scope import BUDGETED
 from tightfit._spec.model import SpecError
@@ -26,7 +26,7 @@ _Call = Callable[..., Any]
 def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any) -> _Call:
     """`model` is the user's own module or function, whose signature names the arguments."""
     original = model.forward if isinstance(model, torch.nn.Module) else model
-    checkpointing, head = Checkpointing(model), FusedHead(model)
+    checkpointing, breaks = Checkpointing(model), Breaks(model)
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
     remat, is_checked = owner.spec.remat, False
@@ -61,7 +61,7 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any)
         if _torch.in_backward():  # Checkpointing must repeat the graphs that its forward ran.
             return latest(*args, **kwargs)
         checkpointing.merge_hooks()
-        head.leave_uncompiled()
+        breaks.settle(kwargs)
         if outer := BUDGETED.get():
             checkpointing.take_over()
             latest = compile_for(outer)

@@ -6,7 +6,8 @@ With it comes a hook that makes the embeddings need a gradient, which only a che
 """
 
 import logging
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +19,8 @@ from tightfit._backend.scope import BUDGETED, has_budget
 _log = logging.getLogger("tightfit")
 _SWITCH, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _HOOKS = "make_inputs_require_grads", "make_inputs_require_grad"  # transformers' and peft's
+_SEEN = weakref.WeakSet[torch.nn.Module]()
+"""The modules that have the switch, in every model."""
 
 
 class Checkpointing:
@@ -54,7 +57,8 @@ class Checkpointing:
     @cached_property
     def _layers(self) -> list[dict[str, Any]]:
         """The attributes of each module that has the switch."""
-        return [vars(module) for module in self._modules() if hasattr(module, _SWITCH)]
+        _SEEN.update(found := [module for module in self._modules() if hasattr(module, _SWITCH)])
+        return list(map(vars, found))
 
     @cached_property
     def _embeddings(self) -> list[torch.nn.Module]:
@@ -72,6 +76,16 @@ class Checkpointing:
                 "budget needs.",
                 type(self._model).__name__,
             )
+
+
+def in_checkpoints(inputs: Sequence[object]) -> frozenset[int]:
+    """The positions of the weights that a checkpoint would read again, had it not been left out."""
+    on = {
+        m for m in _SEEN if m.training and getattr(m, _SWITCH) and _is_ours(vars(m).get(_FUNCTION))
+    }
+    layers = (module for module in on if sum(each in on for each in module.modules()) == 1)
+    weights = {id(weight) for layer in layers for weight in layer.parameters()}
+    return frozenset(i for i, each in enumerate(inputs) if id(each) in weights)
 
 
 def give_back(model: torch.nn.Module) -> None:

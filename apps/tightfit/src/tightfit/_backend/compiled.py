@@ -37,10 +37,7 @@ class Applied:
         self.module, self.recipe, owner = module, recipe, owner or recipe.backend(module, optimizer)
         setattr(self, OPTIMIZER, optimizer)
         setattr(self, OWNER, owner)
-        self._plain, self._has_budget = (
-            _torch.plain_call(module),
-            recipe.spec.remat.limit is not None,
-        )
+        self._plain, self._is_free = _torch.plain_call(module), recipe.spec.remat.limit is None
         self._step = recipe.step(self._plain, module, owner)
         earlier = vars(module).get(_APPLIED)
         self.replaced: Any = earlier.replaced if earlier else _torch.compiled_call(module)
@@ -53,9 +50,9 @@ class Applied:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A parent's graph takes the module in, unless that would leave it under no budget."""
-        if torch.compiler.is_dynamo_compiling():
-            if has_budget() or not self._has_budget or torch.compiler.is_exporting():
-                return self._plain(*args, **kwargs)
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if is_traced and (self._is_free or has_budget() or torch.compiler.is_exporting()):
+            return self._plain(*args, **kwargs)
         return self._step(*args, **kwargs)
 
     def __reduce__(self) -> Any:

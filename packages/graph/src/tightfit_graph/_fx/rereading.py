@@ -25,13 +25,18 @@ _OUTPUTS = "tightfit_rereadable_outputs"
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
-def note_rereadable(joint: GraphModule, *, parameters: Collection[int] = ()) -> None:
+def note_rereadable(
+    joint: GraphModule, *, parameters: Collection[int] = (), checkpointed: Collection[int] = ()
+) -> None:
     """Records on `joint` what eager would save. `extract` does this if nobody has.
 
     Call it before any pass that removes copies: after `x.clone()` is gone, backward seems to read
-    `x`. `parameters` are the positions of the traced function's arguments that are parameters.
+    `x`. `parameters` are the positions of the traced function's arguments that are parameters, and
+    `checkpointed` of those that eager reads again in a checkpoint which the trace has left out.
     """
     _note(joint, Values(joint.graph), parameters)
+    for node in joint.graph.find_nodes(op="placeholder"):
+        node.meta[_INPUT] |= _torch.input_position(node) in checkpointed
 
 
 def is_parameter(placeholder: Node) -> bool:

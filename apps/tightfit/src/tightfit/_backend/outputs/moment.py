@@ -33,9 +33,7 @@ class Moment:
             stack.callback(_load, buffers, copies_of(buffers))
             stack.enter_context(torch.inference_mode(False))  # It turns gradients on too.
             for kind, (dtype, is_on) in self._casts.items():
-                stack.enter_context(
-                    torch.autocast(kind, dtype, is_on, torch.is_autocast_cache_enabled())
-                )
+                stack.enter_context(torch.autocast(kind, dtype, is_on))
             self._put_back()
             yield
 
@@ -67,7 +65,7 @@ def copies_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 @contextmanager
 def holding(tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> Iterator[None]:
-    """The tensors have the copies' values for a while, if there are any. Autograd does not see it."""
+    """The tensors have the copies' values for a while, if there are any, unseen by autograd."""
     changed = tensors[: len(copies)]
     now = copies_of(changed)
     _load(changed, copies)

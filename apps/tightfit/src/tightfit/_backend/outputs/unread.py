@@ -92,11 +92,10 @@ def _picking(call: _Call, read: Collection[str]) -> _Call:
     return pick
 
 
-def _is_large(value: object) -> bool:
+def _is_large(value: Any) -> bool:
     """A vector for each token, or a collection of tensors such as a cache."""
-    return (
-        value.dim() > 2 if isinstance(value, torch.Tensor) else not isinstance(value, int | float)
-    )
+    is_tensor = isinstance(value, torch.Tensor)
+    return value.dim() > 2 if is_tensor else not isinstance(value, (int, float))
 
 
 class _Absent:
@@ -142,7 +141,7 @@ def _waiting(kind: Any, absent: tuple[str, ...]) -> type:
 
     members = {
         "__getitem__": get_item,
-        "get": lambda result, key, default=None: result[key] if key in result else default,
+        "get": Mapping.get,
         **{name: reading_all(name) for name in _READING_ALL},
         **{key: _Absent(key) for key in absent},
     }
