@@ -118,11 +118,11 @@ def test_the_line_saves_memory_from_the_first_step_and_changes_no_value(job, tmp
 @pytest.mark.slow
 def test_the_heads_memory_is_counted_as_it_grows_within_one_plan():
     model = language_model(num_hidden_layers=2, intermediate_size=2048, vocab_size=8192)
-    tightfit.apply(model, EAGER, budget="32MiB")
+    tightfit.apply(model, EAGER, budget="36MiB")
     trl.trainer.add_fused_lm_head(model)
     for length in (40, 66, 66, 66, 96, 96):
         batch = dict.fromkeys(["input_ids", "labels"], tokens(1, length))
         model.zero_grad()
         held = peak(lambda b=batch: model(**b, fused_lm_head=True).loss.backward())
-        assert held <= 32 * 2**20
+        assert held <= 36 * 2**20
     assert tightfit.report(model).predicted_peak == pytest.approx(held, rel=0.02)

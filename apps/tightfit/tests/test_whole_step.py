@@ -112,7 +112,7 @@ def test_each_length_fits_and_short_ones_recompute_nothing():
         batch = rows(count)
         assert peak(training(model, loss, batch)) <= budget
         assert (tightfit.report(loss).graphs[0].recomputed_flops > 0) == (count > 2000)
-    assert counters["stats"]["unique_graphs"] == 4
+    assert counters["stats"]["unique_graphs"] == 2  # One is static.
     with pytest.raises(tightfit.BudgetError):
         loss(rows(20_000))
 

@@ -52,6 +52,7 @@ class Partitioner(_torch.CustomPartitionerFn):
         )
         has_budget = remat.budget is not None and joint_inputs
         planned = planner.partition(partial(ledger.aim, is_whole=True) if has_budget else None)
+        planned.guard()
         for side in (planned.forward, planned.backward):
             compile_loops(side, partial(stage.compile, role="forward"), f"stock {is_inductor}")
         return planned.forward, planned.backward

@@ -1,15 +1,21 @@
 """Every private torch name that the app uses."""
 
+import copy
+import dataclasses
 import inspect
 import logging
+import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType, MethodType
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
@@ -23,7 +29,14 @@ from torch._dynamo.exc import (
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.utils import get_metrics_context
+from torch._dynamo.utils import (
+    GmWrapper,
+    _disable_saved_tensors_hooks_during_tracing,
+    get_metrics_context,
+    guard_failures,
+    preserve_rng_state,
+)
+from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
     PlainAOTInput,
@@ -36,14 +49,18 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.fx._lazy_graph_module import _make_graph_module
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "BackendCompilerFailed",
     "CustomPartitionerFn",
     "FailOnRecompileLimitHit",
-    "aot_autograd",
     "cache_dir",
     "tree_leaves",
 ]
@@ -62,6 +79,112 @@ def like_eager() -> AbstractContextManager[object]:
         donated_buffer=False, backward_pass_autocast="off", enable_autograd_cache=False
     )
     return patch
+
+
+class Trace:
+    """AOTAutograd's trace of one graph, which may be partitioned and compiled more than once.
+
+    `symbols` has the position among the inputs of each size that varies.
+    """
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self._symbols, self.can_repeat = symbols, False
+        self._assumed: list[Any] = []
+        """What compilations have taken to hold of the sizes since Dynamo's guards were fixed."""
+        self._allowed: set[tuple[int, ...]] = set()
+
+    def compile(
+        self, graph: GraphModule, inputs: Sequence[Any], decompositions: Any, **stages: Any
+    ) -> Callable[..., Any]:
+        finish = aot_module.aot_stage2_compile
+
+        def keep(state: Any, capture: Any, partition: Any, *compilers: Any) -> Any:
+            if partition is stages["partition_fn"]:
+                self._keep(graph, state, capture)
+            return finish(state, capture, partition, *compilers)
+
+        with mock.patch.object(aot_module, "aot_stage2_compile", keep):
+            run: Callable[..., Any] = aot_autograd(
+                decompositions=decompositions, keep_inference_input_mutations=True, **stages
+            )(graph, inputs)
+        return run
+
+    def compile_again(
+        self, partition_fn: Any, fw_compiler: Any, bw_compiler: Any, **_: Any
+    ) -> Callable[..., Any]:
+        state, mode = _with_own_metadata(self._state), self._mode
+        env, disable = mode.shape_env, torch._dynamo.disable
+        backward = disable(lambda *given: disable(bw_compiler(*given)))
+        known = len(env.guards)
+        with (
+            convert_frame.compile_lock,
+            _disable_current_modes(),
+            self._resume(),
+            mock.patch.object(env, "frozen", False),
+            torch.autograd.set_multithreading_enabled(False),
+            preserve_rng_state(),
+            mode,
+            enable_python_dispatcher(),
+            _disable_saved_tensors_hooks_during_tracing(),
+        ):
+            try:
+                run, _ = aot_module.aot_stage2_compile(
+                    state, self._capture, partition_fn, fw_compiler, backward
+                )
+            finally:
+                self._assumed += (guard.expr for guard in env.guards[known:])
+                self._allowed.clear()
+        return lambda *inputs: run(list(inputs))
+
+    def allows(self, inputs: Sequence[Any]) -> bool:
+        if not self._assumed:
+            return True
+        if (sizes := tuple(inputs[i] for i in self._symbols.values())) not in self._allowed:
+            values = dict(zip(self._symbols, sizes, strict=True))
+            for each in self._assumed:
+                if each.subs({s: values.get(s.name, s) for s in each.free_symbols}) != sympy.true:
+                    return False
+            self._allowed.add(sizes)
+        return True
+
+    def _keep(self, graph: GraphModule, state: Any, capture: Any) -> None:
+        """Not where the second stage changes more than the metadata, or DDP drives the first."""
+        joint, context = capture.graph_module, TracingContext.try_get()
+        self.can_repeat = not (
+            context is None
+            or getattr(context, "ddp_optimizer_ctx", None)
+            or context.fake_mode.shape_env is None
+            or capture.maybe_subclass_meta
+            or state.fw_metadata.tokens
+            or isinstance(graph, GmWrapper)
+            or [*graph.parameters(), *graph.buffers()]
+            or any("invoke_subgraph" in str(node.target) for node in joint.graph.nodes)
+        )
+        if self.can_repeat and context:
+            self._state, self._capture = _with_own_metadata(state), capture
+            self._mode, self._resume = context.fake_mode, compile_context()
+
+
+def _with_own_metadata(state: Any) -> Any:
+    metadata = copy.copy(state.fw_metadata)
+    metadata.dynamic_saved_tensors_idxs = dict(metadata.dynamic_saved_tensors_idxs)
+    return dataclasses.replace(state, fw_metadata=metadata)
+
+
+def symbol_positions(inputs: Sequence[Any]) -> dict[str, int]:
+    """Of the sizes that are plain symbols, and that the data does not decide."""
+    sizes = ((i, x.node) for i, x in enumerate(inputs) if isinstance(x, torch.SymInt))
+    return {str(x.expr): i for i, x in sizes if x.expr.is_Symbol and x.hint is not None}
+
+
+def size_now(size: Any) -> int:
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
+def module(root: GraphModule, graph: torch.fx.Graph) -> GraphModule:
+    """`graph` with the attributes that it reads from `root`. Its code is written when first run."""
+    made: GraphModule = _make_graph_module(root, graph)
+    return made
 
 
 def with_lazy_bits(run: Any) -> Any:
@@ -108,9 +231,12 @@ def like_eager_in_dynamo(budgeted: bool, lifted: bool) -> Callable[[], None]:
     return undo
 
 
-def compiling_under(compiled: Any, settings: Callable[[], Callable[[], None]]) -> Any:
+def compiling_under(
+    compiled: Any, settings: Callable[[Callable[[], str]], AbstractContextManager[None]]
+) -> Any:
     """Has a result of `torch.compile` apply those settings whenever it compiles a frame.
 
+    They are given a way to ask why the frame's earlier graphs, if any, did not serve.
     Applied around each call instead, they would cost more than all the other checks together.
     An autograd function that Dynamo could not trace runs as written, where its memory is measured.
     """
@@ -120,11 +246,9 @@ def compiling_under(compiled: Any, settings: Callable[[], Callable[[], None]]) -
             if isinstance(next(iter(frame.f_locals.values()), None), torch._C._FunctionBase):
                 skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
                 return ConvertFrameReturn(skip, apply_to_code=False)
-            undo = settings()
-            try:
+            failures = guard_failures.setdefault(frame.f_code, [])
+            with settings(partial(_first_reason, failures, len(failures))):
                 return super().__call__(frame, *args, **kwargs)
-            finally:
-                undo()
 
     if isinstance(compiled, OptimizedModule):
         callback = compiled.dynamo_ctx.callback
@@ -134,6 +258,15 @@ def compiling_under(compiled: Any, settings: Callable[[], Callable[[], None]]) -
     if callback is not None:
         callback.__class__ = CatchErrorsWrapper
     return compiled
+
+
+def _first_reason(failures: list[Any], start: int) -> str:
+    """Without the number of the compilation, and the hints that follow."""
+    reasons = (str(each).partition(": ")[2] for each in failures[start:])
+    found = (
+        each for each in reasons if "BACKEND_MATCH" not in each and "check_backend" not in each
+    )
+    return re.split(r"\s+#|\n|; ", next(found, ""))[0][:200]
 
 
 def recompile_limit() -> int:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tightfit_graph._fx.rereading import note_rereadable
     from tightfit_graph._problem import Handover, Op, Problem, Schedule, Storage
     from tightfit_graph._rewrites.variants import split_loss, tiled, without_square_masks
+    from tightfit_graph._torch import as_if_traced_at
 
 __all__ = [
     "Collectives",
@@ -27,6 +28,7 @@ __all__ = [
     "Problem",
     "Schedule",
     "Storage",
+    "as_if_traced_at",
     "compile_loops",
     "draw_graph",
     "dump_graph",
@@ -51,6 +53,7 @@ _HOMES = {
     "Problem": "_problem",
     "Schedule": "_problem",
     "Storage": "_problem",
+    "as_if_traced_at": "_torch",
     "compile_loops": "_fx.programs",
     "draw_graph": "_dump.draw",
     "dump_graph": "_dump.dumper",

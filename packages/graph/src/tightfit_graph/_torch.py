@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from types import MappingProxyType
 from typing import Any, Literal
 
 import sympy
@@ -232,9 +234,16 @@ def shape_env(values: Iterable[Any]) -> Any:
     return None
 
 
+_AS_IF: ContextVar[Mapping[str, int]] = ContextVar("tightfit_sizes", default=MappingProxyType({}))
+
+
 def hint(env: Any, symbol: sympy.Symbol) -> int | None:
     hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-    known = hints.get(symbol)
+    known = (
+        sympy.Integer(_AS_IF.get()[symbol.name])
+        if symbol.name in _AS_IF.get()
+        else hints.get(symbol)
+    )
     return int(known) if isinstance(known, sympy.Integer) else None
 
 
@@ -260,7 +269,22 @@ def surely_contiguous(tensor: torch.Tensor) -> bool:
 
 def traced_size(size: Any) -> Any:
     """What a size was when traced, found without a guard. None if the data decides it."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is None or not _AS_IF.get():
+        return size.node.hint
+    expression, env = size.node.expr, size.node.shape_env
+    return int(expression.subs({each: hint(env, each) for each in expression.free_symbols}))
+
+
+@contextmanager
+def as_if_traced_at(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Rewrites and extraction then take these for the values of the symbols."""
+    token = _AS_IF.set(sizes)
+    try:
+        yield
+    finally:
+        _AS_IF.reset(token)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import bisect
 import copy
 import functools
 import operator
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -307,6 +308,61 @@ def compile_whole(
             is_inference=role == "inference",
         )
     return compiled
+
+
+@contextmanager
+def apart_from_the_graph(values: Sequence[Any]) -> Iterator[None]:
+    """For a piece, which the whole graph's context would misdescribe."""
+    from torch._guards import TracingContext, detect_fake_mode, tracing
+
+    with tracing(TracingContext(detect_fake_mode(values))):
+        yield
+
+
+def own_values(graph: GraphModule) -> list[Any]:
+    """Its inputs, made anew: Inductor would take two that share a fake tensor for aliases."""
+    for node in (inputs := graph.graph.find_nodes(op="placeholder")):
+        if hasattr(value := node.meta["val"], "fake_mode"):
+            shape, steps, offset = value.shape, value.stride(), value.storage_offset()
+            size = offset + 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+            with value.fake_mode:
+                node.meta["val"] = value.new_empty(size).as_strided(shape, steps, offset)
+    return [node.meta["val"] for node in inputs]
+
+
+def trace_of(values: Sequence[Any]) -> str:
+    """A name for the symbols that these share, if they have any, and for the global settings."""
+    from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+    settings = f"{torch.get_num_threads()} {torch.are_deterministic_algorithms_enabled()}"
+    tensors = [value for value in values if hasattr(value, "fake_mode")]
+    if not has_free_symbols([value for value in values if value is not None]):
+        return settings
+    env = tensors[0].fake_mode.shape_env
+    return f"{settings} {vars(env).setdefault('tightfit_name', uuid.uuid4().hex)}"
+
+
+def cpp_kernel(types: Sequence[str], source: str) -> Callable[..., None]:
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    kernel: Callable[..., None] = CppPythonBindingsCodeCache.load_pybinding(list(types), source)
+    return kernel
+
+
+def load(source: str, lowered: Any, cpp: Callable[[Sequence[str], str], Any]) -> Boxed:
+    """What `generate` gave, as a function. Its C++ kernels come from `cpp`."""
+    from unittest import mock
+
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.utils import align_inputs_from_check_idxs
+
+    with mock.patch.object(AsyncCompile, "cpp_pybinding", staticmethod(cpp)):
+        key, path = PyCodeCache.write(source)
+        call: Boxed = PyCodeCache.load_by_key_path(key, path, attrs=lowered.constants).call
+    if (checked := lowered.inputs_to_check) and "misaligned(" not in source:
+        call = align_inputs_from_check_idxs(call, checked, set())  # Before 2.12, a wrapper's job.
+    return call
 
 
 class _Generated(BaseException):

@@ -1,7 +1,7 @@
 """The range of sizes that one plan covers.
 
 A graph traced with symbolic sizes would run at any size without the backend hearing of it. So it is
-planned at the top of a bucket, and guarded so that Dynamo compiles again outside that bucket.
+planned at the top of a bucket, and planned again outside that bucket.
 """
 
 import re
@@ -69,12 +69,18 @@ class Bucket:
         grown = {name: largest[hint] for name, hint in self._hints.items() if hint in largest}
         return self._traced | grown if grown else None
 
-    def guard(self, sizes: Mapping[str, int], recomputes: bool) -> None:
-        """A plan that pays for memory is not used on batches of under half its size."""
+    def ranges(self, sizes: Mapping[str, int], recomputes: bool) -> dict[str, range]:
+        """What a plan for `sizes` is used for. One that pays for memory is not for under half."""
+        found = {}
         for name in self._tops:
             low = min(sizes[name] // 2 + 1, self._traced[name]) if recomputes else 0
-            low = sizes[name] if name in self._pinned else low
-            _torch.guard_range(self._env, name, low, sizes[name])
+            found[name] = range(sizes[name] if name in self._pinned else low, sizes[name] + 1)
+        return found
+
+    def guard(self, sizes: Mapping[str, int], recomputes: bool) -> None:
+        """Has Dynamo trace again outside the `ranges`."""
+        for name, each in self.ranges(sizes, recomputes).items():
+            _torch.guard_range(self._env, name, each[0], each[-1])
 
 
 def _round_up(size: int) -> int:

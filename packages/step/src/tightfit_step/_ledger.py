@@ -6,10 +6,10 @@ a faster plan are compiled again. The uncompiled code between them is measured f
 and the budget is shared out anew if that takes more than was estimated.
 """
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,18 +18,18 @@ import tightfit_remat as remat
 from tightfit_step import _torch
 from tightfit_step._budget import Aim, Budget, Overhead, spell_size
 from tightfit_step._devices import Devices
+from tightfit_step._gap import Gap
 from tightfit_step._graph import PlannedGraph
 from tightfit_step._job import Job
 from tightfit_step._meter import Meter
 from tightfit_step._parameters import is_dropped
+from tightfit_step._parts import Parts
 from tightfit_step._room import Fate, Terms
 from tightfit_step._uncompiled import Stretch, Walker
 
 Path = tuple[Hashable, ...]
 """The keys of the graphs that a step calls, in order."""
 
-_UNLIMITED = 2**62
-"""Larger than any memory, with room to add to it in 64 bits."""
 _WORTH_COMPILING = 0.002
 """The least share of a graph's cost that a second compilation must save."""
 _WORTH_A_WARNING = 0.25
@@ -82,6 +82,9 @@ class Ledger:
         """For each path: the estimate of its uncompiled code then, and what has measured it."""
         self.wants_measuring = False
         """Whether the next step should be given a meter."""
+        self.gap = Gap()
+        """It is open from the end of a step that was measured until its backward."""
+        self._may_round_up = True
         self._is_watching = True
         self._step = _Step()
 
@@ -133,6 +136,17 @@ class Ledger:
             return True
         return graph.terms.suit(self.room) if graph.is_whole else graph.terms is self._terms
 
+    def why_not(self, graph: PlannedGraph) -> str:
+        """In the user's words, for a plan that is not the one to run."""
+        if graph.is_stale or graph.terms is None:
+            return "the graph has got its share of the budget"
+        if graph.terms.room.fate != self.room.fate:
+            adds = self.room.fate.adds
+            return "gradients are being accumulated" if adds else "gradients are used another way"
+        return (
+            f"the step now has {spell_size(self.room.aim)}, not {spell_size(graph.terms.room.aim)}"
+        )
+
     def aim(self, key: Hashable, devices: Devices, overhead: Overhead, *, is_whole: bool) -> Aim:
         """How much memory the graph of this key is to be planned for."""
         if self._budget is None:
@@ -148,6 +162,12 @@ class Ledger:
             return Aim(fraction=self._budget.value, beside=room.beside)
         most = overhead.allowance(room.most)
         return Aim(most, beside=most - overhead.allowance(room.aim))
+
+    def ceiling(self, is_whole: bool) -> float:
+        """The peak up to which a graph may be planned for larger sizes than it has now."""
+        if is_whole or self.bytes is None:
+            return math.inf
+        return (self.room.aim - self._step.held) * self._may_round_up
 
     def room_for(self, first: PlannedGraph) -> int | None:
         """What a runtime may hold for the graphs of the step that begins with this one."""
@@ -236,6 +256,9 @@ class Ledger:
             is_new = path not in self._measured or estimate > self._measured[path][0]
             self.wants_measuring = is_new and self._budget is not None
             self._review(calls, stretches)
+            if step.is_measured and stretches[-1].scratch:  # Its autograd nodes will close it.
+                self.gap = step.watch().gap = Gap()
+                self.gap.open()
 
     def _forget(self, graph: PlannedGraph) -> None:
         self._known = {calls: known for calls, known in self._known.items() if graph not in calls}
@@ -286,33 +309,10 @@ class Ledger:
             warnings.warn(f"The last step went over its budget. {error}", stacklevel=1)
 
     def _settle(self, calls: tuple[PlannedGraph, ...], stretches: list[Stretch]) -> Totals:
-        if len(calls) > 1:  # With one graph, inputs that need no gradient are the batch.
-            stretches = [replace(s, held=s.held + s.constants) for s in stretches]
-        graphs = {graph.key: graph for graph in calls}
-        planned, keys = list(graphs.values()), list(graphs)
-        order: list[remat.Call] = []
-        fixed: list[Stretch] = []
-        for call, stretch in zip([*calls, None], stretches, strict=True):
-            if stretch.held or stretch.scratch:
-                order.append(remat.Call(len(planned) + len(fixed), stretch.gradients))
-                fixed.append(stretch)
-            if call:
-                order.append(remat.Call(keys.index(call.key), call.gradients + call.lingering))
-
-        def share(options: Sequence[Sequence[remat.Option]], budget: int = _UNLIMITED) -> Any:
-            """A budget leaves room for the uncompiled code to grow, or else no graph gets more."""
-            if budget < _UNLIMITED and any(each.growth > 1 for each in fixed):
-                with suppress(remat.BudgetError):
-                    grown = ([_option(each, each.growth)] for each in fixed)
-                    return remat.share([*options, *grown], order, budget)
-                if peak <= budget:
-                    options = [each[:1] for each in options]
-            return remat.share([*options, *([_option(each)] for each in fixed)], order, budget)
-
-        peak = share([[graph.running] for graph in planned]).peak
-        totals = Totals(
-            calls, self.bytes, self.overhead.gross(peak), sum(each.held for each in stretches)
-        )
+        parts = Parts(calls, stretches)
+        planned, keys = parts.graphs, parts.keys
+        peak = parts.peak([graph.running for graph in planned])
+        totals = Totals(calls, self.bytes, self.overhead.gross(peak), parts.uncompiled)
         terms, beside = self._terms, self.room.beside
         if not terms.peak:
             self._earlier.append(terms)
@@ -324,14 +324,14 @@ class Ledger:
         if self._awaits_another(_path(calls)) and totals.peak <= (self.bytes or 0):
             return totals
         budget = self.bytes
-        fastest = self.overhead.gross(share([graph.frontier()[:1] for graph in planned]).peak)
+        fastest = self.overhead.gross(parts.peak([graph.frontier()[0] for graph in planned]))
         if budget is None:
             budget = int(self._budget.value * (fastest + beside))
         aim = max(budget - beside, 0)
         terms.is_fastest &= fastest <= aim
         options = [self._options(graph) for graph in planned]
         try:
-            shares = share(options, max(self.overhead.allowance(aim), min(peak, aim)))
+            shares = parts.share(options, max(self.overhead.allowance(aim), min(peak, aim)))
         except remat.BudgetError as error:
             if totals.peak <= budget:  # The search found nothing as good as what is running.
                 for graph in (graph for graph in calls if graph.awaited):
@@ -339,6 +339,8 @@ class Ledger:
                     terms.aims[graph.key] = Aim(graph.plan.peak, most_held=graph.plan.held)
                 self.job.check(totals.peak)
                 return replace(totals, budget=budget)
+            if self._fits_unrounded(parts, stretches[-1].growth, budget):
+                return replace(totals, budget=budget, peak=budget)
             # A first step runs on the floor plans, so a budget that is given back must fit those.
             is_shared = any(key in terms.aims for key in keys)
             floor = self.overhead.gross(error.floor) if is_shared else totals.peak
@@ -358,6 +360,18 @@ class Ledger:
             graph.is_stale = is_over or chosen.cost < graph.plan.cost * (1 - _WORTH_COMPILING)
             graph.awaited = chosen if graph.is_stale else None
         return replace(totals, budget=budget)
+
+    def _fits_unrounded(self, parts: Parts, growth: float, budget: int) -> bool:
+        """If only plans for larger batches are too large, the next are made for their own sizes."""
+        running = (graph.running for graph in parts.graphs)
+        shrunk = [remat.Option(int(o.peak / growth), int(o.held / growth), 0) for o in running]
+        if not self._may_round_up or self.overhead.gross(parts.peak(shrunk)) > budget:
+            return False
+        self._may_round_up = False
+        for graph in (graph for graph in parts.graphs if graph.tops):
+            graph.is_stale = True
+            self._terms.aims.pop(graph.key, None)
+        return True
 
     def _awaits_another(self, path: Path) -> bool:
         """A path refused twice comes back, so sharing out without it would refuse it for ever."""
@@ -407,13 +421,8 @@ def _path(calls: Sequence[PlannedGraph]) -> Path:
     return tuple(graph.key for graph in calls)
 
 
-def _option(stretch: Stretch, growth: float = 1) -> remat.Option:
-    held, scratch = int(growth * stretch.held), int(growth * stretch.scratch)
-    return remat.Option(held + scratch, held, 0.0)
-
-
 def _outside(stretches: Iterable[Stretch]) -> int:
-    return sum(stretch.held + stretch.scratch for stretch in stretches)
+    return sum(stretch.held + stretch.scratch + stretch.gap for stretch in stretches)
 
 
 def _warn_of_overrun(peak: int, budget: int, sequel: str) -> None:

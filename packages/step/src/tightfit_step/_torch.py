@@ -113,7 +113,7 @@ def guard_range(env: Any, name: str, low: int, high: int) -> None:
 
 def declared_symbols(env: Any) -> set[str]:
     """The sizes whose range the user fixed with `mark_dynamic`, and which no guard may narrow."""
-    found = set()
+    found: set[str] = vars(env).setdefault("tightfit_declared", set())  # Dynamo forgets them.
     for tracked in env.tracked_fakes or ():
         constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
         for side, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from tightfit_remat import BudgetError
 from tightfit_step import _torch
+from tightfit_step._gap import Gap
 from tightfit_step._graph import PlannedGraph
 from tightfit_step._hooks import Hooks, copying_bytes
 from tightfit_step._ledger import Ledger
@@ -48,6 +49,8 @@ class Tracker:
         self._hooks = Hooks()
         self._lock = threading.RLock()
         self._running: Running | None = None
+        self._gap: Gap | None = None
+        """The one that the running call lies in, if that is measured."""
         self._first_node: Callable[[], object] = lambda: None
 
     @property
@@ -66,6 +69,15 @@ class Tracker:
             if self._running:
                 return call(*args, **kwargs)
             is_training = torch.is_grad_enabled()
+            gap = self._ledger.gap
+            if gap.is_open and not is_training:
+                with gap.own_call():
+                    self._gap = gap
+                    try:
+                        return self.run(call, args, kwargs)
+                    finally:
+                        self._gap = None
+            gap.close()
             meter = Meter() if is_training and self._ledger.wants_measuring else None
             # `is_whole` needs every frame from this one to Dynamo to be torch's.
             self._running = Running(sys._getframe(), is_training, largest, meter, _torch.modes())
@@ -110,6 +122,9 @@ class Tracker:
         # Checkpointing outside the graph must repeat the very plan that its forward ran.
         return self._ledger.is_current(graph) and (not graph.is_stale or _torch.in_backward())
 
+    def why_not(self, graph: PlannedGraph) -> str:
+        return self._ledger.why_not(graph)
+
     def _is_open(self) -> bool:
         return self._ledger.has_calls and self._first_node() is not None
 
@@ -146,6 +161,8 @@ class Tracker:
                     self._begin_step(ledger.room_for(graph))
                 return compiled(*inputs)
             if not (graph.needs_gradient or (running and running.is_training)):
+                if self._gap:
+                    self._gap.note(graph.peak)
                 return compiled(*inputs)
             if not graph.has_run:
                 if _torch.is_compiling():  # DDP runs each bucket's graph to learn its shapes.

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import torch
 
 from tightfit_step import _torch
+from tightfit_step._gap import Gap
 from tightfit_step._meter import Meter
 
 
@@ -27,6 +28,8 @@ class Stretch:
     """What it hands over that needs no gradient. That may be a mask it made, or the batch."""
     growth: float = 1.0
     """How many times as much it may take on a larger batch that the same plans serve."""
+    gap: int = 0
+    """What other modules take after it, before the backward begins."""
 
 
 class Walker:
@@ -35,6 +38,7 @@ class Walker:
     def __init__(self, arguments: object) -> None:
         self._forward: Meter | None = None
         self._start = 0
+        self.gap: Gap | None = None
         self.growth = 1.0
         """The most of any graph so far."""
         self._forward_peaks: list[int] = []
@@ -97,10 +101,14 @@ class Walker:
             seen = max(forward, backward.peak)
             is_more = seen > each.scratch
             found.append(replace(each, scratch=seen, growth=self.growth) if is_more else each)
+        if self.gap and (taken := self.gap.meter.peak):
+            found[-1] = replace(found[-1], gap=int(taken * self.growth / found[-1].growth))
         return found
 
     def _measure(self, node: Any, meter: Meter) -> None:
         def before(_: object) -> None:
+            if self.gap:
+                self.gap.close()
             if not meter.peak:
                 _torch.after_backward(lambda: self.on_backward())
             meter.start()

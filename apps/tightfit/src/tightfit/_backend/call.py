@@ -50,6 +50,8 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any)
             raise LimitError from failure
         finally:
             BUDGETED.set(None)
+        if is_training:
+            owner.progress.conclude(owner.summary)
         if is_training and not is_checked:
             owner.check_spec_was_used(bool(largest))
             is_checked = True

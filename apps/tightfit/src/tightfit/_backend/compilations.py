@@ -2,13 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tightfit import _torch
+from tightfit._progress import TRACING, Progress
 from tightfit_step import Tracker
 
 _MOST = 64
-"""Under a budget each bucket and each new share is a compilation, so Dynamo's 8 are too few."""
+"""Under a budget running uncompiled is an error, so Dynamo's 8 are too few."""
 
 
 class LimitError(RuntimeError):
@@ -21,15 +23,21 @@ class LimitError(RuntimeError):
 
 
 class Compilations:
-    def __init__(self, budgeted: bool, tracker: Tracker) -> None:
-        self._budgeted, self._tracker = budgeted, tracker
+    def __init__(self, budgeted: bool, tracker: Tracker, progress: Progress) -> None:
+        self._budgeted, self._tracker, self._progress = budgeted, tracker, progress
         self._limit = max(_MOST * budgeted, _torch.recompile_limit())
         self._seen: set[tuple[object, object] | None] = set()
         self._is_lifted = True
 
-    def apply_settings(self) -> Callable[[], None]:
-        """Call the result to undo that."""
-        return _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
+    @contextmanager
+    def compiling(self, cause: Callable[[], str]) -> Iterator[None]:
+        """Around Dynamo's work on one frame."""
+        undo = _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
+        try:
+            with self._progress.waiting(TRACING, cause):
+                yield
+        finally:
+            undo()
 
     def count(self) -> None:
         """For each graph, of which DDP makes several in one compilation."""

@@ -91,4 +91,4 @@ class Recipe:
 
     def _through(self, model: Any, backend: Backend) -> Any:
         compiled = torch.compile(model, backend=backend, **self.options)
-        return _torch.compiling_under(compiled, backend.compilations.apply_settings)
+        return _torch.compiling_under(compiled, backend.compilations.compiling)

@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch.fx import GraphModule
 
 import tightfit_remat as remat
@@ -64,17 +65,23 @@ class PlanCache:
         untimed = [replace(op, seconds=None) if op.seconds else op for op in problem.ops]
         key = _digest(repr((self._context, replace(problem, ops=tuple(untimed)), aim)))
         path = Path(_torch.cache_dir(), "tightfit", f"{key}.json")
-        with contextlib.suppress(Exception):  # However an entry is damaged, it costs only time.
-            plan, simulated = _parse(path.read_text(encoding="utf-8"), key)
-            budget = aim.budget if isinstance(aim.budget, int) else plan.budget
-            remat.check(variant(plan.variant), plan.schedule, budget, peak=plan.peak)
-            # The stored peak may be a compiler's. It stands if the simulator's has not changed.
-            if remat.simulate(variant(plan.variant), plan.schedule).peak == simulated:
-                return plan
-        plan = make()
-        with contextlib.suppress(OSError):  # So does a cache that cannot be written.
-            _write(path, key, plan, remat.simulate(variant(plan.variant), plan.schedule).peak)
-        return plan
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(
+                    FileLock(Path(_torch.cache_dir(), "locks", f"{key}.lock"))
+                )  # Other ranks wait for it.
+            with contextlib.suppress(Exception):  # So does an entry, however it is damaged.
+                plan, simulated = _parse(path.read_text(encoding="utf-8"), key)
+                budget = aim.budget if isinstance(aim.budget, int) else plan.budget
+                remat.check(variant(plan.variant), plan.schedule, budget, peak=plan.peak)
+                # The stored peak may be a compiler's. It stands if the simulator's has not changed.
+                if remat.simulate(variant(plan.variant), plan.schedule).peak == simulated:
+                    return plan
+            plan = make()
+            with contextlib.suppress(OSError):
+                _write(path, key, plan, remat.simulate(variant(plan.variant), plan.schedule).peak)
+            return plan
 
 
 def _machine() -> object:
@@ -109,7 +116,6 @@ def _parse(text: str, key: str) -> tuple[remat.Plan, int]:
 def _write(path: Path, key: str, plan: remat.Plan, simulated: int) -> None:
     fields = asdict(plan) | {"simulated": simulated}
     entry = {"version": _FORMAT, "digest": _digest(key + json.dumps(fields)), "plan": fields}
-    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_text(json.dumps(entry), encoding="utf-8")

@@ -1,9 +1,11 @@
 """One partition call: joint graph -> Problem -> checked plan -> forward and backward graphs."""
 
 import copy
+import math
 import time
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -41,6 +43,10 @@ class Planned:
     """Bytes of the gradients that do not stay."""
     collectives: Collectives
     explain: Callable[[], GraphReport]
+    ranges: Mapping[str, range]
+    """The sizes that it may be used for."""
+    guard: Callable[[], None]
+    """Has Dynamo trace again outside those."""
 
 
 class Planner:
@@ -87,19 +93,32 @@ class Planner:
         self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
         self._cache = PlanCache(joint, spec if cached else None, self._devices.allocator)
 
-    def partition(self, aiming: Aiming | None) -> Planned:
-        """`aiming` is None if there is no budget."""
-        bucket = Bucket(self._joint, self._problem, budgeted=aiming is not None)
+    def start(self, takers: Mapping[int, tuple[int, bool]], so_far: Overhead) -> None:
+        """Before each partition, if the job may have changed since the planner was made."""
+        self._takers, self._so_far, self._start = takers, so_far, self._start or time.perf_counter()
+
+    def partition(
+        self,
+        aiming: Aiming | None,
+        ceiling: Callable[[], float] = lambda: math.inf,
+        at: Sizes | None = None,
+    ) -> Planned:
+        """`aiming` is None if there is no budget.
+
+        It plans for larger sizes than it is `at`, or was traced at, if that peaks below `ceiling`.
+        """
+        at = at or {}
+        symbols = tuple(replace(s, hint=at.get(s.name, s.hint)) for s in self._problem.symbols)
+        bucket = Bucket(self._joint, replace(self._problem, symbols=symbols), aiming is not None)
         *larger, traced = bucket.candidates()
-        for sizes in larger:
-            try:
+        for sizes in larger if ceiling() > 0 else ():
+            with suppress(remat.BudgetError):
                 plan, variant, overhead = self._plan(sizes, aiming)
-                break
-            except remat.BudgetError:
-                continue
+                if plan.peak <= ceiling():
+                    break
         else:
             sizes, (plan, variant, overhead) = traced, self._plan(traced, aiming)
-        bucket.guard(sizes, recomputes=plan.variant > 0 or plan.cost > plan.options[0].cost)
+        recomputes = plan.variant > 0 or plan.cost > plan.options[0].cost
         forward, backward = self._variants.graphs(variant, plan.schedule, self._graph_safe)
         waste = self._devices.waste(variant.problem, plan.schedule)
         is_tight = plan.cost > plan.options[0].cost or plan.budget == plan.peak
@@ -116,8 +135,20 @@ class Planner:
         key = self._key(sizes)
         storages, handovers = variant.problem.storages, variant.problem.handovers
         dropped = sum(int(storages[each.weight].bytes) for each in handovers if not each.stays)
+        ranges, guard = bucket.ranges(sizes, recomputes), partial(bucket.guard, sizes, recomputes)
+        self._start, self._devices = 0.0, replace(self._devices, started=0)
         return Planned(
-            forward, backward, key, plan, overhead, waste, dropped, collectives, explained
+            forward,
+            backward,
+            key,
+            plan,
+            overhead,
+            waste,
+            dropped,
+            collectives,
+            explained,
+            ranges,
+            guard,
         )
 
     def try_largest(self, largest: Mapping[int, int], aiming: Aiming) -> bool:
@@ -230,4 +261,6 @@ def as_traced(spec: PipelineSpec, graph: GraphModule, probed: bool) -> Planned:
     planner = Planner(
         spec, compiler("eager"), Runtime(PipelineSpec()), graph, outputs, (), probed=probed
     )
-    return planner.partition(lambda *_: Aim("min"))
+    planned = planner.partition(lambda *_: Aim("min"))
+    planned.guard()
+    return planned

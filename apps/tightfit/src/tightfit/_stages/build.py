@@ -35,4 +35,5 @@ def compiler_options(spec: PipelineSpec) -> dict[str, Any]:
         include=set(COMPILER_KEYS.get(given, COMPILER_KEYS["regional"]))
     )
     options["keep_peak"] = given in ("inductor", "regional") and spec.remat.limit is not None
+    options["whole"] = given == "inductor" and spec.runtime.kind == "graph_tree"
     return {key: value for key, value in options.items() if value}

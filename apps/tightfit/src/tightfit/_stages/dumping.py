@@ -59,6 +59,13 @@ class DumpingCompiler(Compiler):
     def has_timeline(self) -> bool:
         return getattr(self._inner, "has_timeline", True)
 
+    @property
+    def status(self) -> str:
+        return str(getattr(self._inner, "status", ""))
+
+    def finish(self) -> None:
+        getattr(self._inner, "finish", lambda: None)()
+
     def timeline(self, forward: GraphModule, backward: GraphModule, **step: Any) -> Any:
         with self._reproducing(forward=forward, backward=backward):
             return self._inner.timeline(forward, backward, **step)

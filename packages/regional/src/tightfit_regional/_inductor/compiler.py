@@ -1,9 +1,10 @@
-"""The `inductor` compiler: whole graphs, in the planned order."""
+"""The `inductor` compiler: graphs in the planned order, whole or in pieces."""
 
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from torch.fx import GraphModule
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
 from tightfit_regional._inductor import fusion as _inductor_fusion
+from tightfit_regional._inductor.pieces import is_in_pieces, mark_if_repetitive, pieces_of
 from tightfit_regional._inductor.placement import placeable
-from tightfit_regional._inductor.settings import check_keys, untimed
-from tightfit_regional._inductor.timeline import step_timeline
+from tightfit_regional._inductor.settings import check_keys, needs_whole_graphs, untimed
+from tightfit_regional._inductor.store import Store
+from tightfit_regional._inductor.timeline import Cut, Generated, step_timeline
+from tightfit_regional._pieces.outline import replace
 
 _KEEPS_THE_PLAN = {
     "reorder_for_peak_memory": False,
@@ -33,7 +37,8 @@ _PASSES = {
 class Inductor(Compiler):
     """With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes.
 
-    With `keep_peak` it times nothing on a card, since that takes memory in the first step.
+    With `keep_peak` it times nothing on a card, since that takes memory in the first step. With
+    `whole` it compiles a repetitive graph as one function too, which a runtime can then place.
     """
 
     def __init__(
@@ -41,6 +46,7 @@ class Inductor(Compiler):
         inductor_configs: Mapping[str, Any] | None = None,
         stock: bool = False,
         keep_peak: bool = False,
+        whole: bool = False,
     ) -> None:
         given = inductor_configs or {}
         check_keys(given, "the compiler")
@@ -49,6 +55,8 @@ class Inductor(Compiler):
         passes = {name: _torch.graph_pass(run, digest) for name, run in _PASSES.items()}
         ours = {} if stock else {**_KEEPS_THE_PLAN, **passes}
         self._configs, self._stock, self._keep_peak = {**ours, **given}, stock, keep_peak
+        self._may_cut = not (stock or whole)
+        self._pieces = Store(partial(self._compile, role="forward"))
 
     def tracing(self) -> AbstractContextManager[object]:
         return _torch.inductor_tracing(self._configs)
@@ -66,7 +74,10 @@ class Inductor(Compiler):
                 "clang++ (or point CXX at one), or put `compiler: eager` in the spec's `compile` "
                 "section."
             )
-        return _torch.joint_passes(joint, _example_inputs(joint), self._configs_for(joint))
+        joint = _torch.joint_passes(joint, _example_inputs(joint), self._configs_for(joint))
+        if self._may_cut and not needs_whole_graphs(self._configs):
+            mark_if_repetitive(joint)
+        return joint
 
     def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
         kinds = {node.name: _inductor_fusion.fusion_of(node) for node in joint.graph.nodes}
@@ -81,15 +92,36 @@ class Inductor(Compiler):
         sizes: Mapping[str, int],
         workspace: Workspace,
     ) -> Sequence[tuple[str, int]]:
-        def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> tuple[str, Any]:
-            return _torch.generate(lambda: self._compile(_torch.copy_of(graph), inputs, role))
+        def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> Generated | Cut:
+            graph = _torch.copy_of(graph)
+            if not is_in_pieces(graph):
+                return _torch.generate(lambda: self._compile(graph, inputs, role))
+            cut = Cut(graph)
+            for piece in pieces_of(graph):
+                lowered = self._pieces.lowered(piece)
+                cut.pieces[replace(piece, list)] = lowered
+            return cut
 
         return step_timeline(forward, backward, num_fwd_outputs, generate, sizes, workspace)
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         if role == "inference":
             graph = self.prepare(graph)
-        return placeable(self._compile(graph, inputs, role))
+        if not is_in_pieces(graph):
+            return placeable(self._compile(graph, inputs, role))
+        graph = _torch.copy_of(graph)
+        for piece in pieces_of(graph):
+            replace(piece, self._pieces.function(piece))
+        return _torch.boxed(graph)
+
+    def finish(self) -> None:
+        """Builds now what would otherwise be built when it is first called."""
+        self._pieces.build()
+
+    @property
+    def status(self) -> str:
+        """How far the running compilation is."""
+        return self._pieces.status
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         _torch.leave_to_aten(filter(_is_untraced, {node.target for node in graph.graph.nodes}))

@@ -7,6 +7,7 @@ one of the kinds below, if need be as `Unread`.
 import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Unread:
 Statement = Receive | Assign | Launch | Delete | Return | Unread
 
 
+@lru_cache(maxsize=256)
 def statements(source: str) -> list[Statement]:
     """Those of `call`, which is a function or a runner's method. Empty if there is none."""
     functions = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))

@@ -46,6 +46,12 @@ def untimed(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
     return {}
 
 
+def needs_whole_graphs(given: Mapping[str, Any]) -> bool:
+    """Whether a setting has Inductor write the library calls too."""
+    keys = "max_autotune", "max_autotune_gemm", "cpp_wrapper", "freezing", "triton.cudagraphs"
+    return any(given.get(key, _torch.inductor_setting(key)) for key in keys)
+
+
 def check_keys(configs: Mapping[str, Any], owner: object) -> None:
     if not isinstance(configs, Mapping):
         raise ValueError(

@@ -6,10 +6,11 @@ reuse, layout copies and padding are all counted as they will happen.
 
 import ast
 import math
+import operator
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
@@ -20,10 +21,23 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tightfit_regional import _torch
 from tightfit_regional._compiler import UNREAD, Role, Workspace
 from tightfit_regional._inductor import generated as code
-from tightfit_regional._nodes import is_view
+from tightfit_regional._nodes import is_size, is_view, leaves
+from tightfit_regional._pieces.outline import hand_over
 from tightfit_regional._segments.split import HANDOVERS, Segment, split
 
-Generate = Callable[[GraphModule, Sequence[Any], Role], tuple[str, Any]]
+Generated = tuple[str, Any]
+"""Inductor's Python source, and its `GraphLowering`."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A graph that runs as it is written, and the code of each of its calls that is a piece."""
+
+    graph: GraphModule
+    pieces: dict[Node, Generated] = field(default_factory=dict)
+
+
+Generate = Callable[[GraphModule, Sequence[Any], Role], Generated | Cut]
 
 _CUDA = torch.device("cuda")
 _CUDA_BLOCK = 512
@@ -51,8 +65,9 @@ def step_timeline(
     """The last entry is what remains when backward has returned."""
     memory = _Memory(sizes, workspace)
     inputs = [_value(node) for node in forward.graph.find_nodes(op="placeholder")]
-    source, lowered = generate(forward, inputs, "forward")
-    returned = memory.run(source, lowered, [frozenset()] * len(inputs))
+    generated = generate(forward, inputs, "forward")
+    lowered = None if isinstance(generated, Cut) else generated[1]
+    returned = memory.follow(generated, [frozenset()] * len(inputs))
     results = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
     returned = returned or [frozenset()] * len(results)
     memory.bind("the outputs", frozenset().union(*returned[:num_fwd_outputs]))
@@ -72,7 +87,7 @@ def step_timeline(
     if HANDOVERS in backward.graph.output_node().meta:
         _follow_segments(memory, split(backward, inputs), generate, received)
     else:
-        gradients = memory.run(*generate(backward, inputs, "backward"), received)
+        gradients = memory.follow(generate(backward, inputs, "backward"), received)
         memory.bind("the gradients", frozenset().union(*gradients))
     return [*memory.samples, ("", memory.total)]
 
@@ -92,7 +107,7 @@ def _follow_segments(
             if segment.key not in generated:
                 generated[segment.key] = generate(segment.graph, segment.inputs, "backward")
             keep(needed)
-            made = memory.run(*generated[segment.key], [slots[slot] for slot in segment.reads])
+            made = memory.follow(generated[segment.key], [slots[slot] for slot in segment.reads])
             slots |= zip(segment.makes, made or repeat(_Blocks()), strict=False)
         keep(needed)
         memory.samples.append(("", memory.total + segment.workspace))
@@ -107,6 +122,7 @@ class _Memory:
         self.samples: list[tuple[str, int]] = []
         self._sizes, self._workspace = sizes, workspace
         self._names: dict[str, _Blocks] = {}
+        self._integers: dict[Any, int] = {}
         self._scratch: dict[str, tuple[int, torch.dtype]] = {}
 
     def bind(self, name: str, blocks: _Blocks) -> None:
@@ -124,6 +140,54 @@ class _Memory:
             math.ceil(size / _CUDA_BLOCK) * _CUDA_BLOCK if device.type == "cuda" else size
         )
 
+    def follow(self, generated: Generated | Cut, inputs: Sequence[_Blocks]) -> list[_Blocks]:
+        if not isinstance(generated, Cut):
+            return self.run(*generated, inputs)
+        graph = generated.graph.graph
+        held: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node, blocks in held.items():
+            self.bind(f"%{node}", blocks if node.users else _Blocks())
+        last = {source: node for node in graph.nodes for source in node.all_input_nodes}
+        for node in (node for node in graph.nodes if node.op == "call_function"):
+            sources = node.all_input_nodes
+            if node in generated.pieces:  # It empties the list that it is given.
+                self.bind(f"%{sources[0]}", _Blocks())
+                held[node] = self.run(*generated.pieces[node], held[sources[0]])
+            else:
+                held[node] = self._made_by(node, held)
+            self.bind(f"%{node}", _Blocks().union(*leaves(held[node])))
+            if "val" in node.meta and not (is_view(node) or is_size(node)):
+                args, kwargs = map_arg((node.args, node.kwargs), _value)
+                self.samples.append((node.name, self.total + self._workspace(node, args, kwargs)))
+            for each in (each for each in (*sources, node) if last.get(each, node) is node):
+                self.bind(f"%{each}", _Blocks())
+        for node in (output := graph.output_node()).all_input_nodes:
+            self.bind(f"%{node}", _Blocks())
+        return [held.get(result, _Blocks()) for result in leaves(output.args[0])]
+
+    def _made_by(self, node: Node, held: Mapping[Node, Any]) -> Any:
+        """The memory behind the result of a plain call, as a list if that has several parts."""
+
+        def behind(source: Any) -> Any:
+            return held.get(source, _Blocks()) if isinstance(source, Node) else _Blocks()
+
+        def new(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(new, value))
+            if not isinstance(value, torch.Tensor):
+                return _Blocks()
+            return _Blocks(
+                [self.block(value.untyped_storage().nbytes(), torch.uint8, value.device)]
+            )
+
+        if node.target is hand_over:
+            return list(map(behind, node.args))
+        if node.target is operator.getitem and isinstance(parts := behind(node.args[0]), list):
+            return parts[node.args[1]] if parts else _Blocks()  # type: ignore[call-overload]
+        if is_view(node) or _torch.returns_only_aliases(node.target):
+            return behind(node.args[0])
+        return new(_value(node))
+
     def run(self, source: str, lowered: Any, inputs: Sequence[_Blocks]) -> list[_Blocks]:
         """Follows one `call` function. Gives the memory behind each of its results."""
         if not source:
@@ -138,7 +202,7 @@ class _Memory:
                 self._parts.setdefault(whole, {})[operation.get_name()] = operation
             elif isinstance(operation, _torch.ir().ExternKernel):
                 self._writers.update(dict.fromkeys(operation.get_mutation_names(), operation))
-        outer = set(self._names)
+        outer, self._names = self._names, {}  # Each function has names of its own.
         returned = []
         for statement in code.statements(source):
             match statement:
@@ -156,9 +220,9 @@ class _Memory:
                     returned = [self._behind(result) for result in results]
                 case code.Unread(line):
                     self._skip(line)
-        for name in set(self._names) - outer:
+        for name in list(self._names):
             self.bind(name, frozenset())
-            del self._names[name]  # The next function has the same names for other buffers.
+        self._names = outer
         return returned
 
     def _skip(self, line: str) -> None:
@@ -268,8 +332,11 @@ class _Memory:
         size = size.node.expr if isinstance(size, torch.SymInt) else size
         if isinstance(size, int):
             return size
-        largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
-        return int(size.subs({s: self._sizes.get(s.name, largest) for s in size.free_symbols}))
+        if size not in self._integers:
+            largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
+            values = {s: self._sizes.get(s.name, largest) for s in size.free_symbols}
+            self._integers[size] = int(size.subs(values))
+        return self._integers[size]
 
 
 def _buffers(expression: ast.AST) -> Iterator[str]:

@@ -5,6 +5,7 @@ of its inputs beforehand, so a compiler can neither copy a view nor lose an alia
 give the same piece wherever a partitioner happened to put their views.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,10 @@ class Piece:
     views_after: tuple[Node, ...]
     last: Node
     attributes: dict[str, GraphModule]
+
+    @property
+    def values(self) -> list[Any]:
+        return [leaf for node in self.body.nodes for leaf in leaves(node.meta.get("val"))]
 
     def module(self) -> GraphModule:
         return GraphModule(self.attributes, self.body)
@@ -94,8 +99,8 @@ def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
     )
 
 
-def replace(piece: Piece, compiled: Boxed) -> None:
-    """Makes the outer graph call `compiled` in place of the piece's ops."""
+def replace(piece: Piece, compiled: Boxed) -> Node:
+    """Makes the outer graph call `compiled` in place of the piece's ops. Gives that call."""
 
     def region(inputs: list[Any]) -> Sequence[Any]:
         return compiled(inputs)
@@ -114,6 +119,7 @@ def replace(piece: Piece, compiled: Boxed) -> None:
     for node in reversed(piece.covered):
         if node not in kept:
             graph.erase_node(node)
+    return call
 
 
 def hand_over(*inputs: Any) -> list[Any]:
@@ -145,9 +151,16 @@ def fingerprint(graph: Graph, held: Callable[[str], Any]) -> str:
     return "{" + "\n".join(lines) + "}"
 
 
+_spelled = functools.lru_cache(maxsize=1024)(str)
+"""SymPy prints slowly."""
+
+
 def layout(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         strided = value.layout == torch.strided
-        place = (value.stride(), value.storage_offset()) if strided else value.layout
-        return f"{value.dtype} {value.device} {tuple(value.shape)} {place}"
+        place = (*value.stride(), value.storage_offset()) if strided else ()
+        sizes = (
+            _spelled(getattr(getattr(n, "node", n), "expr", n)) for n in (*value.shape, *place)
+        )
+        return f"{value.dtype} {value.device} {value.layout} {' '.join(sizes)}"
     return repr(value) if isinstance(value, SCALARS) else ""

@@ -1,0 +1,227 @@
+"""Takes one of Dynamo's graphs through AOTAutograd, the planner and the compiler."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit import _torch
+from tightfit._backend.agreement import agreeing, refuse
+from tightfit._backend.checkpointing import in_checkpoints
+from tightfit._backend.features import guarding_features
+from tightfit._backend.plans import Compiled, Plans
+from tightfit._backend.shield import shield_outputs
+from tightfit._backend.stages import HANDOVERS, Stages
+from tightfit._backend.unused import skipping_unused
+from tightfit._planning.planner import Planned, Planner, as_traced
+from tightfit._planning.resizing import Planners
+from tightfit._progress import PLANNING
+from tightfit_graph import Collectives, note_rereadable
+from tightfit_remat import BudgetError
+from tightfit_step import PlannedGraph, gated, sharded_inputs
+
+_Call = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What a call's real inputs tell, and the joint graph no longer does."""
+
+    sizes: dict[str, int]
+    sharded: dict[int, int]
+    gradients: int
+    takers: dict[int, tuple[int, bool]]
+    hook_room: int
+
+
+@dataclass(frozen=True)
+class _Partitioned:
+    graph: PlannedGraph
+    static: frozenset[int]
+    collectives: Collectives
+    ranges: Mapping[int, range] | None = None
+    """None if Dynamo's guards choose among the plans."""
+    may_skip: bool = False
+    """Whether its backward takes None for an output that did not reach the loss."""
+    segments: Sequence[Any] = ()
+    """What each segment of its backward hands over, if that has cuts."""
+
+
+class Graph:
+    """`trace_again` runs a graph of Dynamo's through the same backend."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        trace_again: Callable[[GraphModule], _Call],
+    ) -> None:
+        self._stages, self._graph, self._trace_again = stages, graph, trace_again
+        self._is_whole, self._may_probe = stages.tracker.is_whole(graph), stages.may_probe(graph)
+        self._parameters = frozenset(
+            i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)
+        )
+        self._checkpointed = in_checkpoints(inputs)
+        self._symbols = _torch.symbol_positions(inputs)
+        shield_outputs(graph)
+        self._guarded, self._trace = guarding_features(graph), _torch.Trace(self._symbols)
+        self._planners: Planners | None = None
+
+    def compile(self, inputs: Sequence[Any]) -> _Call:
+        decompositions = dict(self._stages.compiler.decompositions())
+        through = partial(self._trace.compile, self._graph, inputs, decompositions)
+        run, found = self._compile(through, self._read(inputs))
+        if found is None:
+            return run
+        if found.ranges is None:
+            is_current = partial(self._stages.tracker.is_current, found.graph)
+            _torch.recompile_unless(is_current, "tightfit has a new plan")
+            return run
+        first = Compiled(run, found.graph, found.ranges)
+        again = lambda *given: self._trace_again(self._graph)(*given)  # noqa: E731
+        plans = Plans(first, self._stages.tracker, self._trace, self._plan_again, again)
+        _torch.recompile_unless(lambda: not plans.is_spent, "the kernels do not suit these sizes")
+        return plans
+
+    def _plan_again(self, inputs: Sequence[Any], cause: str) -> Compiled:
+        with self._stages.progress.waiting(PLANNING, lambda: cause):
+            run, found = self._compile(self._trace.compile_again, self._read(inputs))
+        assert found is not None
+        return Compiled(run, found.graph, found.ranges or {})
+
+    def _compile(self, through: _Call, read: _Inputs) -> tuple[_Call, _Partitioned | None]:
+        stages, found = self._stages, list[_Partitioned]()
+
+        def partition(joint: GraphModule, joint_inputs: Any, **given: Any) -> Any:
+            outputs = given["num_fwd_outputs"]
+            static = frozenset(given.get("static_lifetime_input_indices") or ())
+            if joint_inputs:
+                planned = self._partition(joint, outputs, static, read)
+                found.append(self._record(planned, read, static))
+            else:  # The body of an `invoke_subgraph`, which is one op of the step.
+                note_rereadable(joint)
+                probed = stages.may_probe(joint)
+                planner = stages.planner(
+                    stages.compiler.prepare(joint), outputs, static, probed=probed
+                )
+                planned = planner.partition(None)
+            return planned.forward, planned.backward
+
+        def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+            """A frozen part of a training step takes memory too, though no plan can lower it."""
+            if stages.tracker.running and stages.spec.remat.limit and not self._is_whole:
+                planned = as_traced(stages.spec, graph, self._may_probe)
+                counted = PlannedGraph(planned.key, planned.plan, needs_gradient=False)
+                found.append(_Partitioned(counted, self._parameters, Collectives(graph)))
+            return stages.build(graph, inputs, "inference")
+
+        def compile_side(role: str, side: GraphModule, inputs: Sequence[Any]) -> Any:
+            collectives = found[0].collectives if found else Collectives(self._graph)
+            build = partial(stages.build, role=role)
+            return agreeing(side, inputs, build, collectives, role == "backward")
+
+        with stages.compiler.tracing(), _torch.like_eager():
+            run = through(
+                partition_fn=partition,
+                fw_compiler=partial(compile_side, "forward"),
+                bw_compiler=partial(
+                    skipping_unused, compile_graph=partial(compile_side, "backward")
+                ),
+                inference_compiler=compile_inference,
+            )
+        return (self._counted(run, found[0]), found[0]) if found else (run, None)
+
+    def _read(self, inputs: Sequence[Any]) -> _Inputs:
+        tracker, sharded = self._stages.tracker, sharded_inputs(inputs)
+        tracker.note(inputs, self._is_whole)
+        takers, hook_room = ({}, 0) if sharded else tracker.takers(inputs, self._is_whole)
+        return _Inputs(
+            sizes={name: _torch.size_now(inputs[i]) for name, i in self._symbols.items()},
+            sharded=sharded,
+            takers=takers,
+            hook_room=hook_room,
+            gradients=sum(
+                sharded.get(i, _torch.local_bytes(x))
+                for i, x in enumerate(inputs)
+                if isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
+            ),
+        )
+
+    def _partition(
+        self, joint: GraphModule, outputs: int, static: frozenset[int], read: _Inputs
+    ) -> Planned:
+        stages = self._stages
+        if self._planners is None:
+            note_rereadable(joint, parameters=self._parameters, checkpointed=self._checkpointed)
+            emptied = _torch.primal_positions(joint, read.sharded)
+            settings = {"probed": self._may_probe, "sharded": emptied}
+            make = lambda graph: stages.planner(graph, outputs, static, **settings)  # noqa: E731
+            self._planners = Planners(stages.compiler.prepare(joint), make)
+        with stages.progress.waiting(PLANNING):
+            return self._planners.plan(read.sizes, partial(self._plan, read))
+
+    def _plan(self, read: _Inputs, planner: Planner) -> Planned:
+        stages, ledger = self._stages, self._stages.ledger
+        planner.start(read.takers, stages.overhead)
+        stages.owes_warning &= not (read.sharded or planner.collectives.group)
+        if stages.spec.remat.limit is None:
+            return planner.partition(None)
+        try:
+            if (running := stages.tracker.running) and running.largest:
+                alone = partial(ledger.aim, is_whole=True)
+                stages.has_tried_largest |= planner.try_largest(running.largest, alone)
+            aiming = partial(ledger.aim, is_whole=self._is_whole)
+            return planner.partition(aiming, partial(ledger.ceiling, self._is_whole), read.sizes)
+        except BudgetError as error:
+            refuse(planner.collectives, error)
+            raise ledger.job.restated(error) from None
+
+    def _record(self, planned: Planned, read: _Inputs, static: frozenset[int]) -> _Partitioned:
+        stages, report = self._stages, planned.explain()
+        stages.overhead = planned.overhead
+        segments = planned.backward.graph.output_node().meta.get(HANDOVERS, ())
+        dropped = [i for i, (_, stays) in read.takers.items() if planned.dropped and not stays]
+        ranges = {self._symbols.get(name, -1): each for name, each in planned.ranges.items()}
+        graph = PlannedGraph(
+            planned.key,
+            planned.plan,
+            is_whole=self._is_whole,
+            gradients=max(read.gradients - planned.dropped, 0),
+            terms=stages.ledger.terms_of(planned.plan, planned.overhead, self._is_whole),
+            tops={i: each[-1] for i, each in ranges.items() if i >= 0},
+            dropped=tuple(dropped),
+            hook_room=read.hook_room if segments else None,
+            overhead=planned.overhead,
+            waste=planned.waste,
+            left=planned.plan.peak if stages.runtime.holds_memory else report.timeline[-1],
+            is_on_cpu=report.device == "cpu",
+        )
+        stages.reports[graph] = report
+        may_skip = bool(_torch.optional_tangents(planned.backward))
+        found = _Partitioned(graph, static, planned.collectives, ranges, may_skip, segments)
+        if self._trace.can_repeat and -1 not in ranges:
+            return found
+        planned.guard()
+        self._planners = None
+        return replace(found, ranges=None)
+
+    def _counted(self, run: _Call, found: _Partitioned) -> _Call:
+        stages = self._stages
+
+        def on_node(node: Any) -> None:
+            if found.may_skip:
+                node.set_materialize_grads(False)
+            if stages.owes_warning:
+                node.register_prehook(stages.check_something_is_sharded)
+
+        return stages.tracker.counted(
+            self._guarded(gated(run, found.segments) if found.segments else run),
+            found.graph,
+            static=found.static,
+            on_refusal=partial(refuse, found.collectives),
+            on_node=on_node if found.may_skip or stages.owes_warning else None,
+        )

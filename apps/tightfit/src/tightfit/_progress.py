@@ -1,0 +1,80 @@
+"""Tells standard error what a wait is for, once that has lasted two seconds.
+
+Only the first rank speaks. On a terminal one line is rewritten; elsewhere each stage gets its own.
+"""
+
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+_PATIENCE = 2.0
+_BETWEEN_PLAIN_LINES = 30.0
+"""Seconds after which a log gets the same stage again."""
+_TICK = 0.25
+TRACING, DIFFERENTIATING = "[1/4] tracing the forward", "[2/4] tracing the backward"
+PLANNING, COMPILING = "[3/4] planning", "[4/4] compiling"
+_ERASE = "\r\x1b[K"
+
+
+class Progress:
+    """`detail` tells how far the running stage is."""
+
+    def __init__(self, detail: Callable[[], str]) -> None:
+        self._detail, self._has_spoken = detail, False
+        self._stages: list[str] = []
+        self._cause: Callable[[], str] = str
+
+    @contextmanager
+    def waiting(self, stage: str, cause: Callable[[], str] = str) -> Iterator[None]:
+        """One wait, or a stage of the one that is running. A repeated wait has a `cause`."""
+        self._stages.append(stage)
+        ended = threading.Event()
+        teller = threading.Thread(target=self._tell, args=(ended,), daemon=True)
+        if is_telling := len(self._stages) == 1 and _is_wanted():
+            self._cause = cause
+            teller.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            if is_telling:
+                teller.join()
+            self._stages.pop()
+
+    def conclude(self, summary: Callable[[], str]) -> None:
+        """After a step, if the user was told of a wait for it."""
+        if self._has_spoken:
+            self._has_spoken = False
+            print(f"tightfit: {summary()}", file=sys.stderr, flush=True)
+
+    def _tell(self, ended: threading.Event) -> None:
+        start, is_terminal = time.monotonic(), sys.stderr.isatty()
+        told, told_at = set[str](), 0.0
+        ended.wait(_PATIENCE)
+        while not ended.is_set():
+            stage, seconds = self._stages[-1], time.monotonic() - start
+            if not told and (cause := self._cause()):
+                print(f"tightfit: compiling again: {cause}", file=sys.stderr)
+            line = f"tightfit: {', '.join(filter(None, [stage, self._detail()]))} ({seconds:.0f} s)"
+            if is_terminal:
+                width = shutil.get_terminal_size().columns
+                print(_ERASE + line[: width - 1], end="", file=sys.stderr, flush=True)
+            elif stage not in told or seconds > told_at + _BETWEEN_PLAIN_LINES:
+                told_at = seconds
+                print(line, file=sys.stderr, flush=True)
+            told.add(stage)
+            self._has_spoken = True
+            if ended.wait(_TICK) and is_terminal:
+                print(_ERASE, end="", file=sys.stderr, flush=True)
+
+
+def _is_wanted() -> bool:
+    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if is_grouped else 0
+    return not rank and os.environ.get("TIGHTFIT_PROGRESS") != "0"

@@ -1,0 +1,190 @@
+"""What is traced, planned and compiled once, and what the user is told of the waits."""
+
+import contextlib
+import io
+import time
+
+import pytest
+import torch
+from pretrained import grads, labelled, language_model
+from stack import Stack, compiled, gradients, plain, rows, training
+from torch._inductor.graph import GraphLowering
+
+import tightfit
+import tightfit_regional
+from tightfit import _progress
+from tightfit_measure import peak
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """The number of nodes of each graph that Inductor lowers."""
+    sizes, run = [], GraphLowering.run
+
+    def counted(self, *args):
+        sizes.append(len(self.module.graph.nodes))
+        return run(self, *args)
+
+    monkeypatch.setattr(GraphLowering, "run", counted)
+    return sizes
+
+
+def test_new_lengths_accumulation_and_shares_need_no_new_trace():
+    model = Stack(3, breaks=(1, 2))
+    budget = int(0.8 * plain(model, rows(2048)).peak)
+    loss = compiled(model, budget, dynamic=True)
+    training(model, loss, rows(100))()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for count in (100, 2048, 2048):
+            batch = rows(count)
+            assert peak(lambda b=batch: [loss(b).backward() for _ in range(2)]) <= budget
+            model.zero_grad()
+            torch.testing.assert_close(
+                gradients(model, loss, batch), gradients(model, model, batch)
+            )
+
+
+def test_a_length_far_from_the_traced_one_gets_tiles_of_its_own():
+    model, batch = Stack(1, width=16), rows(32768)
+    floors = []
+    for first in (batch, rows(8)):
+        torch.compiler.reset()
+        loss = compiled(lambda x: model(x), "min", dynamic=True)
+        loss(first), loss(batch)
+        floors.append(tightfit.report(loss).predicted_peak)
+    assert floors[0] == floors[1]
+
+
+def test_a_step_of_several_graphs_is_not_refused_for_a_length_that_it_does_not_have():
+    model, batch = Stack(3, breaks=(1, 2)), rows(2100)
+    lowest = compiled(model, "min", dynamic=False)
+    lowest(batch)
+    budget = int(1.05 * tightfit.report(lowest).budget)
+    step = training(model, compiled(model, budget, dynamic=True), batch)
+    assert peak(lambda: (step(), step())) <= budget
+
+
+def test_a_size_that_a_later_plans_kernels_exclude_is_traced_again():
+    built = []
+
+    class Assuming(type(tightfit_regional.compiler("eager"))):
+        """From its second forward on it takes the rows to be as few as traced, and relies on it."""
+
+        def compile(self, graph, inputs, role):
+            run = super().compile(graph, inputs, role)
+            sizes = [each for each in inputs if isinstance(each, torch.SymInt)]
+            built.append(role)
+            if role != "forward" or len(built) == 1 or not sizes or not sizes[0] < 1000:
+                return run
+
+            def checked(given):
+                assert max(len(x) for x in given if isinstance(x, torch.Tensor)) < 1000
+                return run(given)
+
+            checked._boxed_call = True
+            return checked
+
+    model = Stack(1)
+    loss = tightfit.compile(
+        model, {"compile": {"compiler": Assuming()}}, budget="1GiB", dynamic=True
+    )
+    for batch in map(rows, (100, 2000, 2000, 500)):
+        torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
+
+
+def test_inductor_lowers_no_more_for_more_layers_nor_for_another_length(lowered):
+    totals = []
+    for depth in (8, 16):
+        model = Stack(depth)
+        budget = int(0.6 * plain(model, rows(2048)).peak)
+        loss = tightfit.compile(model, {"remat": {"tile": False}}, budget=budget, dynamic=True)
+        for batch in rows(2048), rows(1500):
+            lowered.clear()
+            assert peak(training(model, loss, batch)) <= budget
+            totals.append(sum(lowered))
+        torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
+    assert 0 < totals[2] <= 1.2 * totals[0]
+    assert totals[1] + totals[3] <= 0.2 * totals[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_model_in_pieces_has_eagers_gradients_and_the_predicted_peak(kind, lowered):
+    off = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} if kind == "gpt2" else {}
+    model, eager = (language_model(kind, num_hidden_layers=5, hidden_size=64, **off) for _ in "ab")
+    tightfit.apply(model, budget="min")
+    for batch in 2 * [labelled(4, 128)] + [labelled(4, 96)]:
+        for each in (model, eager):
+            each.zero_grad()
+        held = peak(lambda b=batch: model(**b).loss.backward())
+        eager(**batch).loss.backward()
+        assert held == pytest.approx(tightfit.report(model).predicted_peak, rel=0.01)
+        torch.testing.assert_close(grads(model), grads(eager))
+    assert max(lowered) < 150
+
+
+@pytest.mark.slow
+def test_dropout_in_pieces_uses_the_forwards_masks_in_backward(lowered):
+    layers = [
+        each for _ in range(8) for each in (torch.nn.Linear(16, 16, False), torch.nn.Dropout())
+    ]
+    model, batch = torch.nn.Sequential(*layers), rows().requires_grad_()
+    loss = tightfit.compile(lambda x: model(x).sum(), budget="min")(batch)
+    loss.backward()
+    torch.testing.assert_close(
+        (batch.grad * batch).sum(), loss, rtol=1e-3, atol=1e-3
+    )  # It is linear.
+    assert max(lowered) < 30
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def told(stream, lengths=(64, 32, 200)):
+    class Slow(type(tightfit_regional.compiler("eager"))):
+        def compile(self, graph, inputs, role):
+            time.sleep(0.1)
+            return super().compile(graph, inputs, role)
+
+    loss = tightfit.compile(Stack(1), {"compile": {"compiler": Slow()}}, budget="1MiB")
+    with contextlib.redirect_stderr(stream):
+        for count in lengths:
+            loss(rows(count))
+    return stream.getvalue()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(_progress, "_PATIENCE", 0.05)
+    monkeypatch.setattr(_progress, "_TICK", 0.01)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_a_log_gets_the_stages_each_cause_and_a_summary():
+    text = told(io.StringIO())
+    assert "[4/4] compiling the forward graph" in text
+    assert "size mismatch at index 0. expected 64, actual 32\n" in text
+    assert "compiling again: no plan covers the size 200\n" in text
+    assert text.count("budget 1.0 MiB, predicted peak") == 3
+    assert text.endswith("0% extra compute\n")
+    assert "\r" not in text
+
+
+@pytest.mark.usefixtures("impatient")
+def test_a_terminal_is_left_with_the_summary_alone():
+    assert told(Terminal(), [64]).rpartition("\r\x1b[K")[2].startswith("tightfit: budget 1.0 MiB")
+
+
+@pytest.mark.usefixtures("impatient")
+def test_it_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("TIGHTFIT_PROGRESS", "0")
+    assert told(io.StringIO(), [64]) == ""
+
+
+def test_a_short_wait_is_silent(monkeypatch):
+    monkeypatch.setattr(_progress, "_PATIENCE", 600)
+    assert told(io.StringIO(), [64]) == ""
