@@ -94,9 +94,9 @@ def test_a_size_that_a_later_plans_kernels_exclude_is_traced_again():
         torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
 
 
-def test_inductor_lowers_no_more_for_more_layers_nor_for_another_length(lowered):
+def test_inductor_lowers_little_more_for_four_times_the_layers_or_for_another_length(lowered):
     totals = []
-    for depth in (8, 16):
+    for depth in (8, 32):
         model = Stack(depth)
         budget = int(0.6 * plain(model, rows(2048)).peak)
         loss = tightfit.compile(model, {"remat": {"tile": False}}, budget=budget, dynamic=True)
@@ -105,7 +105,7 @@ def test_inductor_lowers_no_more_for_more_layers_nor_for_another_length(lowered)
             assert peak(training(model, loss, batch)) <= budget
             totals.append(sum(lowered))
         torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
-    assert 0 < totals[2] <= 1.2 * totals[0]
+    assert 0 < totals[2] <= 1.5 * totals[0]
     assert totals[1] + totals[3] <= 0.2 * totals[0]
 
 

@@ -70,8 +70,9 @@ class Progress:
                 print(line, file=sys.stderr, flush=True)
             told.add(stage)
             self._has_spoken = True
-            if ended.wait(_TICK) and is_terminal:
-                print(_ERASE, end="", file=sys.stderr, flush=True)
+            ended.wait(_TICK)
+        if told and is_terminal:
+            print(_ERASE, end="", file=sys.stderr, flush=True)
 
 
 def _is_wanted() -> bool:

@@ -164,10 +164,16 @@ class Ledger:
         return Aim(most, beside=most - overhead.allowance(room.aim))
 
     def ceiling(self, is_whole: bool) -> float:
-        """The peak up to which a graph may be planned for larger sizes than it has now."""
-        if is_whole or self.bytes is None:
+        """The peak up to which a graph may be planned for larger sizes than it has now.
+
+        Half is left for the graphs that may follow it.
+        """
+        if self.bytes is None:
             return math.inf
-        return (self.room.aim - self._step.held) * self._may_round_up
+        if is_whole:
+            return self.bytes
+        is_alone = sum(graph.needs_gradient for graph in self.latest.calls) == 1
+        return (self.room.aim - self._step.held) * self._may_round_up / (1 if is_alone else 2)
 
     def room_for(self, first: PlannedGraph) -> int | None:
         """What a runtime may hold for the graphs of the step that begins with this one."""

@@ -5,7 +5,6 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -111,11 +110,18 @@ class Planner:
         symbols = tuple(replace(s, hint=at.get(s.name, s.hint)) for s in self._problem.symbols)
         bucket = Bucket(self._joint, replace(self._problem, symbols=symbols), aiming is not None)
         *larger, traced = bucket.candidates()
-        for sizes in larger if ceiling() > 0 else ():
-            with suppress(remat.BudgetError):
+        least = 0.0  # The peak for each unit of the sizes, as far as a miss has shown.
+        for sizes in larger:
+            if least * (volume := math.prod(sizes.values())) >= ceiling():
+                continue
+            try:
                 plan, variant, overhead = self._plan(sizes, aiming)
-                if plan.peak <= ceiling():
-                    break
+            except remat.BudgetError as error:
+                least = error.floor / volume
+                continue
+            if plan.peak <= ceiling():
+                break
+            least = plan.peak / volume
         else:
             sizes, (plan, variant, overhead) = traced, self._plan(traced, aiming)
         recomputes = plan.variant > 0 or plan.cost > plan.options[0].cost

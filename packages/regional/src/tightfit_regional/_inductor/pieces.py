@@ -63,7 +63,7 @@ def _is_fused(node: Node) -> bool:
 
 
 def _is_seed(node: Node) -> bool:
-    return "inductor_lookup_seed" in str(node.target)
+    return node.op == "call_function" and "inductor_lookup_seed" in str(node.target)
 
 
 def _hoist_seeds(graph: GraphModule) -> None:
