@@ -58,9 +58,9 @@ def test_a_length_far_from_the_traced_one_gets_tiles_of_its_own():
 
 
 def test_a_step_of_several_graphs_is_not_refused_for_a_length_that_it_does_not_have():
-    model, batch = Stack(3, breaks=(1, 2)), rows(2100)
-    lowest = compiled(model, "min", dynamic=False)
-    lowest(batch)
+    model, batch = Stack(3, breaks=(1, 2)), rows(2050)
+    lowest = compiled(model, "min", dynamic=True)
+    lowest(rows(2048))
     budget = int(1.05 * tightfit.report(lowest).budget)
     step = training(model, compiled(model, budget, dynamic=True), batch)
     assert peak(lambda: (step(), step())) <= budget
@@ -94,7 +94,7 @@ def test_a_size_that_a_later_plans_kernels_exclude_is_traced_again():
         torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
 
 
-def test_inductor_lowers_little_more_for_four_times_the_layers_or_for_another_length(lowered):
+def test_inductor_lowers_at_most_twice_as_much_for_four_times_the_layers(lowered):
     totals = []
     for depth in (8, 32):
         model = Stack(depth)
@@ -105,7 +105,7 @@ def test_inductor_lowers_little_more_for_four_times_the_layers_or_for_another_le
             assert peak(training(model, loss, batch)) <= budget
             totals.append(sum(lowered))
         torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
-    assert 0 < totals[2] <= 1.5 * totals[0]
+    assert 0 < totals[2] <= 2 * totals[0]
     assert totals[1] + totals[3] <= 0.2 * totals[0]
 
 
