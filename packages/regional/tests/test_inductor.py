@@ -113,3 +113,21 @@ def test_a_product_does_not_wait_for_the_sum_that_reads_it():
         *step, num_fwd_outputs=1, sizes={}, workspace=lambda *call: 0
     )
     assert BLOCK < max(held for _, held in timeline) < 1.5 * BLOCK
+
+
+@pytest.mark.cuda
+def test_a_repeated_cast_is_not_held_from_its_first_run():
+    def twice(narrow, weight):
+        cast = torch.ops.prims.convert_element_type.default
+        first = (cast(narrow, torch.float32) @ weight) @ weight.T
+        return ((first @ weight).T @ cast(narrow, torch.float32),)
+
+    inputs = [torch.zeros(4096, 256).bfloat16().cuda(), torch.zeros(256, 2).cuda()]
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    fakes = [mode.from_tensor(tensor, static_shapes=True) for tensor in inputs]
+    with mode:
+        graph, nothing = make_fx(twice)(*fakes), make_fx(lambda: ())()
+    timeline = compiler("inductor").timeline(
+        graph, nothing, num_fwd_outputs=1, sizes={}, workspace=lambda *call: 0
+    )
+    assert max(size for _, size in timeline) < 1.5 * 4096 * 256 * 4

@@ -21,6 +21,8 @@ _KEEPS_THE_PLAN = {
     "reorder_for_locality": False,
     # A dead buffer waiting to be reused is memory that the plan has given to something else.
     "allow_buffer_reuse": False,
+    # On a card this would merge a cast that the plan repeats with its first run.
+    "disabled_passes": "REUSE_DTYPE_CONVERSIONS",
     "graph_partition": False,
     "triton.cudagraphs": False,
 }
