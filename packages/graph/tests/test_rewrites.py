@@ -87,3 +87,15 @@ def test_a_region_may_open_with_a_mean_of_rows_that_are_made_outside_it():
     got, want = (run(*given) for run in (rewritten(loss, -1, seen, tiled), loss))
     torch.testing.assert_close(*((x, torch.autograd.grad(x, given)) for x in (got, want)))
     assert "tightfit.loop" in {op.target for op in seen[-1].ops}
+
+
+@pytest.mark.parametrize("is_adapter_first", [False, True])
+def test_an_adapter_does_not_make_the_tiles_of_its_layer_tiny(is_adapter_first):
+    def loss(h, up, down, narrow, wide):
+        terms = [lambda: h @ up, lambda: h @ narrow @ wide][:: -1 if is_adapter_first else 1]
+        return ((terms[0]() + terms[1]()).tanh() @ down).roll(1, 0).square().mean()
+
+    shapes = (2048, 128), (128, 512), (512, 128), (128, 2), (2, 512)
+    given, seen = [torch.randn(shape, requires_grad=True) for shape in shapes], []
+    rewritten(loss, 0, seen, tiled)(*given)
+    assert {op.chunk + 1 for op in seen[-1].ops if op.chunk} == {512 // 128}

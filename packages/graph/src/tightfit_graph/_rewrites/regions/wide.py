@@ -25,13 +25,16 @@ _WIDENING = 2
 
 
 def widening(graph: Graph, num_fwd_outputs: int) -> list[Node]:
-    """The forward's products that could start a region, largest first."""
+    """The forward's products that could start a region, largest first.
+
+    The root decides a region's tiles. So of a layer and its adapter, the layer comes first.
+    """
     found = []
     for node in needed_by_forward(graph, num_fwd_outputs):
         if kind_of(node) == "product" and ops.is_matrix(node.args[-1]):
             sizes = [_torch.traced_size(side) for side in (shape(node.args[-1])[-2], *shape(node))]
             if None not in sizes and sizes[-1] >= _WIDENING * sizes[0]:
-                found.append((math.prod(sizes[1:]), node.name, node))
+                found.append((math.prod(sizes[1:]), sizes[0], node.name, node))
     return [node for *_, node in sorted(found, reverse=True)]
 
 
