@@ -1,7 +1,7 @@
 """The memory model of `_simulate`, in NumPy, for policies that try thousands of schedules.
 
 Each run of an op makes a *copy* of each of its storages, which lives from that position to its last
-read. Sorting the copies lets every read find its own by one search, and the bytes held are then a
+read. Sorting the copies lets every read find its own in a few steps, and the bytes held are then a
 cumulative sum over kernels. A gradient is taken to be handed over as soon as it may. The peak
 equals the simulator's, which the tests hold it to. The sequence is taken to be valid: only the
 checker proves that.
@@ -13,6 +13,9 @@ import numpy as np
 
 from tightfit_remat._arrays.tables import Ints, Tables
 
+_STEPS = 3
+"""A read of a later copy than this is rare enough to be found by bisection."""
+
 
 class Lifetimes:
     """A sequence of ops with its copies, sorted by storage and then by position."""
@@ -22,17 +25,22 @@ class Lifetimes:
         length = len(sequence)
         self.boundary = int(np.flatnonzero(sequence == tables.boundary_mark)[0])
         made, made_at = tables.all_makes.gather(sequence)
-        keys = np.sort(made * length + made_at)
-        self.storage = keys // length
-        self.born = keys - self.storage * length
+        bits = length.bit_length()
+        keys = np.sort(made << bits | made_at)
+        self.storage, self.born = keys >> bits, keys & (1 << bits) - 1
         counts = np.bincount(made, minlength=len(tables.maker))
         self.first_copy = np.concatenate(([0], np.cumsum(counts)))
         """For each storage, and one past the last."""
         read, self.read_at = tables.all_reads.gather(sequence)
         self.read_copy = self.first_copy[read]
-        several = np.flatnonzero(counts[read] > 1)
-        wanted = read[several] * length + self.read_at[several]
-        self.read_copy[several] = np.searchsorted(keys, wanted) - 1
+        following = np.append(keys[1:], len(counts) << bits)
+        wanted = read << bits | self.read_at
+        # Few storages have many copies, so stepping through those is quicker than bisecting.
+        later = np.flatnonzero(following[self.read_copy] < wanted)
+        for _ in range(_STEPS):
+            self.read_copy[later] = copies = self.read_copy[later] + 1
+            later = later[following[copies] < wanted[later]]
+        self.read_copy[later] = np.searchsorted(keys, wanted[later]) - 1
         self.last = self.born.copy()
         self.handed, read_at = self.read_copy[tables.handed], self.read_at.copy()
         read_at[tables.handed] = self.boundary + 1

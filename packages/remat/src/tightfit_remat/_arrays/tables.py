@@ -24,8 +24,9 @@ class Ragged:
     def gather(self, rows: Ints) -> tuple[Ints, Ints]:
         """The items of the rows, and for each the position in `rows` that it came from."""
         lengths = self.lengths[rows]
-        position = np.repeat(np.arange(len(rows)), lengths)
-        shift = self._starts[rows] - (np.cumsum(lengths) - lengths)
+        stops = np.cumsum(lengths)
+        position = np.cumsum(np.bincount(stops, minlength=1)[:-1])  # Quicker than `np.repeat`.
+        shift = self._starts[rows] - stops + lengths
         return self._items[np.arange(len(position)) + shift[position]], position
 
 
