@@ -33,3 +33,12 @@ def test_no_variant_is_read_if_the_fastest_plan_fits():
 
 def test_no_variant_is_read_for_a_small_head_that_does_not_set_the_floor():
     assert plan(headed(8, 300, late=30_000), "min", variants=unread()).variant == 0
+
+
+def test_a_frontier_is_searched_once_for_all_budgets(monkeypatch):
+    whole, variants, searches = headed(4, 5000), [Variant(headed(4, 500))], {}
+    expected = plan(whole, 1500, variants=variants)
+    plan(whole, "min", variants=variants, searches=searches)
+    monkeypatch.setattr("tightfit_remat._plan.searches.search", lambda *_: next(unread()))
+    assert plan(whole, 1500, variants=variants, searches=searches) == expected
+    assert expected.variant == 1

@@ -12,9 +12,10 @@ from tightfit_remat._arrays.tables import Tables
 from tightfit_remat._check import check
 from tightfit_remat._plan.bound import lower_bound
 from tightfit_remat._plan.chooser import Chooser
+from tightfit_remat._plan.searches import Searches, searched
 from tightfit_remat._plan.variants import Timeline, Variant, with_variants
-from tightfit_remat._policies.peak.holding import holding_at_most, search_holding
-from tightfit_remat._policies.peak.search import Peak, Point, search
+from tightfit_remat._policies.peak.holding import holding_at_most
+from tightfit_remat._policies.peak.search import Peak, Point
 from tightfit_remat._share import Option
 from tightfit_remat._simulate import simulate
 
@@ -55,6 +56,7 @@ def plan(
     timeline: Timeline | None = None,
     variants: Iterable[Variant] = (),
     beside: int = 0,
+    searches: Searches | None = None,
 ) -> Plan:
     """The cheapest plan found within `budget` bytes. Raises `BudgetError` if none fits.
 
@@ -65,12 +67,13 @@ def plan(
     reads only if the problem's fastest plan does not fit and its largest values matter.
 
     `beside` is memory outside the step that counts against the budget as far as the floor allows.
+    Calls that are given one dict as `searches` search no problem twice.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()
     tables = Tables(problem, getattr(policy, "cost", "roofline"))
     if isinstance(policy, Peak):
-        points = (search if most_held is None else search_holding)(tables, policy)
+        points = searched(tables, policy, most_held is not None, searches)
     else:
         check(problem, schedule := policy(problem))
         points = [Point.of(Lifetimes(tables, tables.sequence(schedule)))]
@@ -80,7 +83,9 @@ def plan(
     aim = budget - beside if isinstance(budget, int) else budget
     if isinstance(policy, Peak) and (most_held is not None or chooser.is_tight(points[0], aim)):
         least_cost = partial(_least_cost, aim if most_held is None else None)
-        points, read = with_variants(points, variants, policy, most_held is not None, least_cost)
+        points, read = with_variants(
+            points, variants, policy, most_held is not None, least_cost, searches
+        )
         chooser.timelines |= read
     options = tuple(Option(point.peak, point.held, point.cost) for point in points)
     if most_held is not None:
@@ -92,8 +97,8 @@ def plan(
         point = points[0] if budget is None else chooser.within(points, budget, beside)
 
     tables, problem, schedule = point.tables, point.tables.problem, point.schedule
-    searched, simulation = chooser.peak(point), simulate(problem, schedule)
-    peak = searched if point in chooser.corrected else simulation.peak
+    asked, simulation = chooser.peak(point), simulate(problem, schedule)
+    peak = asked if point in chooser.corrected else simulation.peak
     check(problem, schedule, budget, peak=peak)
     distinct = {problem.ops[op].name: int(problem.ops[op].flops) for op in schedule.ops}
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from tightfit_graph import Problem, Schedule
 from tightfit_remat._arrays.tables import Tables
-from tightfit_remat._policies.peak.holding import search_holding, unbeaten
-from tightfit_remat._policies.peak.search import Peak, Point, search
+from tightfit_remat._plan.searches import Searches, searched
+from tightfit_remat._policies.peak.holding import unbeaten
+from tightfit_remat._policies.peak.search import Peak, Point
 
 Timeline = Callable[[Schedule], Sequence[int] | None]
 """A compiler's account of the bytes that a schedule holds over time, ending after backward."""
@@ -30,6 +31,7 @@ def with_variants(
     policy: Peak,
     is_holding: bool,
     least_cost: Callable[[list[Point]], float] = lambda _: math.inf,
+    searches: Searches | None = None,
 ) -> tuple[list[Point], dict[Tables, Timeline | None]]:
     """`points` with the variants' plans, and the variants that were read.
 
@@ -48,7 +50,7 @@ def with_variants(
         is_only_finer = found and _tiled(tables) <= _tiled(found[-1].tables)
         if is_only_finer and not _peaks_in_a_chunk(found[-1]):
             continue
-        found = (search_holding if is_holding else search)(tables, policy)
+        found = searched(tables, policy, is_holding, searches)
         rest = [*points[1:], *found]
         if is_holding:
             points = unbeaten([points[0], *rest])
