@@ -13,18 +13,21 @@ if TYPE_CHECKING:
     from tightfit_graph._extract.extract import extract
     from tightfit_graph._extract.handovers import handing_over
     from tightfit_graph._extract.probe import Probe
+    from tightfit_graph._extract.reckoner import Reckoner
     from tightfit_graph._fx.programs import compile_loops
     from tightfit_graph._fx.rereading import note_rereadable
-    from tightfit_graph._problem import Handover, Op, Problem, Schedule, Storage
+    from tightfit_graph._problem import Card, Handover, Op, Problem, Schedule, Storage
     from tightfit_graph._rewrites.variants import split_loss, tiled, without_square_masks
 
 __all__ = [
+    "Card",
     "Collectives",
     "Dumper",
     "Handover",
     "Op",
     "Probe",
     "Problem",
+    "Reckoner",
     "Schedule",
     "Storage",
     "compile_loops",
@@ -43,12 +46,14 @@ __all__ = [
 
 # Loaded on first use, so that whoever needs only the plain data does not import torch.
 _HOMES = {
+    "Card": "_problem",
     "Collectives": "_emit.collectives",
     "Dumper": "_dump.dumper",
     "Handover": "_problem",
     "Op": "_problem",
     "Probe": "_extract.probe",
     "Problem": "_problem",
+    "Reckoner": "_extract.reckoner",
     "Schedule": "_problem",
     "Storage": "_problem",
     "compile_loops": "_fx.programs",

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeVar
 from tightfit_graph._sizes import Size, evaluate
 
 _FORMAT = 2
+_REACHED = 0.6
+"""The share of its nominal rate that a kernel is taken to reach. No card has confirmed it."""
 _OP_SIZES = ("flops", "scalar_ops", "traffic", "workspace", "gathers", "launches")
 _Sized = TypeVar("_Sized", "Storage", "Op", "Problem")
 
@@ -93,6 +95,14 @@ class Card:
     bytes: float
     blas_workspace: int = 0
     """What cuBLAS allocates in each matrix product. It is 0 where torch keeps one for good."""
+
+    @staticmethod
+    def nominal(
+        name: str, flops: float, half_flops: float, bytes: float, blas_workspace: int
+    ) -> "Card":
+        """From the rates that its maker gives, in which a multiply-add counts as two FLOPs."""
+        flops, half_flops, bytes = (_REACHED * rate for rate in (flops, half_flops, bytes))
+        return Card(name, flops, half_flops, flops / 2, bytes, blas_workspace)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 
 from tightfit_report._figures import Figures
+from tightfit_report._footprint import highest
 from tightfit_report._page import page
+from tightfit_report._summary import footprint_of
 from tightfit_report._text import text
 
 _FORMAT = 1
@@ -13,6 +15,11 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class Report(Figures):
     """One training step. Sizes are bytes. `str(report)` gives tables."""
+
+    @property
+    def device_peak(self) -> int:
+        """The most that the whole job holds in an iteration, without the allocator's margin."""
+        return sum(highest(footprint_of(self), self.predicted_peak).values())
 
     def __str__(self) -> str:
         return text(self)

@@ -27,6 +27,8 @@ _PART_USED = 0.02
 """The share of a total that is left for pages which live blocks fill only in part."""
 _PAGES = 2 * (20 + 2) * _MIB
 """And two pages of each of the allocator's pools, whatever the total."""
+LEAST_MARGIN = Margin(_PART_USED, _PAGES)
+"""That of expandable segments, with no CUDA graph."""
 
 
 @dataclass(frozen=True)

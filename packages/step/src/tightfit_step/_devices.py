@@ -8,8 +8,9 @@ from torch.fx import GraphModule
 
 from tightfit_graph import Problem, Schedule
 from tightfit_remat import simulate
-from tightfit_step._allocator import Allocator, expand_segments
-from tightfit_step._free_memory import usable_bytes
+from tightfit_step._allocator import LEAST_MARGIN, Allocator, expand_segments
+from tightfit_step._footprint import Margin
+from tightfit_step._free_memory import for_libraries, usable_bytes
 from tightfit_step._libraries import start_cublas, warn_of_cudnn_benchmark
 
 _EXACT = Allocator(expands=True)
@@ -23,6 +24,8 @@ class Devices:
     allocator: Allocator = _EXACT
     started: int = field(default=0, repr=False)
     """What cuBLAS took for good when it was started for this graph."""
+    is_absent: bool = False
+    """Whether the graph is planned for a card that is not here, on the CPU's tensors."""
 
     @staticmethod
     def of(joint: GraphModule, *, budgeted: bool, has_arena: bool = False) -> "Devices":
@@ -65,3 +68,9 @@ class Devices:
         if self.allocator.is_exact:
             return 0
         return simulate(self.in_blocks(problem), schedule).peak - simulate(problem, schedule).peak
+
+
+def absent_margin(total: int) -> Margin:
+    """For a card that has `total` bytes and no more, so that its libraries need room in those."""
+    libraries = for_libraries(total)
+    return replace(LEAST_MARGIN, bytes=LEAST_MARGIN.of(-libraries) + libraries)

@@ -46,8 +46,13 @@ def card_size(card: torch.device) -> int:
     """The most that torch's allocator can reserve there, beside what libraries load later."""
     free, total = torch.cuda.mem_get_info(card)
     size: int = free + torch.cuda.memory_reserved(card)
-    size -= int(min(_LIBRARIES // 2, _MARGIN / 2 * size))
+    size -= for_libraries(size)
     return min(size, int(total * torch.cuda.get_per_process_memory_fraction(card)))
+
+
+def for_libraries(size: int) -> int:
+    """What a total leaves them on a card of this size."""
+    return int(min(_LIBRARIES // 2, _MARGIN / 2 * size))
 
 
 def cgroup_room(root: Path) -> list[int]:

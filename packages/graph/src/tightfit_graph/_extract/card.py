@@ -1,5 +1,7 @@
 """Reads the speeds of a CUDA device, and the workspace that cuBLAS takes on it."""
 
+from dataclasses import replace
+
 import torch
 
 from tightfit_graph import _torch
@@ -14,8 +16,6 @@ _FLOPS_PER_CLOCK = {
     (12, 0): (256, 1024),
 }
 """Of one multiprocessor, in float32 and in 16 bits, from each compute capability on."""
-_REACHED = 0.6
-"""The share of its nominal rate that a kernel is taken to reach. No card has confirmed it."""
 
 
 def card_of(device: torch.device, multiplies: bool) -> Card:
@@ -23,15 +23,15 @@ def card_of(device: torch.device, multiplies: bool) -> Card:
     card = torch.cuda.get_device_properties(device)
     known = [key for key in _FLOPS_PER_CLOCK if key <= (card.major, card.minor)]
     single, half = _FLOPS_PER_CLOCK[max(known, default=min(_FLOPS_PER_CLOCK))]
-    clocks = _REACHED * card.multi_processor_count * card.clock_rate * 1e3
-    return Card(
+    clocks = card.multi_processor_count * card.clock_rate * 1e3
+    found = Card.nominal(
         name=card.name,
-        flops=clocks * (half / 2 if _torch.uses_tf32() else single),
+        flops=clocks * single,
         half_flops=clocks * half,
-        scalar_ops=clocks * single / 2,  # A fused multiply-add counts as two FLOPs.
-        bytes=_REACHED * 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8,
+        bytes=2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8,
         blas_workspace=_blas_workspace(device) if multiplies else 0,
     )
+    return replace(found, flops=found.half_flops / 2) if _torch.uses_tf32() else found
 
 
 def allocated_so_far(device: torch.device) -> int:

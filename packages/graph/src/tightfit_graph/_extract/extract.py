@@ -35,12 +35,14 @@ def extract(
     static_inputs: Collection[int] = (),
     fusion: Callable[[GraphModule], Fusion] | None = None,
     run_once: Collection[str] = (),
+    card: Card | None = None,
 ) -> Problem:
     """Describes AOTAutograd's joint graph, after removing its dead and repeated nodes in place.
 
     `fusion` is a compiler's account of which nodes it fuses. `static_inputs` is AOTAutograd's
     `static_lifetime_input_indices`, and changes nothing here: those may be written to as well.
     `run_once` names ops, such as `mylib.log`, that have effects which their schemas do not declare.
+    With `card`, a graph that was traced on the CPU is described as if it ran there.
     """
     simplify(joint.graph)
     _work.note_sparse_sizes(joint.graph)
@@ -51,10 +53,9 @@ def extract(
     volatile -= set(values.held_by([n for steps in rules.gathers.values() for n in steps]))
     volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
     fused = fusion(joint) if fusion else {}
-    device = _device(values)
-    multiplies = any(map(_work.is_product, values.calls))
-    is_card = device.type == "cuda" and torch.cuda.is_available()
-    card = card_of(device, multiplies) if is_card else None
+    device = torch.device("cuda") if card else _device(values)
+    if not card and device.type == "cuda" and torch.cuda.is_available():
+        card = card_of(device, multiplies=any(map(_work.is_product, values.calls)))
     _gathers.note(joint.graph, rules.gathers)
     epilogue = _epilogue(joint, values, num_fwd_outputs)
     return Problem(

@@ -122,11 +122,13 @@ class Probe:
             return peak
         body = _torch.copy_of(body)
         places = {node.name: place for place, node in enumerate(body.graph.nodes)}
-        problem = extract(body, num_fwd_outputs=len(_nodes.results(body.graph)))
-        problem = self._measured(body, problem.at(self._sizes))
+        problem = self._measured(body, self._extracted(body).at(self._sizes))
         # A body runs as it was written, and extraction moves its writes to the end.
         ops = sorted(problem.ops, key=lambda op: places[op.name])
         return _peak_in_order(replace(problem, ops=tuple(ops)))
+
+    def _extracted(self, body: GraphModule) -> Problem:
+        return extract(body, num_fwd_outputs=len(_nodes.results(body.graph)))
 
     def _read_call(
         self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -185,13 +187,20 @@ def _has_no_effect(node: Node) -> bool:
 
 
 def _peak_in_order(problem: Problem) -> int:
-    last = {s: i for i, op in enumerate(problem.ops) for s in (*op.makes, *op.reads)}
-    last |= dict.fromkeys(problem.outputs, len(problem.ops))
+    kernels: list[list[Op]] = []
+    for op in problem.ops:
+        if op.fusion and kernels and kernels[-1][-1].fusion:
+            kernels[-1].append(op)
+        else:
+            kernels.append([op])
+    last = {s: i for i, ops in enumerate(kernels) for op in ops for s in (*op.makes, *op.reads)}
+    last |= dict.fromkeys(problem.outputs, len(kernels))
     live: dict[int, int] = {}
     peak = 0
-    for index, op in enumerate(problem.ops):
-        live |= {storage: int(problem.storages[storage].bytes) for storage in op.makes}
-        peak = max(peak, sum(live.values()) + int(op.workspace))
+    for index, ops in enumerate(kernels):
+        made = (s for op in ops for s in op.makes if op.fusion != "inline" or last[s] > index)
+        live |= {storage: int(problem.storages[storage].bytes) for storage in made}
+        peak = max(peak, sum(live.values()) + sum(int(op.workspace) for op in ops))
         live = {storage: size for storage, size in live.items() if last[storage] > index}
     return peak
 
