@@ -20,7 +20,7 @@ from tightfit_step import _torch
 from tightfit_step._allocator import Cap, card_margin
 from tightfit_step._beside import Beside
 from tightfit_step._budget import Budget, spell_size
-from tightfit_step._devices import Devices
+from tightfit_step._devices import Devices, absent_margin
 from tightfit_step._footprint import UPDATE, Footprint, Margin
 from tightfit_step._free_memory import card_size
 from tightfit_step._graph import COMPILING, PlannedGraph
@@ -163,6 +163,8 @@ class Job:
             factor = devices.allocator.fragmentation
             self._margin = Margin(fragmentation=factor)
             self._total = self.beside.existing_bytes() + int(factor * self._bytes)
+        elif devices.is_absent and self._total:
+            self._margin = absent_margin(self._total)
         elif device.type == "cuda" and self._total:
             self._margin = card_margin(devices.allocator, device)
             if self.beside.is_card:
