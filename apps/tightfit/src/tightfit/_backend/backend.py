@@ -61,7 +61,7 @@ class Backend:
     """One budget, shared by every graph that is compiled with this object.
 
     `build` stands in for the spec's compiler and runtime, though not in planning. `may_probe` says
-    whether planning a graph may run ops on dummy tensors.
+    whether planning a graph may run ops on dummy tensors. `planner` stands in for `Planner`.
     """
 
     __name__ = "tightfit"
@@ -72,10 +72,11 @@ class Backend:
         *,
         build: Build | None = None,
         may_probe: Callable[[GraphModule], bool] = lambda _: True,
+        planner: Callable[..., Planner] = Planner,
     ) -> None:
         self.spec = spec
         self._compiler, self._runtime = DumpingCompiler(spec), Runtime(spec)
-        self._stand_in, self._may_probe = build, may_probe
+        self._stand_in, self._may_probe, self._planner = build, may_probe, planner
         arena = self._runtime.arena_bytes if self._runtime.holds_memory else None
         self.ledger = Ledger(spec.remat.limit, spec.remat.reserve, arena)
         begin_step = self._runtime.begin_step if self._runtime.holds_memory else None
@@ -183,7 +184,7 @@ class Backend:
         note_rereadable(joint, parameters=traced.parameters if traced else ())
         emptied = _torch.primal_positions(joint, traced.sharded) if traced else ()
         joint = self._compiler.prepare(joint)
-        planner = Planner(
+        planner = self._planner(
             self.spec,
             self._compiler,
             self._runtime,
