@@ -153,3 +153,26 @@ def test_an_unusable_hugging_face_folder_is_refused(tmp_path):
     transformers.Wav2Vec2Config().save_pretrained(tmp_path)
     with pytest.raises(WorkloadError, match=r"'wav2vec2'.*file\.py:function"):
         load_workload(f"hf:{tmp_path}")
+
+
+def test_lora_trains_only_adapters_and_keeps_them_in_float32(tmp_path):
+    pytest.importorskip("peft")
+    pytest.importorskip("transformers").LlamaConfig(**TEXT).save_pretrained(tmp_path)
+    workload = load_workload(f"hf:{tmp_path}", lora=3, dtype=torch.bfloat16)
+    kinds = {("lora" in n, p.requires_grad, p.dtype) for n, p in workload.model.named_parameters()}
+    assert kinds == {(True, True, torch.float32), (False, False, torch.bfloat16)}
+    assert workload.backward(workload.loss_function()).isfinite()
+
+
+def test_a_dtype_reaches_the_weights_and_only_the_real_numbers_of_the_batch():
+    workload = load_workload("unet", dtype=torch.float16)
+    assert {each.dtype for each in workload.model.parameters()} == {torch.float16}
+    assert {each.dtype for each in workload.batch.values()} == {torch.float16, torch.int64}
+
+
+def test_the_longest_row_runs_where_positions_start_after_the_padding(tmp_path):
+    pytest.importorskip("transformers").RobertaConfig(**TEXT).save_pretrained(tmp_path)
+    workload = load_workload(f"hf:{tmp_path}", length=4)
+    assert trains(workload.resized(3, workload.batches.longest))
+    with pytest.raises((IndexError, RuntimeError)):
+        trains(workload.resized(3, workload.batches.longest + 1))

@@ -34,11 +34,14 @@ def load_workload(
     *,
     batch_size: int | None = None,
     length: int | None = None,
+    lora: int | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Workload:
     """Builds one of ``WORKLOADS``, ``file.py:function`` or ``hf:NAME_OR_FOLDER``, ready to train.
 
-    Weights and batch are drawn with a fixed seed. Only ``hf:`` takes ``batch_size`` and
-    ``length``. Raises ``WorkloadError``.
+    Weights and batch are drawn with a fixed seed. Only ``hf:`` takes ``batch_size``,
+    ``length`` and ``lora``, the rank of adapters on its linear layers. ``dtype`` is that of the
+    weights and of the batch's real numbers. Raises ``WorkloadError``.
     """
     device = _available(device)
     for size in (batch_size, length):
@@ -46,12 +49,17 @@ def load_workload(
             raise WorkloadError(f"A batch size or length of {size} is empty. Pass at least 1.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model, batch = _build(name, batch_size, length)
+        if name.lower().startswith("hf:"):
+            model, batches = from_hub(name[3:], batch_size, length, lora, dtype)
+            batch, dtype = batches.make(batches.rows, batches.length), None
+        else:
+            _refuse_hub_options(name, batch_size or length, lora)
+            (model, batch), batches = _build(name), None
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise WorkloadError(f"{name} has no parameter that requires a gradient. Unfreeze some.")
     if not isinstance(batch, Mapping):
         batch = (batch,) if isinstance(batch, torch.Tensor) else tuple(batch)
-    return Workload(name, model.to(device), _moved(batch, device))
+    return Workload(name, model.to(device, dtype), _moved(batch, device, dtype), batches)
 
 
 def _available(device: torch.device | str) -> torch.device:
@@ -70,14 +78,20 @@ def _available(device: torch.device | str) -> torch.device:
     return torch.device(str(device).lower())
 
 
-def _build(name: str, batch_size: int | None, length: int | None) -> tuple[torch.nn.Module, Any]:
-    if name.lower().startswith("hf:"):
-        return from_hub(name[3:], batch_size, length)
-    if batch_size or length:
+def _refuse_hub_options(name: str, size: int | None, lora: int | None) -> None:
+    if size:
         raise WorkloadError(
             f"{name} brings its own batch; only hf: workloads take a batch size or a length. "
             "Leave them out."
         )
+    if lora:
+        raise WorkloadError(
+            f"LoRA of rank {lora} cannot be added to {name}: only hf: workloads take it. Leave it "
+            "out, or add the adapters in a file.py:function."
+        )
+
+
+def _build(name: str) -> tuple[torch.nn.Module, Any]:
     file, _, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     if file.endswith(".py"):
         return from_file(file, function)
@@ -93,12 +107,13 @@ def _build(name: str, batch_size: int | None, length: int | None) -> tuple[torch
     )
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _moved(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to(device).requires_grad_(value.requires_grad)
+        dtype = dtype if value.is_floating_point() else None
+        return value.detach().to(device, dtype).requires_grad_(value.requires_grad)
     if isinstance(value, Mapping):
-        return {key: _moved(item, device) for key, item in value.items()}
+        return {key: _moved(item, device, dtype) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        items = [_moved(item, device) for item in value]
+        items = [_moved(item, device, dtype) for item in value]
         return getattr(type(value), "_make", type(value))(items)  # named tuples have _make
     return value

@@ -3,13 +3,14 @@
 Only the config is read. Weights and batch are random, which changes neither memory nor FLOPs.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tightfit_measure._public_models import Built, images, tokens, transformers
-from tightfit_measure._workload import WorkloadError
+from tightfit_measure._public_models import images, tokens, transformers
+from tightfit_measure._workload import Batches, WorkloadError
 
 # Each head with its table in transformers, in order of preference for a config that names none.
 _HEADS = {
@@ -23,25 +24,66 @@ _HEADS = {
 _OTHERWISE = "Write a function that returns (model, batch), and pass file.py:function."
 
 
-def from_hub(source: str, batch_size: int | None, length: int | None) -> Built:
+def from_hub(
+    source: str,
+    batch_size: int | None,
+    length: int | None,
+    lora: int | None,
+    dtype: torch.dtype | None,
+) -> tuple[torch.nn.Module, Batches]:
+    peft = lora and _peft()
     config = _config(source)
     head = _head(config, source)
     if hasattr(config, "use_cache"):
         config.use_cache = False
     factory = getattr(transformers(), f"AutoModelFor{head}")
-    model = factory.from_config(config, trust_remote_code=False)
+    model = factory.from_config(
+        config, trust_remote_code=False, **({"dtype": dtype} if dtype else {})
+    )
     if head == "CausalLM" and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"  # left unset, a logged warning breaks the graph
-    rows = batch_size or 8
+    rows, dtype = batch_size or 8, model.dtype
+    if lora:
+        model = _with_adapters(peft, model, head, lora)
     if head != "ImageClassification":
-        return model, _text_batch(config, head, rows, length)
+        return model, _texts(config, head, rows, length, _longest(model, config))
     if length is not None:
         raise WorkloadError(f"hf:{source} reads images, which have no length. Leave it out.")
     side = getattr(config, "image_size", 224)
     if not isinstance(side, int):
         raise WorkloadError(f"hf:{source} has the image size {side}, not one number. {_OTHERWISE}")
-    batch = images(rows, side, config.num_labels, getattr(config, "num_channels", 3))
-    return model, batch | {"pixel_values": batch["pixel_values"].to(model.dtype)}
+
+    def make(count: int, _: None) -> dict[str, torch.Tensor]:
+        batch = images(count, side, config.num_labels, getattr(config, "num_channels", 3))
+        return batch | {"pixel_values": batch["pixel_values"].to(dtype)}
+
+    return model, Batches(make, rows, None)
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        if error.name != "peft":
+            raise
+        raise WorkloadError(
+            "LoRA needs the peft library, which is not installed. "
+            "Run: pip install peft (with uv: uv pip install peft)"
+        ) from None
+    return peft
+
+
+def _with_adapters(peft: Any, model: torch.nn.Module, head: str, rank: int) -> Any:
+    """As a fine-tuning script adds them: peft keeps them in float32, and trains a classifier."""
+    task = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}.get(head)
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", task_type=task)
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise WorkloadError(
+            f"peft cannot add LoRA to the linear layers of a {type(model).__name__}: {error}\n"
+            f"Leave LoRA out, or add it yourself: {_OTHERWISE}"
+        ) from error
 
 
 def _config(source: str) -> Any:
@@ -79,14 +121,25 @@ def _head(config: Any, source: str) -> str:
     )
 
 
-def _text_batch(config: Any, head: str, rows: int, length: int | None) -> dict[str, torch.Tensor]:
-    text = config.get_text_config()
-    longest = getattr(text, "max_position_embeddings", None) or -1  # negative: no limit
+def _longest(model: torch.nn.Module, config: Any) -> int:
+    """Negative if there is no limit. RoBERTa and its like number positions from their padding's."""
+    longest: int = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    for name, table in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
+            return longest - table.padding_idx - 1
+    return longest
+
+
+def _texts(config: Any, head: str, rows: int, length: int | None, longest: int) -> Batches:
     if length is None:
         length = min(256, longest) if longest > 0 else 256
     if 0 < longest < length:
         raise WorkloadError(f"A length of {length} is over the model's {longest}. Lower it.")
-    batch = tokens(text.vocab_size, rows, length)
+    return Batches(partial(_text_batch, config, head), rows, length, max(longest, 0) or None)
+
+
+def _text_batch(config: Any, head: str, rows: int, length: int) -> dict[str, torch.Tensor]:
+    batch = tokens(config.get_text_config().vocab_size, rows, length)
     if head == "TokenClassification":
         batch["labels"] = torch.randint(config.num_labels, (rows, length))
     elif head == "SequenceClassification":

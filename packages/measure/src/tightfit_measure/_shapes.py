@@ -2,26 +2,29 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tightfit_measure import _torch
+from tightfit_measure import _attention, _torch
 from tightfit_measure._workload import WorkloadError
 
 _SMALL = 1024
 
 
 @contextmanager
-def shapes_only() -> Iterator[None]:
+def shapes_only(attention: _attention.Kernel | None = None) -> Iterator[None]:
     """Tensors made inside have a shape, a dtype and a device, but no memory and no values.
 
-    Code that needs a value raises ``WorkloadError``.
+    Code that needs a value raises ``WorkloadError``. With ``attention``, the best kernel that some
+    CUDA card has, attention on the CPU is traced as it would be on that card.
     """
+    as_on_card = attention and _torch.cpu_attention(partial(_attention.attention, attention))
     try:
-        with _torch.faking(_keeping_schedules):
+        with as_on_card or nullcontext(), _torch.faking(_keeping_schedules):
             yield
     except Exception as error:
         if isinstance(cause := error.__cause__ or error, _torch.NEEDS_VALUES):

@@ -1,6 +1,7 @@
 """The private torch names that this package uses."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,14 @@ Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Any]
 Dispatch = Callable[..., Any]
 
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+ATTENTION = {
+    "cudnn": torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    "flash": torch.ops.aten._scaled_dot_product_flash_attention.default,
+    "efficient": torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    "math": torch.ops.aten._scaled_dot_product_attention_math.default,
+}
+EFFICIENT_SHARES_HEADS = torch.__version__ >= "2.16"
+"""Whether that kernel takes fewer heads of keys than of queries."""
 
 
 def raw_events(run: profile) -> list[Any]:
@@ -52,6 +61,15 @@ def stock_backend(compiler: str, dial: float) -> Backend:
             return inner(graph, inputs)
 
     return stock
+
+
+@contextmanager
+def cpu_attention(kernel: Dispatch) -> Iterator[None]:
+    """Has `kernel` stand for `scaled_dot_product_attention` on the CPU, whoever calls that."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
+            library.impl("scaled_dot_product_attention", kernel, "AutogradCPU")
+        yield
 
 
 @contextmanager

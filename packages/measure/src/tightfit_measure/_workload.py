@@ -3,7 +3,7 @@
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,19 @@ Loss = Callable[..., torch.Tensor]
 
 class WorkloadError(ValueError):
     """A workload cannot be found, built or used as asked."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The batch of a workload that can make one of any size."""
+
+    make: Callable[[int, Any], Mapping[str, torch.Tensor]]
+    """From the rows and their length."""
+    rows: int
+    length: int | None
+    """None for images."""
+    longest: int | None = None
+    """The most tokens that the model takes in a row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +38,20 @@ class Workload:
     name: str
     model: torch.nn.Module
     batch: Mapping[str, Any] | tuple[Any, ...]
+    batches: Batches | None = None
+    micro_batches: int = 1
+    """How often a step runs the batch, adding up the gradients."""
 
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    def resized(self, rows: int, length: int | None) -> "Workload":
+        """The same model with another batch. Only for a workload that has ``batches``."""
+        if self.batches is None:
+            raise WorkloadError(f"{self.name} brings its own batch. Use an hf: workload.")
+        batch = {key: x.to(self.device) for key, x in self.batches.make(rows, length).items()}
+        return replace(self, batch=batch, batches=replace(self.batches, rows=rows, length=length))
 
     def loss_function(self) -> Loss:
         """A new function from the batch to the loss alone, to be compiled.
@@ -50,8 +73,9 @@ class Workload:
 
     def backward(self, loss: Loss) -> torch.Tensor:
         """Runs forward and backward, leaves the gradients on the model, and returns the loss."""
-        value = self.forward(loss)
-        value.backward()
+        for _ in range(self.micro_batches):
+            value = self.forward(loss)
+            value.backward()
         return value.detach()
 
     def step(self, loss: Loss) -> Callable[[], None]:
