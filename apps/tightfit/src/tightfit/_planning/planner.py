@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -16,7 +17,7 @@ from tightfit._planning.variants import JointVariant, JointVariants
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit._stages.build import build_policy
 from tightfit._stages.runtime import Runtime
-from tightfit_graph import Collectives, Probe, Problem, Schedule, handing_over
+from tightfit_graph import Card, Collectives, Probe, Problem, Reckoner, Schedule, handing_over
 from tightfit_regional import Compiler, compiler
 from tightfit_report import GraphReport, explain
 from tightfit_step import Aim, Bucket, Devices, Overhead, spell_size
@@ -60,17 +61,20 @@ class Planner:
         probed: bool = True,
         sharded: Collection[int] = (),
         takers: Mapping[int, tuple[int, bool]] | None = None,
+        card: Card | None = None,
     ) -> None:
         """`so_far` is the runtime's overhead for earlier graphs. Without `probed` no op is run.
 
         `sharded` are the positions of the inputs that an engine gathers outside the graph.
         `takers` are the arguments that want their gradients early, as for `handing_over`.
+        With `card`, which is not here, a graph of the CPU's tensors is planned for that.
         """
         self._start = time.perf_counter()
         self._spec, self._runtime, self._so_far, self._probed = spec, runtime, so_far, probed
         self._policy = build_policy(spec)
         budgeted = spec.remat.limit is not None
         self._devices = Devices.of(joint, budgeted=budgeted, has_arena=runtime.holds_memory)
+        self._devices = replace(self._devices, is_absent=card is not None)
         self._variants = JointVariants(
             joint,
             compiler,
@@ -79,10 +83,11 @@ class Planner:
             spec.remat,
             may_tile=spec.remat.tile and isinstance(self._policy, remat.Peak),
             may_wait=not runtime.holds_memory,
+            card=card,
         )
         self._joint, self._problem = joint, self._variants.traced.problem
         self._regather = partial(remat.regather, mode=spec.remat.regather, sharded=sharded)
-        self._takers = takers or {}
+        self._takers, self._searches = takers or {}, dict[Any, Any]()
         self.collectives = Collectives(joint)
         self._graph_safe = self._problem.device == "cuda" and runtime.holds_memory
         self._cache = PlanCache(joint, spec if cached else None, self._devices.allocator)
@@ -129,6 +134,18 @@ class Planner:
             message = f"A batch as large as remat.max_sizes allows would not fit. {error}"
             raise remat.BudgetError(message, error.floor) from None
 
+    def aim(self, aiming: Aiming) -> Aim:
+        """At the traced sizes, and beside the overhead of earlier graphs."""
+        return aiming(self._key(self._problem.sizes()), self._devices, self._so_far)
+
+    def problems(self) -> list[Problem]:
+        """Those of all variants, as the policy would get them. Empty if a size is symbolic."""
+        if self._problem.symbols:
+            return []
+        with self._probe({}, Aim()) as probe:
+            sized = Sized(self._variants, {}, probe, self._devices, self._constrained, False)
+            return [variant.problem for variant in sized.for_policy()]
+
     def _constrained(self, joint: GraphModule, problem: Problem) -> Problem:
         return self._regather(handing_over(joint, problem, self._takers))
 
@@ -155,6 +172,8 @@ class Planner:
 
     def _probe(self, sizes: Sizes, aim: Aim) -> Probe:
         """On a card, measuring an op counts against the budget like anything else."""
+        if card := self._variants.card:
+            return Reckoner(sizes, card, self._variants.compiler.fusion)
         is_confined = aim != Aim() and self._problem.device != "cpu"
         limit = self._devices.usable() // 2 if self._probed else -1
         if is_confined and (spare := self._runtime.spare(self._so_far)) is not None:
@@ -201,6 +220,7 @@ class Planner:
                 policy=self._policy,
                 timeline=first.timeline,
                 variants=rest,
+                searches=self._searches,
                 **vars(aim),
             )
 

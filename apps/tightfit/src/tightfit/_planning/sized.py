@@ -50,7 +50,7 @@ class Sized:
     def for_policy(self) -> Iterator[remat.Variant]:
         for variant in self:
             timeline = partial(self._timeline, variant)
-            has_timeline = self.variants.compiler.has_timeline
+            has_timeline = self.variants.compiler.has_timeline and not self.variants.card
             yield remat.Variant(
                 self.devices.in_blocks(variant.problem), timeline if has_timeline else None
             )

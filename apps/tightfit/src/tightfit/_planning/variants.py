@@ -7,7 +7,7 @@ from itertools import count, islice
 from torch.fx import GraphModule
 
 from tightfit._spec.model import RematSpec
-from tightfit_graph import Problem, Schedule, emit, extract, tiled, without_square_masks
+from tightfit_graph import Card, Problem, Schedule, emit, extract, tiled, without_square_masks
 from tightfit_regional import Compiler
 
 
@@ -30,8 +30,11 @@ class JointVariants:
         *,
         may_tile: bool,
         may_wait: bool,
+        card: Card | None = None,
     ) -> None:
         self.compiler, self.outputs, self.static = compiler, num_fwd_outputs, static_inputs
+        self.card = card
+        """The one that the graph is planned for, if it is not here. No compiler can be asked."""
         self._run_once = [
             name.replace("::", ".").removesuffix(".default") for name in spec.run_once
         ]
@@ -82,5 +85,6 @@ class JointVariants:
             static_inputs=self.static,
             fusion=self.compiler.fusion,
             run_once=self._run_once,
+            card=self.card,
         )
         return JointVariant(joint, problem)
