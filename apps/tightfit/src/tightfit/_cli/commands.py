@@ -9,11 +9,23 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from tightfit._cli.gpus import GPUS, Gpu, check_total, read_gpu
+from tightfit._cli.options import (
+    DTYPES,
+    OPTIMIZERS,
+    Model,
+    OptionError,
+    Training,
+    read_dtype,
+    read_find,
+    read_training,
+)
 from tightfit._cli.page import OutputError, check_page, check_page_extra, write_page
 
 if TYPE_CHECKING:
@@ -58,13 +70,43 @@ TotalText = Annotated[
     typer.Option(
         "--total",
         metavar="SIZE",
-        help="Instead of a budget: all that the job may hold, with weights and AdamW's state.",
+        help="Instead of a budget: all that the job may hold, with weights and optimizer state.",
     ),
 ]
 Steps = Annotated[int, typer.Option(min=1, help="Training steps to run and measure.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. CUDA when present.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Rows in an hf: workload's batch.")]
 Length = Annotated[int | None, typer.Option(min=1, help="Tokens in each row of an hf: workload.")]
+Lora = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="RANK", help="Train only LoRA adapters, on an hf: workload's linear layers."
+    ),
+]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"Of the weights: {', '.join(DTYPES)}.")
+]
+Optimizer = Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(OPTIMIZERS)}.")]
+Accumulate = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Micro-batches whose gradients one update takes.")
+]
+InBackward = Annotated[
+    bool,
+    typer.Option("--step-in-backward", help="Update each weight as soon as it has its gradient."),
+]
+GpuName = Annotated[
+    str | None,
+    typer.Option(
+        "--gpu",
+        metavar="NAME",
+        help=f"Plan for this card, which need not be here: {', '.join(GPUS)}. "
+        "The total is its memory, unless one is given.",
+    ),
+]
+Find = Annotated[
+    str | None,
+    typer.Option(metavar="length|batch", help="Find the largest that fits the total."),
+]
 Dials = Annotated[
     list[float] | None,
     typer.Option(
@@ -92,14 +134,22 @@ def run(
     length: Length = None,
     as_json: AsJson = False,
     total: TotalText = None,
+    lora: Lora = None,
+    dtype: Dtype = None,
+    optimizer: Optimizer = None,
+    accumulate: Accumulate = 1,
+    step_in_backward: InBackward = False,
 ) -> None:
     """Train a few steps, and measure the peak, the time and the gradients against eager."""
     with _exit_statuses(as_json):
         pipeline = _pipeline(spec, budget, total)
-        with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
+        model = Model(workload, device, batch_size, length, lora, read_dtype(dtype))
+        training = read_training(optimizer, accumulate, step_in_backward)
+        with _working(model, training, as_json) as (loaded, progress):
+            from tightfit._cli.trainer import Trainer
             from tightfit._cli.trial import try_out
 
-            trial = try_out(loaded, pipeline, steps, progress)
+            trial, _ = try_out(loaded, pipeline, Trainer(loaded, training), steps, progress)
     _finish(trial, as_json)
 
 
@@ -114,18 +164,32 @@ def plan(
     length: Length = None,
     as_json: AsJson = False,
     total: TotalText = None,
+    lora: Lora = None,
+    dtype: Dtype = None,
+    optimizer: Optimizer = None,
+    accumulate: Accumulate = 1,
+    step_in_backward: InBackward = False,
+    gpu: GpuName = None,
+    find: Find = None,
 ) -> None:
     """Say whether a step will fit and at what cost, without allocating or running the model."""
     with _exit_statuses(as_json):
-        pipeline = _pipeline(spec, budget, total)
+        model = Model(workload, device, batch_size, length, lora, read_dtype(dtype))
+        card = None if gpu is None else read_gpu(gpu, device)
+        pipeline = _pipeline(spec, budget, total, card)
+        if find is not None:
+            find = read_find(find, model, pipeline.remat.total is not None, pipeline.remat.policy)
+        if (card or find) and optimizer is None:
+            optimizer = "adamw"  # What is only assumed would refuse nothing.
+        training = read_training(optimizer, accumulate, step_in_backward)
         if html:
             check_page(html)
             check_page_extra()
-        working = _working(workload, device, batch_size, length, as_json, allocate=False)
-        with working as (loaded, progress):
-            from tightfit._cli.plan import forecast
+        with _working(model, training, as_json, card, allocate=False) as (loaded, progress):
+            from tightfit._cli.plan import Forecaster
 
-            found = forecast(loaded, pipeline, progress)
+            forecaster = Forecaster(loaded, pipeline, training, card, progress)
+            found = forecaster.find(find) if find else forecaster.forecast()
         from tightfit._cli.output import forecast_page, print_forecast
 
         if html:
@@ -146,14 +210,23 @@ def compare(
     length: Length = None,
     as_json: AsJson = False,
     total: TotalText = None,
+    lora: Lora = None,
+    dtype: Dtype = None,
+    optimizer: Optimizer = None,
+    accumulate: Accumulate = 1,
+    step_in_backward: InBackward = False,
 ) -> None:
     """Run beside eager, stock torch.compile and block checkpointing."""
     with _exit_statuses(as_json):
         pipeline = _pipeline(spec, budget, total)
-        with _working(workload, device, batch_size, length, as_json) as (loaded, progress):
+        model = Model(workload, device, batch_size, length, lora, read_dtype(dtype))
+        training = read_training(optimizer, accumulate, step_in_backward)
+        with _working(model, training, as_json) as (loaded, progress):
             from tightfit._cli.compare import compare_with_peers
+            from tightfit._cli.trainer import Trainer
 
-            comparison = compare_with_peers(loaded, pipeline, steps, dials or [], progress)
+            trainer = Trainer(loaded, training)
+            comparison = compare_with_peers(loaded, pipeline, trainer, steps, dials or [], progress)
     _finish(comparison, as_json)
 
 
@@ -173,11 +246,18 @@ def main() -> None:
     app(prog_name="tightfit")
 
 
-def _pipeline(file: Path | None, budget: str | None, total: str | None) -> "PipelineSpec":
+def _pipeline(
+    file: Path | None, budget: str | None, total: str | None, gpu: Gpu | None = None
+) -> "PipelineSpec":
     from tightfit._spec.model import load_spec
 
     spec = load_spec(file, budget=budget, total=total)
-    if spec.remat.policy == "peak" and not {"budget", "total"} & spec.remat.model_fields_set:
+    is_open = spec.remat.policy == "peak" and not {"budget", "total"} & spec.remat.model_fields_set
+    if gpu and spec.remat.total:
+        check_total(gpu, int(spec.remat.total.value), spec.remat.total)
+    elif gpu and (is_open or str(spec.remat.budget) == "auto"):
+        return load_spec(spec, total=max(gpu.total - spec.remat.reserve, 2**20))
+    elif is_open:
         return load_spec(spec, budget="50%")
     return spec
 
@@ -188,7 +268,7 @@ def _exit_statuses(as_json: bool) -> Iterator[None]:
 
     try:
         yield
-    except (SpecError, OutputError) as error:
+    except (SpecError, OutputError, OptionError) as error:
         _fail(error, BAD_INPUT, as_json)
     except KeyboardInterrupt:
         typer.echo("Interrupted.", err=True)
@@ -197,27 +277,34 @@ def _exit_statuses(as_json: bool) -> Iterator[None]:
 
 @contextmanager
 def _working(
-    name: str,
-    device: str | None,
-    batch_size: int | None,
-    length: int | None,
+    model: Model,
+    training: Training,
     as_json: bool,
+    gpu: Gpu | None = None,
     allocate: bool = True,
 ) -> Iterator[tuple["Workload", "Progress"]]:
     """Shows progress, keeps the workload's own prints out of the result, and loads it."""
     from tightfit._cli.output import showing_progress
 
     with redirect_stdout(sys.stderr), showing_progress() as progress:
-        progress(f"Loading {name}")
+        progress(f"Loading {model.name}")
         import torch
 
         from tightfit import BudgetError
         from tightfit_measure import WorkloadError, load_workload, shapes_only
 
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        device = model.device or ("cuda" if not gpu and torch.cuda.is_available() else "cpu")
         try:
-            with nullcontext() if allocate else shapes_only():
-                yield load_workload(name, device, batch_size=batch_size, length=length), progress
+            with nullcontext() if allocate else shapes_only(gpu.attention if gpu else None):
+                loaded = load_workload(
+                    model.name,
+                    device,
+                    batch_size=model.batch_size,
+                    length=model.length,
+                    lora=model.lora,
+                    dtype=getattr(torch, model.dtype) if model.dtype else None,
+                )
+                yield replace(loaded, micro_batches=training.accumulate), progress
             return
         except (BudgetError, WorkloadError) as error:
             failure = error

@@ -6,16 +6,21 @@ import torch
 
 import tightfit_measure as measure
 from tightfit._cli.results import Comparison, Progress, Row
-from tightfit._cli.trial import OUT_OF_MEMORY, Baseline, measure_row, run_eager, try_out
+from tightfit._cli.trainer import Trainer
+from tightfit._cli.trial import OUT_OF_MEMORY, Baseline, measure_row, try_out
 from tightfit._spec.model import PipelineSpec
 from tightfit_measure import Workload, WorkloadError
 
 
 def compare_with_peers(
-    workload: Workload, spec: PipelineSpec, steps: int, dials: Sequence[float], progress: Progress
+    workload: Workload,
+    spec: PipelineSpec,
+    trainer: Trainer,
+    steps: int,
+    dials: Sequence[float],
+    progress: Progress,
 ) -> Comparison:
-    eager = run_eager(workload, progress)
-    trial = try_out(workload, spec, steps, progress, eager)
+    trial, eager = try_out(workload, spec, trainer, steps, progress)
     # Peers get the same kind of kernels, so that the rows differ only in what they recompute.
     compiler = "inductor" if spec.compile.compiler in ("inductor", "regional") else "eager"
     peers: dict[str, str | float] = {"torch.compile": 1.0}

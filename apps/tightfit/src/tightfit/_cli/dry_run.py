@@ -1,13 +1,18 @@
 """Plans a step on tensors that have shapes but no memory. No kernel is built or run."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.fx import GraphModule
 
 from tightfit._backend.backend import Backend
 from tightfit._backend.compiled import Recipe
+from tightfit._planning.planner import Planner
 from tightfit._spec.model import PipelineSpec
+from tightfit_graph import Card
 from tightfit_measure import Workload
 from tightfit_regional import compiler
 
@@ -17,12 +22,27 @@ _STEPS = 3
 """Several graphs start on their floor plans, and have their shares by the third step."""
 
 
+@dataclass(frozen=True)
+class Setup:
+    spec: PipelineSpec
+    optimizer: torch.optim.Optimizer | None = None
+    card: Card | None = None
+    """The one to plan for, if it is not here."""
+
+
 class DryRun:
     """Plans as the spec's compiler would, then passes only shapes through each graph."""
 
-    def __init__(self, spec: PipelineSpec) -> None:
-        self.probed = True
-        self.backend = Backend(spec, build=compiler("eager").compile, may_probe=self._may_probe)
+    def __init__(self, setup: Setup, planner: Callable[..., Planner] = Planner) -> None:
+        self.probed = setup.card is None
+        self.backend = Backend(
+            setup.spec,
+            build=compiler("eager").compile,
+            may_probe=self._may_probe,
+            planner=partial(planner, card=setup.card),
+        )
+        if setup.optimizer:
+            self.backend.ledger.job.name_optimizer(setup.optimizer)
 
     def settle(self, workload: Workload) -> None:
         """Call it under `shapes_only`. The backend's report is then that of a settled step."""

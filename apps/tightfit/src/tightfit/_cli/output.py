@@ -10,7 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tightfit._cli.results import Comparison, Forecast, Gradients, Progress, Row, Trial
+from tightfit._cli.options import Training
+from tightfit._cli.results import Comparison, Forecast, Found, Gradients, Progress, Row, Trial
 
 
 @contextmanager
@@ -51,12 +52,17 @@ def print_forecast(forecast: Forecast, as_json: bool) -> None:
     report = forecast.report
     if as_json:
         totals = {"budget": report.budget, "predicted_peak": report.predicted_peak}
-        found = vars(forecast) | totals | {"floor": report.floor}
+        found = vars(forecast) | totals | {"floor": report.floor, "device_peak": report.device_peak}
         found["report"] = json.loads(report.to_json())
-        print(json.dumps({"ok": not forecast.broken, **found}, indent=2))
+        print(json.dumps({"ok": not forecast.broken, **found}, indent=2, default=asdict))
         return
     lines = [f"{label:<20}{fact}" for label, fact in _assumptions(forecast).items()]
-    _console(stderr=False).print(*lines, str(report), sep="\n", soft_wrap=True)
+    console = _console(stderr=False)
+    console.print(*lines, str(report), sep="\n", soft_wrap=True)
+    if forecast.found:  # Last, where a terminal leaves it in sight.
+        console.print(f"\n{_answer(forecast.found)}.", soft_wrap=True)
+        if forecast.found.costs:
+            console.print(_costs(forecast.found))
 
 
 def forecast_page(forecast: Forecast) -> str:
@@ -76,9 +82,54 @@ def _assumptions(forecast: Forecast) -> dict[str, str]:
         if forecast.workspace == "measured"
         else "estimated generously, since the tensors are too large to try",
     }
-    if forecast.broken:
+    if forecast.gpu:
+        facts["Op workspace"] = "worked out from shapes"
+        facts["Card"] = f"{forecast.gpu}, by its published figures; every peak is simulated"
+    if forecast.traced_layers:
+        facts["Traced"] = "{} of {} layers, one of which stands for the rest".format(
+            *forecast.traced_layers
+        )
+    if forecast.training != Training():
+        facts["Training"] = _training(forecast.training)
+    if forecast.found:
+        facts["Found"] = _answer(forecast.found)
+    if forecast.broken and forecast.report.predicted_peak <= (forecast.report.budget or 0):
+        facts["Verdict"] = "MAY NOT FIT"
+    elif forecast.broken:
         facts["Verdict"] = "DOES NOT FIT; the floor plan is shown instead"
     return facts
+
+
+def _training(training: Training) -> str:
+    parts = [training.optimizer] if training.optimizer else []
+    parts += [f"{training.accumulate} micro-batches"] * (training.accumulate > 1)
+    return ", ".join(parts + ["updating in backward"] * training.step_in_backward)
+
+
+def _answer(found: Found) -> str:
+    if found.searched == "length":
+        size, what, beside = found.length, "length", f" at a batch size of {found.batch}"
+    else:
+        size, what = found.batch, "batch size"
+        beside = f" at a length of {found.length:,}" if found.length else ""
+    if size is None:
+        return f"No {what} fits{beside}"
+    if found.limit == "model":
+        return (
+            f"The model's longest length, {size:,}, fits{beside}. "
+            "Its max_position_embeddings sets that limit, and memory does not"
+        )
+    return f"The largest {what} found to fit{beside} is {size:,}"
+
+
+def _costs(found: Found) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in found.searched.capitalize(), "Step", "Whole device", "Recomputed", "Cost":
+        table.add_column(heading, justify="right", no_wrap=True)
+    for each in found.costs:
+        peaks = _size(each.predicted_peak), _size(each.device_peak)
+        table.add_row(f"{each.size:,}", *peaks, f"{each.recomputed:.0%}", f"{each.cost:.2f}x")
+    return table
 
 
 def _console(stderr: bool) -> Console:
@@ -88,7 +139,8 @@ def _console(stderr: bool) -> Console:
 
 def _summary(trial: Trial) -> str:
     remat = trial.spec["remat"]
-    written = remat.get("budget") or f"what a total of {remat.get('total')} leaves beside AdamW"
+    written = remat.get("budget") or f"what a total of {remat.get('total')} leaves"
+    written += "" if remat.get("budget") else f" beside {trial.training.optimizer or 'AdamW'}"
     budget = "none" if trial.budget is None else f"{_size(trial.budget)} ({written})"
     losses = ["not finite" if loss is None else f"{loss:#.5g}" for loss in trial.losses]
     if len(losses) > 5:
@@ -96,6 +148,7 @@ def _summary(trial: Trial) -> str:
     facts = {
         "Workload": f"{trial.workload} on {trial.device}",
         "Pipeline": f"{trial.spec['remat']['policy']}, {trial.spec['compile']['compiler']}",
+        **({"Training": _training(trial.training)} if trial.training != Training() else {}),
         "Budget": budget,
         "Predicted peak": _size(trial.predicted_peak),
         "Measured peak": f"{_size(trial.tightfit.peak)}, from the first step on",

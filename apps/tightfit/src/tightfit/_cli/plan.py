@@ -1,87 +1,195 @@
-"""Answers whether a workload will fit, and at what cost, without allocating it."""
+"""Answers whether a workload will fit, at what cost, and up to what size, without allocating it."""
 
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from tightfit._cli.dry_run import DryRun
-from tightfit._cli.pipeline import at_floor, compiler_refusals
-from tightfit._cli.results import Forecast, Progress
-from tightfit._spec.model import PipelineSpec, SpecError, with_remat
-from tightfit_measure import Workload, WorkloadError
-from tightfit_remat import BudgetError
-from tightfit_report import Report
-from tightfit_step import Budget, Parameters
+import torch
+
+import tightfit
+from tightfit._cli.dry_run import Setup
+from tightfit._cli.gpus import Gpu, check_bfloat16
+from tightfit._cli.optimizer import build_optimizer
+from tightfit._cli.options import OptionError, Training
+from tightfit._cli.outcome import Attempt
+from tightfit._cli.pipeline import compiler_refusals
+from tightfit._cli.rehearsal import Rehearsal
+from tightfit._cli.results import Forecast, Found, Price, Progress
+from tightfit._cli.search import largest_fitting, next_size, rounded
+from tightfit._cli.sketch import sketch
+from tightfit._spec.model import PipelineSpec, with_remat
+from tightfit_graph import Card
+from tightfit_measure import Workload
+from tightfit_report import Report, format_size
+from tightfit_step import Parameters
+
+_HEADROOM = 0.12
+"""What must be spare on a card that is not here, as a share of a floor less its gradients. There
+Inductor's own buffers decide, and on the null GPU they were up to 9% above the simulated ones."""
+_FIRST = {"length": 4096, "batch": 4}
+_LEAST = {"length": 16, "batch": 1}
+_PRICED = (1 / 8, 1 / 2)
+"""The shares of the size found at which the cost is given too."""
+_NEAR = 1.5
+"""A size that the search has traced stands for one that is within this factor of it."""
+_YOUNG_OBJECTS = 100_000
+"""Tracing makes millions that live long. Python's default has them all walked again and again."""
 
 
-def forecast(workload: Workload, spec: PipelineSpec, progress: Progress) -> Forecast:
-    """Call it under `shapes_only`. A budget that is too low gets the floor plan, and a refusal."""
-    parameters = Parameters()
-    parameters.note(workload.model.parameters())  # with those that only uncompiled code reads
-    with compiler_refusals():
+class Forecaster:
+    """Use it under `shapes_only`. It changes the model's gradients as `training` says."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        spec: PipelineSpec,
+        training: Training,
+        gpu: Gpu | None,
+        progress: Progress,
+    ) -> None:
+        self._workload, self._spec, self._training = workload, spec, training
+        self._gpu, self._progress, self._parameters = gpu, progress, Parameters()
+        self._parameters.note(workload.model.parameters())  # also those of uncompiled code
+        if gpu and any(each.dtype == torch.bfloat16 for each in self._parameters):
+            check_bfloat16(gpu)
+        optimizer, on_card = None, bool(gpu) or workload.device.type == "cuda"
+        if training.optimizer:
+            optimizer = build_optimizer(training.optimizer, workload.model, on_card)
+        if optimizer and training.step_in_backward:
+            tightfit.step_in_backward(optimizer)
+        # A later micro-batch is planned: it holds all that the first does, and its gradients.
+        for parameter in self._parameters.trained if training.accumulate > 1 else ():
+            parameter.grad = torch.empty_like(parameter)
         # `auto` reads the free memory, of which the parameters have not yet taken their part.
-        run = DryRun(with_remat(spec, reserve=spec.remat.reserve + parameters.bytes))
-        report, broken = _with_floor(workload, run, progress)
-    return Forecast(
-        workload=workload.name,
-        device=str(workload.device),
-        spec=spec.model_dump(mode="json"),
-        workspace="measured" if run.probed else "estimated",
-        broken=broken,
-        report=replace(
-            report, parameter_bytes=parameters.bytes, trained_bytes=parameters.trained_bytes
-        ),
-    )
+        spec = with_remat(spec, reserve=spec.remat.reserve + self._parameters.bytes)
+        self._setup = Setup(spec, optimizer, gpu and _card(gpu))
 
+    def forecast(self) -> Forecast:
+        """A budget that is too low gets the floor plan, and a refusal."""
+        with _planning():
+            self._progress("Tracing and planning")
+            return self._forecast(self._attempt(self._workload), None)
 
-def _with_floor(workload: Workload, run: DryRun, progress: Progress) -> tuple[Report, list[str]]:
-    """The report of the run's budget or, with the refusal, that of the floor."""
+    def find(self, what: str) -> Forecast:
+        """That of the largest `length` or `batch` that fits, or else of the smallest tried."""
+        batches = self._workload.batches
+        assert batches is not None
+        if what == "length" and batches.length is None:
+            raise OptionError(
+                f"{self._workload.name} reads images, which have no length. Use --find batch."
+            )
+        most = batches.longest if what == "length" else None
+        with _planning():
+            attempts, best = self._search(what, most)
+            sizes = {"length": batches.length, "batch": batches.rows} | {what: best}
+            if best is None:
+                found = Found(what, **sizes, limit="memory", costs=())
+                return self._forecast(attempts[min(attempts)], found)
+            costs = tuple(self._prices(what, attempts, best))
+            found = Found(what, **sizes, limit="model" if best == most else "memory", costs=costs)
+            return self._forecast(attempts[best], found)
 
-    def lowest() -> Report:
-        progress("Finding the floor")
-        return _planned(workload, DryRun(at_floor(run.backend.spec)))
+    def _search(self, what: str, most: int | None) -> tuple[dict[int, Attempt], int | None]:
+        attempts, shares = dict[int, Attempt](), dict[int, float]()
+        size: int | None = min(_FIRST[what], most or _FIRST[what])
+        while True:
+            if size:
+                attempts[size] = self._attempt_at(what, size)
+                shares[size] = self._share(attempts[size])
+            elif (best := largest_fitting(shares)) and self._broken(attempts[best]):
+                shares[best] = max(self._share(attempts[best]), math.nextafter(1, 2))
+            else:
+                return attempts, best
+            if not (size := next_size(shares, _LEAST[what], most)):
+                self._progress("Planning the answer")
 
-    progress("Tracing and planning")
-    if run.backend.spec.remat.policy != "peak":
-        return _planned(workload, run), []
-    try:
-        report = _planned(workload, run)
-    except BudgetError as error:
-        refusal = str(error)
-    else:
-        is_floor = run.backend.spec.remat.budget == Budget("min")
-        return _down_to(report if is_floor else lowest(), report), []
-    floor, budget = lowest(), run.backend.ledger.bytes
-    is_below = budget is not None and budget < floor.predicted_peak  # or max_sizes was refused
-    floor = replace(_down_to(floor, floor), footprint=run.backend.report().footprint)
-    return replace(floor, budget=budget if is_below else None), [refusal]
+    def _prices(self, what: str, attempts: dict[int, Attempt], best: int) -> Iterator[Price]:
+        sizes = {best}
+        for wanted in (rounded(max(share * best, min(_LEAST[what], best))) for share in _PRICED):
+            near = (size for size in attempts if wanted / _NEAR <= size <= wanted * _NEAR)
+            sizes.add(min(near, default=wanted))
+        for size in sorted(sizes):
+            attempt = attempts.get(size) or self._attempt_at(what, size)
+            self._progress(f"Pricing {what} {size:,}")
+            report = attempt.chosen()
+            if report.predicted_peak <= (attempt.room or 0):
+                yield _price(size, report)
 
+    def _attempt_at(self, what: str, size: int) -> Attempt:
+        self._progress(f"Trying {what} {size:,}")
+        batches = self._workload.batches
+        assert batches is not None
+        sides = (batches.rows, size) if what == "length" else (size, batches.length)
+        return self._attempt(self._workload.resized(*sides))
 
-def _planned(workload: Workload, run: DryRun) -> Report:
-    try:
-        run.settle(workload)
-    except (BudgetError, SpecError, WorkloadError):
-        raise
-    except Exception:
-        with workload.blamed():
-            workload.forward(workload.loss_function())
-        raise
-    report = run.backend.report()
-    if not report.graphs:
-        raise WorkloadError(
-            f"Dynamo compiled no part of {workload.name} that needs a gradient, so there is "
-            "nothing to plan. TORCH_LOGS=graph_breaks says why."
+    def _attempt(self, workload: Workload) -> Attempt:
+        given = workload, self._setup, self._progress
+        return sketch(*given) or Rehearsal(*given)
+
+    def _share(self, attempt: Attempt) -> float:
+        if not (attempt.room and attempt.floor):
+            return math.inf
+        return (attempt.floor + self._headroom(attempt.floor)) / attempt.room
+
+    def _headroom(self, floor: int) -> int:
+        is_dropped = self._training.accumulate > 1 or self._training.step_in_backward
+        gradients = 0 if is_dropped else self._parameters.trained_bytes
+        return int(_HEADROOM * max(floor - gradients, _HEADROOM * floor)) if self._gpu else 0
+
+    def _broken(self, attempt: Attempt) -> list[str]:
+        refusal, floor, room = attempt.outcome().refusal, attempt.floor, attempt.room
+        if not (self._gpu and floor and room and self._share(attempt) > 1):
+            return [refusal] if refusal else []
+        spare = f"a card that is not here needs {format_size(self._headroom(floor))} to spare"
+        if refusal:
+            return [f"{refusal}\nBeyond that, {spare}."]
+        return [
+            f"This is too close to promise: the step's floor is {format_size(floor)} and its room "
+            f"{format_size(room)}, and {spare}. Give it more memory, or lower the batch size."
+        ]
+
+    def _forecast(self, attempt: Attempt, found: Found | None) -> Forecast:
+        outcome, parameters = attempt.outcome(), self._parameters
+        return Forecast(
+            workload=self._workload.name,
+            device="cuda" if self._gpu else str(self._workload.device),
+            gpu=self._gpu.name if self._gpu else None,
+            spec=self._spec.model_dump(mode="json"),
+            training=self._training,
+            workspace="measured" if outcome.probed else "estimated",
+            traced_layers=outcome.layers,
+            broken=self._broken(attempt),
+            found=found,
+            report=replace(
+                outcome.report,
+                parameter_bytes=parameters.bytes,
+                trained_bytes=parameters.trained_bytes,
+            ),
         )
-    return report
 
 
-def _down_to(lowest: Report, report: Report) -> Report:
-    """`report` with the whole frontier: under a loose budget, rewrites were never looked at.
+@contextmanager
+def _planning() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        with compiler_refusals():
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
-    It ends at the floor that the compiler's own buffers give, which the simulated one may miss.
-    """
-    graphs, floor = report.graphs, lowest.budget
-    if len(graphs) == len(lowest.graphs) == 1 and floor is not None:
-        (low,) = lowest.graphs
-        above = [plan for plan in low.frontier if plan.peak > floor and plan.cost < low.cost]
-        frontier = (*above, replace(low.frontier[-1], peak=floor, cost=low.cost))
-        graphs = (replace(graphs[0], floor=floor, frontier=frontier),)
-    return replace(report, floor=floor, graphs=graphs)
+
+def _card(gpu: Gpu) -> Card:
+    rates = gpu.teraflops * 1e12, gpu.half_teraflops * 1e12, gpu.gigabytes_a_second * 1e9
+    return Card.nominal(gpu.name, *rates, gpu.blas_workspace)
+
+
+def _price(size: int, report: Report) -> Price:
+    graphs = report.graphs
+    again = sum(graph.recomputed_flops for graph in graphs)
+    plain = sum(graph.flops for graph in graphs) - again
+    fastest = sum(graph.frontier[0].cost for graph in graphs)
+    cost = sum(graph.cost for graph in graphs) / fastest if fastest else 1.0
+    return Price(size, report.predicted_peak, report.device_peak, again / max(plain, 1), cost)

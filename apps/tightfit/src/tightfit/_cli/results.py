@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from tightfit._cli.options import Training
+
 if TYPE_CHECKING:
     from tightfit_report import Report
 
@@ -41,6 +43,7 @@ class Trial:
     workload: str
     device: str
     spec: dict[str, Any]
+    training: Training
     budget: int | None
     predicted_peak: int
     report: dict[str, Any]
@@ -78,12 +81,38 @@ class Comparison(Trial):
 
 
 @dataclass(frozen=True)
+class Price:
+    """What the plan for one length or batch size holds and costs."""
+
+    size: int
+    predicted_peak: int
+    device_peak: int
+    recomputed: float  # FLOPs, as a share of a plain step's
+    cost: float  # over the fastest plan's
+
+
+@dataclass(frozen=True)
+class Found:
+    """The largest batch that fits. The side that was searched is ``None`` if none does."""
+
+    searched: str
+    length: int | None
+    batch: int | None
+    limit: Literal["memory", "model"]
+    costs: tuple[Price, ...]
+
+
+@dataclass(frozen=True)
 class Forecast:
     """A step that was planned and not run."""
 
     workload: str
     device: str
+    gpu: str | None
     spec: dict[str, Any]
+    training: Training
     workspace: Literal["measured", "estimated"]
+    traced_layers: tuple[int, int] | None  # how many and of how many, if not all
     broken: list[str]
+    found: Found | None
     report: "Report"  # of the floor plan, if the budget is below that

@@ -11,14 +11,13 @@ import tightfit
 import tightfit_measure as measure
 from tightfit._cli.pipeline import at_floor, compiler_refusals
 from tightfit._cli.results import Gradients, Progress, Row, Trial
+from tightfit._cli.trainer import Trainer
 from tightfit._spec.model import PipelineSpec
 from tightfit_measure import Workload
 
 Step = Callable[[], None]
 Loss = Callable[..., torch.Tensor]
 
-LEARNING_RATE = 0.01
-"""Enough to see the loss move in three steps."""
 OUT_OF_MEMORY = "out of memory"
 _PAIRS = 5
 """An odd number for the median, and few enough to keep the command quick."""
@@ -33,45 +32,36 @@ class Baseline:
 
 
 def try_out(
-    workload: Workload,
-    spec: PipelineSpec,
-    steps: int,
-    progress: Progress,
-    eager: Baseline | None = None,
-) -> Trial:
-    eager = eager or run_eager(workload, progress)
-    losses: list[float] = []
-
-    def train() -> None:
-        for index in range(steps):
-            progress(f"Step {index + 1} of {steps}" if index else "Planning and compiling step 1")
-            losses.append(float(workload.backward(loss)))
-            _descend(workload.model)
-
+    workload: Workload, spec: PipelineSpec, trainer: Trainer, steps: int, progress: Progress
+) -> tuple[Trial, Baseline]:
+    eager = run_eager(workload, progress)
     with compiler_refusals():
-        loss = tightfit.compile(workload.loss_function(), spec)
-        first_peak = measure.peak(train, workload.device)
-    report = tightfit.report(loss)
+        loss = tightfit.compile(workload.loss_function(), spec, optimizer=trainer.optimizer)
+        trained = trainer.train(loss, steps, progress)
 
     progress("Timing")
     ours, eager_seconds = measure_row("tightfit", workload.step(loss), workload, eager)
-    ours = replace(ours, peak=max(first_peak, ours.peak or 0))
+    ours = replace(ours, peak=max(trained.peak, ours.peak or 0))
     if workload.device.type == "cuda" and spec.runtime.kind == "graph_tree":
         ours = replace(ours, flops=None, note="FLOPs inside CUDA graphs cannot be counted")
 
     progress("Comparing gradients")
-    return Trial(
+    with trainer.keeping_gradients():
+        gradients = _gradients(workload, spec, loss, eager)
+    trial = Trial(
         workload=workload.name,
         device=str(workload.device),
         spec=spec.model_dump(mode="json"),
-        budget=report.budget,
-        predicted_peak=report.predicted_peak,
-        report=json.loads(report.to_json()),
-        losses=tuple(map(_finite, losses)),
+        training=trainer.training,
+        budget=trained.budget,
+        predicted_peak=trained.predicted_peak,
+        report=json.loads(trained.report.to_json()),
+        losses=tuple(map(_finite, trained.losses)),
         tightfit=ours,
         eager=replace(eager.row, seconds=eager_seconds),
-        gradients=_gradients(workload, spec, loss, eager),
+        gradients=gradients,
     )
+    return trial, eager
 
 
 def run_eager(workload: Workload, progress: Progress) -> Baseline:
@@ -100,23 +90,14 @@ def measure_row(
     return replace(row, time_ratio=timing.ratio), timing.theirs
 
 
-def _descend(model: torch.nn.Module) -> None:
-    """Plain SGD, in place: it allocates nothing that the meter would add to the step's peak."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.grad is not None:
-                parameter.add_(parameter.grad, alpha=-LEARNING_RATE)
-    model.zero_grad(set_to_none=True)
-
-
 def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseline) -> Gradients:
     if eager.step is None:
         return Gradients(None, note="eager is out of memory")
-    note = "with dropout off"
+    notes = []
     try:
         check = measure.check_gradients(workload, loss)
-    except tightfit.BudgetError:  # without dropout it is another graph, with a floor of its own
-        note = "with dropout off, at that graph's floor"
+    except tightfit.BudgetError:  # With no dropout, or no update, it has a floor of its own.
+        notes.append("at that graph's floor")
         lowest = tightfit.compile(workload.loss_function(), at_floor(spec))
         check = measure.check_gradients(workload, lowest)
     if check is None:
@@ -126,7 +107,7 @@ def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseli
         difference=_finite(check.difference),
         tolerance=check.tolerance,
         parameter=check.parameter,
-        note=note if check.dropout_off else None,
+        note=", ".join(["with dropout off"] * check.dropout_off + notes) or None,
     )
 
 
