@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from tightfit_remat import BudgetError
 from tightfit_step import _torch
+from tightfit_step._gap import Gap
 from tightfit_step._graph import PlannedGraph
 from tightfit_step._hooks import Hooks, copying_bytes
 from tightfit_step._ledger import Ledger
@@ -30,6 +31,8 @@ class Running(NamedTuple):
     """For a side of the batch, the most that it may grow to in later steps."""
     meter: Meter | None = None
     """It reads what runs between the graphs, if this step is measured."""
+    modes: int = 0
+    """How many dispatch modes were on when it began."""
 
 
 class Tracker:
@@ -46,6 +49,8 @@ class Tracker:
         self._hooks = Hooks()
         self._lock = threading.RLock()
         self._running: Running | None = None
+        self._gap: Gap | None = None
+        """The one that the running call lies in, if that is measured."""
         self._first_node: Callable[[], object] = lambda: None
 
     @property
@@ -64,20 +69,31 @@ class Tracker:
             if self._running:
                 return call(*args, **kwargs)
             is_training = torch.is_grad_enabled()
+            gap = self._ledger.gap
+            if gap.is_open and not is_training:
+                with gap.own_call():
+                    self._gap = gap
+                    try:
+                        return self.run(call, args, kwargs)
+                    finally:
+                        self._gap = None
+            gap.close()
             meter = Meter() if is_training and self._ledger.wants_measuring else None
             # `is_whole` needs every frame from this one to Dynamo to be torch's.
-            self._running = Running(sys._getframe(), is_training, largest, meter)
+            self._running = Running(sys._getframe(), is_training, largest, meter, _torch.modes())
             result = None
             try:
                 if is_training:
                     self._job.begin((args, kwargs))
                     self._ledger.open()
                 self._ledger.begin((args, kwargs), meter)
-                if meter is None:
+                if meter:
+                    meter.start()
+                try:
                     result = call(*args, **kwargs)
-                else:
-                    with meter.reading():
-                        result = call(*args, **kwargs)
+                finally:
+                    if meter := self._running.meter:
+                        meter.stop()
                 self._ledger.end(result)
             finally:
                 self._running = None
@@ -105,6 +121,9 @@ class Tracker:
             self._job.end(())
         # Checkpointing outside the graph must repeat the very plan that its forward ran.
         return self._ledger.is_current(graph) and (not graph.is_stale or _torch.in_backward())
+
+    def why_not(self, graph: PlannedGraph) -> str:
+        return self._ledger.why_not(graph)
 
     def _is_open(self) -> bool:
         return self._ledger.has_calls and self._first_node() is not None
@@ -142,6 +161,8 @@ class Tracker:
                     self._begin_step(ledger.room_for(graph))
                 return compiled(*inputs)
             if not (graph.needs_gradient or (running and running.is_training)):
+                if self._gap:
+                    self._gap.note(graph.peak)
                 return compiled(*inputs)
             if not graph.has_run:
                 if _torch.is_compiling():  # DDP runs each bucket's graph to learn its shapes.
@@ -155,6 +176,8 @@ class Tracker:
             is_first = not running and not self._is_open()
             if is_first:
                 ledger.begin()
+            if running and not running.meter and ledger.should_measure(graph):
+                running = self._start_measuring(running)
             self._before(graph, inputs, hooked, static)
             try:
                 ledger.enter(graph, inputs, static)
@@ -184,6 +207,14 @@ class Tracker:
             return outputs
 
         return run
+
+    def _start_measuring(self, running: Running) -> Running:
+        """Not inside a mode that the step has turned on, which would end before the meter."""
+        if _torch.modes() == running.modes:
+            self._ledger.measure(meter := Meter())
+            self._running = running = running._replace(meter=meter)
+            meter.start()
+        return running
 
     def _before(
         self, graph: PlannedGraph, inputs: Sequence[Any], hooked: list[Any], static: Collection[int]

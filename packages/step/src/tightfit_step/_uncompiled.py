@@ -4,14 +4,15 @@ A graph that some other backend compiled counts as uncompiled. Temporaries are e
 step that is measured, also read off a `Meter`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
 from tightfit_step import _torch
+from tightfit_step._gap import Gap
 from tightfit_step._meter import Meter
 
 
@@ -25,14 +26,21 @@ class Stretch:
     gradients: int = 0
     constants: int = 0
     """What it hands over that needs no gradient. That may be a mask it made, or the batch."""
+    growth: float = 1.0
+    """How many times as much it may take on a larger batch that the same plans serve."""
+    gap: int = 0
+    """What other modules take after it, before the backward begins."""
 
 
 class Walker:
     """Counts each node and each storage once in a step. It keeps neither alive."""
 
-    def __init__(self, arguments: object, forward: Meter | None = None) -> None:
-        """With a meter that is reading the `forward`, the backward gets meters too."""
-        self._forward, self._start = forward, 0
+    def __init__(self, arguments: object) -> None:
+        self._forward: Meter | None = None
+        self._start = 0
+        self.gap: Gap | None = None
+        self.growth = 1.0
+        """The most of any graph so far."""
         self._forward_peaks: list[int] = []
         self._backward: list[Meter] = []
         self.on_backward: Callable[[], None] = lambda: None
@@ -42,6 +50,11 @@ class Walker:
         self._nodes: set[int] = set()
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self.exclude(arguments)
+
+    def measure(self, forward: Meter, passed: int = 0) -> None:
+        """With a meter that reads the forward from now on, when some stretches have `passed`."""
+        self._forward = forward
+        self._forward_peaks, self._backward = [0] * passed, [Meter() for _ in range(passed)]
 
     def exclude(self, values: object) -> None:
         """Marks tensors that are counted elsewhere, or that were there before the step."""
@@ -77,15 +90,25 @@ class Walker:
             self._forward_peaks.append(self._forward.peak - self._start - sum(held + opaque))
             self._start = self._forward.peak = self._forward.live
             self._backward.append(meter)
-        return Stretch(sum(held + opaque), scratch, gradients, sum(constants))
+        return Stretch(sum(held + opaque), scratch, gradients, sum(constants), self.growth)
 
-    def measured(self) -> list[int]:
-        """For each stretch, the most that its temporaries have been seen to hold."""
-        pairs = zip(self._forward_peaks, self._backward, strict=True)
-        return [max(forward, backward.peak) for forward, backward in pairs]
+    def measured(self, stretches: Sequence[Stretch]) -> list[Stretch]:
+        """Another step's, with the temporaries that this one has seen, if those took more."""
+        found = []
+        for each, forward, backward in zip(
+            stretches, self._forward_peaks, self._backward, strict=True
+        ):
+            seen = max(forward, backward.peak)
+            is_more = seen > each.scratch
+            found.append(replace(each, scratch=seen, growth=self.growth) if is_more else each)
+        if self.gap and (taken := self.gap.meter.peak):
+            found[-1] = replace(found[-1], gap=int(taken * self.growth / found[-1].growth))
+        return found
 
     def _measure(self, node: Any, meter: Meter) -> None:
         def before(_: object) -> None:
+            if self.gap:
+                self.gap.close()
             if not meter.peak:
                 _torch.after_backward(lambda: self.on_backward())
             meter.start()
