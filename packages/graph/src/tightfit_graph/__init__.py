@@ -13,19 +13,22 @@ if TYPE_CHECKING:
     from tightfit_graph._extract.extract import extract
     from tightfit_graph._extract.handovers import handing_over
     from tightfit_graph._extract.probe import Probe
+    from tightfit_graph._extract.reckoner import Reckoner
     from tightfit_graph._fx.programs import compile_loops
     from tightfit_graph._fx.rereading import note_rereadable
-    from tightfit_graph._problem import Handover, Op, Problem, Schedule, Storage
+    from tightfit_graph._problem import Card, Handover, Op, Problem, Schedule, Storage
     from tightfit_graph._rewrites.variants import split_loss, tiled, without_square_masks
     from tightfit_graph._torch import as_if_traced_at
 
 __all__ = [
+    "Card",
     "Collectives",
     "Dumper",
     "Handover",
     "Op",
     "Probe",
     "Problem",
+    "Reckoner",
     "Schedule",
     "Storage",
     "as_if_traced_at",
@@ -45,12 +48,14 @@ __all__ = [
 
 # Loaded on first use, so that whoever needs only the plain data does not import torch.
 _HOMES = {
+    "Card": "_problem",
     "Collectives": "_emit.collectives",
     "Dumper": "_dump.dumper",
     "Handover": "_problem",
     "Op": "_problem",
     "Probe": "_extract.probe",
     "Problem": "_problem",
+    "Reckoner": "_extract.reckoner",
     "Schedule": "_problem",
     "Storage": "_problem",
     "as_if_traced_at": "_torch",
