@@ -46,6 +46,21 @@ def test_new_lengths_accumulation_and_shares_need_no_new_trace():
             )
 
 
+def test_a_later_plan_keeps_a_region_out_of_autocast():
+    model = Stack(1)
+
+    def in_float32(x):
+        with torch.autocast("cpu", enabled=False):
+            return model(x)
+
+    loss = compiled(in_float32, "1GiB", dynamic=True)
+    for batch in rows(100), rows(1000):
+        with torch.autocast("cpu"):
+            ours = loss(batch)
+        found = torch.autograd.grad(ours, list(model.parameters()))
+        torch.testing.assert_close(found, gradients(model, model, batch))
+
+
 def test_a_length_far_from_the_traced_one_gets_tiles_of_its_own():
     model, batch = Stack(1, width=16), rows(32768)
     floors = []

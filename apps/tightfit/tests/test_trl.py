@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 import trl
-from pretrained import VOCABULARY, language_model, tokens
+from pretrained import VOCABULARY, grads, language_model, tokens
 from stack import EAGER
 
 import tightfit
@@ -126,3 +126,28 @@ def test_the_heads_memory_is_counted_as_it_grows_within_one_plan():
         held = peak(lambda b=batch: model(**b, fused_lm_head=True).loss.backward())
         assert held <= 36 * 2**20
     assert tightfit.report(model).predicted_peak == pytest.approx(held, rel=0.02)
+
+
+@pytest.mark.slow
+def test_on_the_cpu_the_head_gets_short_tiles_for_that_step_alone():
+    ours, plain = (language_model(vocab_size=8192) for _ in "ab")
+    tightfit.apply(ours, EAGER, budget="min")
+    batch, peaks = dict.fromkeys(["input_ids", "labels"], tokens(4, 256)), []
+    for model in (ours, plain):
+        trl.trainer.add_fused_lm_head(model)
+        peaks.append(peak(lambda m=model: m(**batch, fused_lm_head=True).loss.backward()))
+    assert peaks[0] < peaks[1] / 4
+    torch.testing.assert_close(grads(ours), grads(plain))
+
+
+@pytest.mark.slow
+def test_a_head_that_went_over_in_its_first_backward_is_refused_next():
+    model = language_model(vocab_size=8192)
+    tightfit.apply(model, EAGER, budget="30MiB")
+    trl.trainer.add_fused_lm_head(model)
+    batch = dict.fromkeys(["input_ids", "labels"], tokens(1, 128)) | {"fused_lm_head": True}
+    with pytest.warns(UserWarning, match="last step went over its budget"):
+        model(**batch).loss.backward()
+    model.zero_grad()
+    with pytest.raises(tightfit.BudgetError):
+        model(**batch)

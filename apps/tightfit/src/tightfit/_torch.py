@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType, MethodType
 from typing import Any
@@ -162,7 +162,7 @@ class Trace:
         )
         if self.can_repeat and context:
             self._state, self._capture = _with_own_metadata(state), capture
-            self._mode, self._resume = context.fake_mode, compile_context()
+            self._mode, self._resume = context.fake_mode, compile_context(autocast=True)
 
 
 def _with_own_metadata(state: Any) -> Any:
@@ -345,8 +345,11 @@ def optional_tangents(graph: GraphModule) -> list[int]:
     return plain if len(plain) > 1 and not has_subclass else []
 
 
-def compile_context() -> Callable[[], AbstractContextManager[None]]:
-    """A way back into the current compilation, for a graph that is compiled when first needed."""
+def compile_context(autocast: bool = False) -> Callable[[], AbstractContextManager[None]]:
+    """A way back into the current compilation, for a graph that is compiled when first needed.
+
+    With `autocast` that stays as it is: AOTAutograd reads it, to turn it off around the graph.
+    """
     traced, compiling = TracingContext.try_get(), CompileContext.try_get()
 
     @contextmanager
@@ -354,7 +357,7 @@ def compile_context() -> Callable[[], AbstractContextManager[None]]:
         with (
             torch._guards.tracing(traced),
             torch._guards.compile_context(compiling),
-            torch._C._DisableAutocast(),
+            nullcontext() if autocast else torch._C._DisableAutocast(),
             get_metrics_context(),
         ):
             yield
@@ -436,6 +439,10 @@ def give_history(tensor: torch.Tensor, source: torch.Tensor) -> None:
 
 def before_backward_of(tensor: Any, hook: Callable[[Any], None]) -> None:
     tensor.grad_fn.register_prehook(hook)
+
+
+def after_backward(call: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(call)
 
 
 def detached(nest: dict[str, Any]) -> dict[str, Any]:

@@ -256,6 +256,8 @@ class Ledger:
             # Uncompiled code may grow with no graph changing, so it is read again in every step.
             self._is_watching = estimate > 0
             if step.is_measured:
+                if path in self._measured:
+                    step.watch().earlier = self._measured[path][1].measured(stretches)
                 # A step that was not given its meter got it late, and the next reads all.
                 self._measured[path] = estimate if self.wants_measuring else -1, step.watch()
                 step.watch().on_backward = partial(self._review_measured, calls, stretches)

@@ -38,6 +38,8 @@ class Walker:
     def __init__(self, arguments: object) -> None:
         self._forward: Meter | None = None
         self._start = 0
+        self.earlier: Sequence[Stretch] = ()
+        """What earlier steps have measured on the same path."""
         self.gap: Gap | None = None
         self.growth = 1.0
         """The most of any graph so far."""
@@ -95,14 +97,14 @@ class Walker:
     def measured(self, stretches: Sequence[Stretch]) -> list[Stretch]:
         """Another step's, with the temporaries that this one has seen, if those took more."""
         found = []
-        for each, forward, backward in zip(
-            stretches, self._forward_peaks, self._backward, strict=True
-        ):
-            seen = max(forward, backward.peak)
-            is_more = seen > each.scratch
-            found.append(replace(each, scratch=seen, growth=self.growth) if is_more else each)
-        if self.gap and (taken := self.gap.meter.peak):
-            found[-1] = replace(found[-1], gap=int(taken * self.growth / found[-1].growth))
+        peaks = zip(self._forward_peaks, self._backward, self.earlier or stretches, strict=True)
+        for each, (forward, backward, earlier) in zip(stretches, peaks, strict=True):
+            seen = replace(each, scratch=max(forward, backward.peak), growth=self.growth)
+            most = max(each, seen, earlier, key=lambda stretch: stretch.scratch)
+            gap = earlier.gap * earlier.growth / most.growth
+            if self.gap and each is stretches[-1]:
+                gap = max(gap, self.gap.meter.peak * self.growth / most.growth)
+            found.append(replace(each, scratch=most.scratch, growth=most.growth, gap=int(gap)))
         return found
 
     def _measure(self, node: Any, meter: Meter) -> None:

@@ -11,6 +11,7 @@ from tightfit._backend.backend import Backend
 from tightfit._backend.breaks import Breaks
 from tightfit._backend.checkpointing import Checkpointing
 from tightfit._backend.compilations import LimitError
+from tightfit._backend.head_tiles import with_short_tiles
 from tightfit._backend.max_sizes import declare
 from tightfit._backend.scope import BUDGETED
 from tightfit._spec.model import SpecError
@@ -41,7 +42,8 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any)
             checkpointing.take_over()
         BUDGETED.set(owner if has_budget else None)
         try:
-            result = owner.tracker.run(own, args, kwargs, largest)
+            run = functools.partial(owner.tracker.run, own, args, kwargs, largest)
+            result = with_short_tiles(run, kwargs) if has_budget else run()
         except _torch.BackendCompilerFailed as failure:
             if isinstance(failure.inner_exception, _OURS):
                 raise failure.inner_exception.with_traceback(None) from None
