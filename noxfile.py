@@ -36,6 +36,7 @@ MEMBERS = {name: FOUND[name] for name in [*ORDER, *sorted(FOUND.keys() - ORDER)]
 PINS = ("--constraint", "ci/constraints.txt")
 PARALLEL = ("--numprocesses", "2", "--dist", "worksteal")
 NO_NULL_GPU = 69  # the exit status of `nullgpu` where its stub cannot be built
+NO_TESTS = 5  # pytest's, for a file that has none of the kind
 # Tests are small, so two processes with one thread each beat one with two.
 # Without bytecode, each process that a test starts would compile torch's source again.
 # torch is stricter when `CI` is set, so the tests set it everywhere.
@@ -93,7 +94,7 @@ def run_tests(
         python(session, "-m", "pytest", "-q", *PARALLEL, *options, *session.posargs, env=TEST_ENV)
 
 
-def run_cuda_tests(session: nox.Session, torch: str = TORCH) -> None:
+def run_cuda_tests(session: nox.Session, torch: str = TORCH, kind: str = "not slow") -> None:
     members = [each for each in MEMBERS.values() if cuda_test_files(each)]
     needs = {need for member in members for need in test_needs(member)}
     install(session, members, *needs, torch=torch)
@@ -103,8 +104,9 @@ def run_cuda_tests(session: nox.Session, torch: str = TORCH) -> None:
     env = TEST_ENV | {"NULL_GPU_COUNT": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
     def run(file: Path) -> None:
-        options = "-q", "-m", "cuda", str(file), *session.posargs
-        session.log(session.run(nullgpu, "-m", "pytest", *options, env=env, silent=True))
+        options = "-q", "-m", f"cuda and {kind}", str(file), *session.posargs
+        command = nullgpu, "-m", "pytest", *options
+        session.log(session.run(*command, env=env, silent=True, success_codes=[0, NO_TESTS]))
 
     files = [file for member in reversed(members) for file in cuda_test_files(member)]
     with ThreadPoolExecutor(2) as pool:
@@ -152,12 +154,13 @@ def slow(session: nox.Session) -> None:
     """The longer cases of each kind of test, and those that start processes."""
     run_tests(session, MEMBERS["tightfit"], "-m", "slow")
     run_tests(session, MEMBERS["bench"], "-m", "slow")
+    run_cuda_tests(session, kind="slow")
 
 
 @nox.session(default=False)
 def trainers(session: nox.Session) -> None:
     """Real training loops. Downloads distilbert/distilgpt2 from huggingface.co."""
-    run_tests(session, MEMBERS["tightfit"], "-m", "trainers", more=["peft", "lightning"])
+    run_tests(session, MEMBERS["tightfit"], "-m", "trainers", more=["lightning"])
 
 
 @nox.session(default=False)

@@ -2,14 +2,14 @@
 
 import json
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from tightfit_bench import _overhead, _recipes, _regions
+from tightfit_bench import _overhead, _recipes, _regions, _startup
 from tightfit_bench._cli import app
 
 TINY = f"{Path(__file__).with_name('tiny_workload.py')}:build"
@@ -85,3 +85,11 @@ def test_regions_in_one_process_and_uncompiled(monkeypatch):
 
     monkeypatch.setattr(_regions, "_contender", contender)
     assert cell(run("regions", "--layers", 1, "--rounds", 1), "torch.compile", 2) == 3
+
+
+def test_startup_in_one_process_and_uncompiled(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(_startup, "in_process", lambda make, *given: nullcontext(make(*given)))
+    table = run("startup", "stock", "blocks", "--layers", 1, "--rounds", 1)
+    assert cell(table, "| stock", 4) == 1
+    assert cell(table, "blocks", 4) > 0

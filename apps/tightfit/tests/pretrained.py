@@ -1,5 +1,6 @@
 """Small random models of transformers' kinds."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -20,6 +21,16 @@ def language_model(kind="llama", head=transformers.AutoModelForCausalLM, **sizes
     }
     torch.manual_seed(0)
     return head.from_config(transformers.AutoConfig.for_model(kind, **small | sizes)).train()
+
+
+def tokenizer():
+    words = ["<pad>", "<eos>", "<unk>", *(f"w{i}" for i in range(3, VOCABULARY))]
+    ids = {word: index for index, word in enumerate(words)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+    )
 
 
 def tokens(*shape, seed=0):

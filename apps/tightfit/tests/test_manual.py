@@ -12,7 +12,7 @@ import tightfit
 DOCS = Path(__file__).parents[3] / "docs"
 # The examples of cli.md and distributed.md run beside the tests of their subjects.
 PAGES = ["budgets", "getting-started", "migrating", "policies", "reports", "stages", "total"]
-PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "tiling"]
+PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "outputs"]
 WHAT_FRAGMENTS_ASSUME = """
 import types, torch, tightfit
 model = function_or_module = torch.nn.Linear(2, 2)
@@ -49,9 +49,19 @@ def test_a_pages_fragments_are_calls_that_tightfit_accepts(run, page):
 
 
 @pytest.mark.trainers
-@pytest.mark.parametrize("index", [0, 1], ids=["transformers", "lightning"])
-def test_each_training_loop_runs(run, index):
-    run(blocks("trainers", "python")[index])
+def test_the_lightning_loop_runs(run):
+    run(blocks("trainers", "python")[-1])
+
+
+@pytest.mark.trainers
+@pytest.mark.usefixtures("fresh")
+def test_the_fine_tuning_example_learns_within_its_total(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["finetune_sft.py", "--compiler", "eager"])
+    names = runpy.run_path(str(DOCS.parent / "examples" / "finetune_sft.py"))
+    first, *_, last = (log["loss"] for log in names["trainer"].state.log_history if "loss" in log)
+    report = tightfit.report(names["model"])
+    assert last < 0.9 * first
+    assert report.predicted_peak <= report.budget < 300 * 2**20
 
 
 @pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md")))

@@ -6,11 +6,10 @@ import functools
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 import trl
-from pretrained import VOCABULARY, grads, language_model, tokens
+from pretrained import grads, language_model, tokenizer, tokens
 from stack import EAGER
 
 import tightfit
@@ -20,16 +19,6 @@ pytestmark = pytest.mark.usefixtures("fresh")
 
 wide = functools.partial(language_model, intermediate_size=16384)
 """Its peak is inside a block, where checkpointing cannot lower it."""
-
-
-def tokenizer():
-    words = ["<pad>", "<eos>", "<unk>", *(f"w{i}" for i in range(3, VOCABULARY))]
-    ids = {word: index for index, word in enumerate(words)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="<unk>"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
-    )
 
 
 def text(length, seed=0):

@@ -15,6 +15,7 @@ from . import (
     _regions,
     _replay,
     _solvers,
+    _startup,
     _summary,
 )
 
@@ -36,6 +37,7 @@ app.command("loss-head")(_loss_head.loss_head)
 app.command("ranks")(_ranks.ranks)
 app.command("overhead")(_overhead.overhead)
 app.command("planning")(_planning.planning)
+app.command("startup")(_startup.startup)
 app.command("regions")(_regions.regions)
 app.command("replay")(_replay.replay)
 app.command("solvers")(_solvers.solvers)

@@ -1,4 +1,4 @@
-"""The `regions` command: a Llama with each layer as a region, beside whole-graph Inductor.
+"""The `regions` command: a Llama with each layer as a region, beside the `inductor` compiler.
 
 Each contender lives in a new process with an empty cache, so its first step pays for everything
 that a user's would: tracing, planning, probing the C++ compiler and building kernels. Only one
@@ -6,17 +6,13 @@ process works at a time. The later steps alternate between them, which cancels t
 """
 
 import dataclasses
-import multiprocessing
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Annotated, Any
-from unittest import mock
 
 import torch
 import typer
@@ -25,6 +21,7 @@ import tightfit
 
 from ._options import Out, write_json
 from ._planning import llama
+from ._processes import in_process
 from ._table import table
 
 FORMAT = 1
@@ -48,44 +45,22 @@ class Result:
     """The median over rounds."""
 
 
-def _serve(name: str, layers: int, pipe: Connection) -> None:
-    """Runs one step for each request, and answers with its seconds and its loss."""
+def _stepper(name: str, layers: int) -> Callable[[], tuple[float, float]]:
+    """Each step answers with its seconds and its loss."""
     torch.manual_seed(0)
     workload = llama(layers)
     loss = CONTENDERS[name](workload.loss_function())
-    while pipe.recv():
+
+    def step() -> tuple[float, float]:
         start = time.perf_counter()
         value = workload.backward(loss)
         workload.model.zero_grad()
-        pipe.send((time.perf_counter() - start, float(value)))
+        return time.perf_counter() - start, float(value)
+
+    return step
 
 
-@contextmanager
-def _contender(name: str, layers: int) -> Iterator[Callable[[], tuple[float, float]]]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-
-    def step() -> tuple[float, float]:
-        try:
-            ours.send(True)
-            answer: tuple[float, float] = ours.recv()
-        except (EOFError, OSError):
-            raise RuntimeError(f"The process for {name!r} ended. See its error above.") from None
-        return answer
-
-    with tempfile.TemporaryDirectory() as cache, ours:
-        process = context.Process(target=_serve, args=(name, layers, theirs))
-        # Inductor keeps precompiled headers under the temporary folder, whatever its cache is.
-        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache):
-            process.start()
-        theirs.close()
-        try:
-            yield step
-            ours.send(False)
-            process.join()
-        finally:
-            process.kill()
-            process.join()
+_contender = partial(in_process, _stepper)
 
 
 def measure(layers: int, rounds: int) -> list[Result]:
@@ -116,7 +91,7 @@ def regions(
     rounds: Annotated[int, typer.Option(min=1, help="Alternating steps of each.")] = 9,
     out: Out = None,
 ) -> None:
-    """Time a cold-cache first step and the later steps, regional beside whole-graph Inductor."""
+    """Time a cold-cache first step and the later steps, regional beside the `inductor` compiler."""
     results = measure(layers, rounds)
     rows = [dataclasses.asdict(result) for result in results]
     setting = {"format": FORMAT, "torch": torch.__version__, "layers": layers}

@@ -79,6 +79,9 @@ class Job:
         if self.is_whole_device:
             self.beside.note_passing(results)
             self._cap.release("forward")
+            for each in _torch.plain_tensors(results) if self.beside.is_card else ():
+                if each.grad_fn:  # Uncompiled code may come first in backward.
+                    each.grad_fn.register_prehook(self._cap_backward)
 
     def reach(self, devices: Devices) -> None:
         """Before a graph is planned, once the libraries that it needs have started."""
@@ -113,8 +116,7 @@ class Job:
 
         def begin_backward(_: object) -> None:
             self._pending.pop(key(), None)
-            if self._cap.hold("backward"):
-                _torch.after_backward(lambda: self._cap.release("backward"))
+            self._cap_backward()
 
         node.register_prehook(begin_backward)
 
@@ -149,6 +151,10 @@ class Job:
         """The fields of a report's `footprint`."""
         total, found = self._total, self._footprint or self.beside.footprint()
         return asdict(found) | {"total": total, "margin": self._margin.of(total) if total else 0}
+
+    def _cap_backward(self, *_: object) -> None:
+        if self._cap.hold("backward"):
+            _torch.after_backward(lambda: self._cap.release("backward"))
 
     def _step(self, fate: Fate, gradients: int, _: int) -> Room:
         if self._kind is None:

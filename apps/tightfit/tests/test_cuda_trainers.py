@@ -1,0 +1,64 @@
+"""SFTTrainer with its defaults on a card: TRL's Triton head, bfloat16, a LoRA and accumulation."""
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from pretrained import language_model, tokenizer, tokens
+from stack import EAGER
+
+import tightfit
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cuda")]
+SIZES = {
+    "num_attention_heads": 8,
+    "hidden_size": 512,
+    "intermediate_size": 4096,
+    "vocab_size": 32000,
+}
+
+
+def reserved(model, folder, lengths, **limit):
+    if limit:
+        tightfit.apply(model, **limit)
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    config = trl.SFTConfig(folder, max_length=None, save_strategy="no", **settings)
+    config._n_gpu = 1  # Or Trainer would use DataParallel on a machine with two.
+    trainer = trl.SFTTrainer(
+        model,
+        config,
+        train_dataset=datasets.Dataset.from_list([{"input_ids": tokens(n)} for n in lengths]),
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    return torch.cuda.max_memory_reserved()
+
+
+@pytest.fixture(autouse=True)
+def every_row_is_scored(monkeypatch):
+    """The null GPU cannot count the labels that are not masked."""
+    monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda _: False)
+
+
+@pytest.mark.parametrize("kind", ["one length", "two lengths with Inductor", "qlora"])
+@pytest.mark.slow_after(1)
+def test_a_total_holds_from_the_first_step(tmp_path, kind):
+    is_quick = kind != "two lengths with Inductor"
+    model = language_model(num_hidden_layers=2 if is_quick else 4, **SIZES).bfloat16()
+    if kind == "qlora":
+        model.save_pretrained(tmp_path)
+        four_bit = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **four_bit)
+        model = type(model).from_pretrained(
+            tmp_path, quantization_config=config, device_map=0, use_kernels=False
+        )
+    total, lengths = 640 * 2**20, [8192, 8192 if is_quick else 7000]
+    assert (
+        reserved(model, tmp_path, lengths, spec=EAGER if is_quick else None, total=total) <= total
+    )
+    assert tightfit.report(model).graphs[0].recomputed_flops > 0
