@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import enable_python_dispatcher
 
 from tightfit_measure import shapes_only
 
@@ -53,6 +54,11 @@ def test_the_kernel_is_the_one_that_torch_chooses_on_the_card(case):
 
 
 def test_an_older_card_has_fewer_kernels_and_the_cpu_gets_its_own_back():
+    def traced():
+        with enable_python_dispatcher():  # as while a graph is traced
+            return kept("cpu", torch.float16)[0]
+
+    own = traced()
     with shapes_only("efficient"):
-        assert kept("cpu", torch.float16)[0] == {"ScaledDotProductEfficientAttentionBackward0"}
-    assert kept("cpu")[0] == {"ScaledDotProductFlashAttentionForCpuBackward0"}
+        assert traced() == {"ScaledDotProductEfficientAttentionBackward0"}
+    assert traced() == own == {"ScaledDotProductFlashAttentionForCpuBackward0"}

@@ -126,7 +126,7 @@ def _longest(model: torch.nn.Module, config: Any) -> int:
     longest: int = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
     for name, table in model.named_modules():
         if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
-            return longest - table.padding_idx - 1
+            return longest - int(table.padding_idx) - 1
     return longest
 
 

@@ -66,10 +66,16 @@ def stock_backend(compiler: str, dial: float) -> Backend:
 @contextmanager
 def cpu_attention(kernel: Dispatch) -> Iterator[None]:
     """Has `kernel` stand for `scaled_dot_product_attention` on the CPU, whoever calls that."""
+    # Tracing remembers which kernel each key led to, and is not told of a change.
+    remembered = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
             library.impl("scaled_dot_product_attention", kernel, "AutogradCPU")
-        yield
+        remembered.clear()
+        try:
+            yield
+        finally:
+            remembered.clear()
 
 
 @contextmanager
