@@ -52,7 +52,8 @@ def wiring(problem):
     for op in problem.ops:
         sizes = tuple(problem.storages[s].bytes for s in (*op.reads, *op.makes))
         reads = tuple(known.get(s) for s in op.reads)
-        key = hash((op.target, op.module, op.side, op.flops, op.workspace, sizes, reads))
+        blocks = -(-op.workspace // 512)  # Inductor draws the seeds of all layers in one op.
+        key = hash((op.target, op.module, op.side, op.flops, blocks, sizes, reads))
         known |= {s: (key, place) for place, s in enumerate(op.makes)}
         found[key] += 1
     handed = Counter((known[each.gradient], each.workspace) for each in problem.handovers)

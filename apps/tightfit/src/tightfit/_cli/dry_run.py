@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from tightfit._backend.backend import Backend
-from tightfit._backend.compiled import Recipe
+from tightfit._backend.recipe import Recipe
 from tightfit._planning.planner import Planner
 from tightfit._spec.model import PipelineSpec
 from tightfit_graph import Card

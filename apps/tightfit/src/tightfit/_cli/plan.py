@@ -2,9 +2,11 @@
 
 import gc
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -64,7 +66,7 @@ class Forecaster:
             parameter.grad = torch.empty_like(parameter)
         # `auto` reads the free memory, of which the parameters have not yet taken their part.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._parameters.bytes)
-        self._setup = Setup(spec, optimizer, gpu and _card(gpu))
+        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
 
     def forecast(self) -> Forecast:
         """A budget that is too low gets the floor plan, and a refusal."""
@@ -175,7 +177,8 @@ def _planning() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
-        with compiler_refusals():
+        # The command tells its own progress, and the backend would speak of compiling.
+        with compiler_refusals(), mock.patch.dict(os.environ, TIGHTFIT_PROGRESS="0"):
             yield
     finally:
         gc.set_threshold(*thresholds)

@@ -45,7 +45,7 @@ class Sketch:
         self, run: DryRun, problems: list[Problem], traced: "_Traced", stack: Stack | None
     ) -> None:
         self._backend, self._problems, self._traced = run.backend, problems, traced
-        self._layers = stack and (stack.traced, stack.layers)
+        self._layers = (stack.traced, stack.layers) if stack else None
         self._policy, self._searches = build_policy(run.backend.spec), dict[Any, Any]()
         self.room = 0 if traced.refusal else run.backend.ledger.bytes
         self._floor: int | None = None
@@ -80,7 +80,7 @@ class Sketch:
             budget = max(budget - aim.beside, peak)
         report = self._backend.report()
         report = replace(report, budget=budget, predicted_peak=peak, graphs=(graph,))
-        return report, refusal and str(refusal)
+        return report, str(refusal) if refusal else None
 
     @cached_property
     def _lowest(self) -> GraphReport:
