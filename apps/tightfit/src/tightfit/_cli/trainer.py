@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 
 import torch
 
@@ -69,9 +70,9 @@ class Trainer:
             peak = max(updating(self.optimizer))
         else:
             peak = measure.peak(descending, workload.device)
-        budgets, peaks = zip(*map(_with_accumulated, reports), strict=True)
+        budgets, peaks = zip(*starmap(_with_accumulated, enumerate(reports)), strict=True)
         budget = None if None in budgets else max(budgets)
-        return Trained(losses, peak, budget, max(peaks), reports[-1])
+        return Trained(losses, peak, budget, max(peaks), tightfit.report(loss))
 
     @contextmanager
     def keeping_gradients(self) -> Iterator[None]:
@@ -83,10 +84,10 @@ class Trainer:
             yield
 
 
-def _with_accumulated(report: Report) -> tuple[int | None, int]:
+def _with_accumulated(earlier: int, report: Report) -> tuple[int | None, int]:
     """A budget includes the gradients of earlier micro-batches. What a total leaves does not."""
     budget, footprint = report.budget, report.footprint
-    held = footprint.accumulated if footprint else 0
+    held = footprint.gradients if footprint and earlier else 0
     if budget is not None and footprint and footprint.total is not None:
         budget += held
     return budget, report.predicted_peak + held
