@@ -27,7 +27,7 @@ def spec(compiler="eager", kind="graph_tree"):
 
 
 def tree_of(step):
-    return getattr(step, "forward", step).tightfit_backend._runtime._tree
+    return getattr(step, "forward", step).tightfit_backend._stages.runtime._tree
 
 
 class Chain(nn.Module):

@@ -54,7 +54,8 @@ class Progress:
             print(f"tightfit: {summary()}", file=sys.stderr, flush=True)
 
     def _tell(self, ended: threading.Event) -> None:
-        start, is_terminal = time.monotonic(), sys.stderr.isatty()
+        start = time.monotonic()
+        is_terminal = sys.stderr.isatty() and os.environ.get("TIGHTFIT_PROGRESS") != "plain"
         told, told_at = set[str](), 0.0
         ended.wait(_PATIENCE)
         while not ended.is_set():

@@ -356,12 +356,15 @@ def load(source: str, lowered: Any, cpp: Callable[[Sequence[str], str], Any]) ->
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.utils import align_inputs_from_check_idxs
+    from torch.utils._ordered_set import OrderedSet
 
     with mock.patch.object(AsyncCompile, "cpp_pybinding", staticmethod(cpp)):
         key, path = PyCodeCache.write(source)
         call: Boxed = PyCodeCache.load_by_key_path(key, path, attrs=lowered.constants).call
     if (checked := lowered.inputs_to_check) and "misaligned(" not in source:
-        call = align_inputs_from_check_idxs(call, checked, set())  # Before 2.12, a wrapper's job.
+        call = align_inputs_from_check_idxs(
+            call, checked, OrderedSet()
+        )  # Before 2.12, a wrapper's job.
     return call
 
 

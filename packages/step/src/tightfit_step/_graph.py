@@ -25,8 +25,6 @@ class PlannedGraph:
     """Bytes of the parameter gradients that it makes, and that stay."""
     terms: Terms | None = None
     """What it was planned for. None if it has only one plan."""
-    tops: Mapping[int, int] = field(default_factory=dict)
-    """For the position of each input that is a size, the most that its plan covers."""
     dropped: tuple[int, ...] = ()
     """The positions of the inputs whose gradients its plan takes to be dropped."""
     lingering: int = 0
@@ -43,9 +41,11 @@ class PlannedGraph:
     hooks: int = 0
     """What the gradient hooks of its inputs take beside `left`."""
     is_stale: bool = False
+    has_run: bool = False
+    tops: Mapping[int, int] = field(default_factory=dict)
+    """For the position of each input that is a size, the most that its plan covers."""
     awaited: Option | None = None
     """The plan that it has a share for, if it is to be compiled again for that."""
-    has_run: bool = False
 
     @property
     def peak(self) -> int:

@@ -32,7 +32,7 @@ class Parts:
                 self._order.append(remat.Call(self.keys.index(call.key), left))
 
     def peak(self, options: Sequence[remat.Option]) -> int:
-        return self._share([[each] for each in options], _UNLIMITED).peak
+        return int(self._share([[each] for each in options], _UNLIMITED).peak)
 
     def share(self, options: Options, budget: int) -> Any:
         """With room for the uncompiled code to grow, and for what runs before the backward.

@@ -80,8 +80,9 @@ def _wraps(module: torch.nn.Module) -> bool:
 @functools.cache
 def _follow_peft() -> None:
     def on_child(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
-        applied = vars(child).get(_APPLIED) if child is not None else None
-        if applied and _wraps(parent):
+        if child is None or torch.compiler.is_dynamo_compiling():
+            return
+        if (applied := vars(child).get(_APPLIED)) and _wraps(parent):
             applied.wrappers.add(parent)
             Applied(parent, applied.recipe, getattr(applied, OPTIMIZER), getattr(applied, OWNER))
 

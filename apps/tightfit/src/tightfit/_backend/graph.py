@@ -19,6 +19,7 @@ from tightfit._backend.unused import skipping_unused
 from tightfit._planning.planner import Planned, Planner, as_traced
 from tightfit._planning.resizing import Planners
 from tightfit._progress import PLANNING
+from tightfit._torch.trace import Trace
 from tightfit_graph import Collectives, note_rereadable
 from tightfit_remat import BudgetError
 from tightfit_step import PlannedGraph, gated, sharded_inputs
@@ -68,7 +69,7 @@ class Graph:
         self._checkpointed = in_checkpoints(inputs)
         self._symbols = _torch.symbol_positions(inputs)
         shield_outputs(graph)
-        self._guarded, self._trace = guarding_features(graph), _torch.Trace(self._symbols)
+        self._guarded, self._trace = guarding_features(graph), Trace(self._symbols)
         self._planners: Planners | None = None
 
     def compile(self, inputs: Sequence[Any]) -> _Call:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tightfit import _torch
+from tightfit._torch.trace import Trace
 from tightfit_step import PlannedGraph, Tracker
 
 _Call = Callable[..., Any]
@@ -31,7 +31,7 @@ class Plans:
         self,
         first: Compiled,
         tracker: Tracker,
-        trace: _torch.Trace,
+        trace: Trace,
         plan_again: Callable[[Sequence[Any], str], Compiled],
         trace_again: _Call,
     ) -> None:

@@ -183,7 +183,7 @@ class _Memory:
         if node.target is hand_over:
             return list(map(behind, node.args))
         if node.target is operator.getitem and isinstance(parts := behind(node.args[0]), list):
-            return parts[node.args[1]] if parts else _Blocks()  # type: ignore[call-overload]
+            return parts[node.args[1]] if parts else _Blocks()  # type: ignore[index]
         if is_view(node) or _torch.returns_only_aliases(node.target):
             return behind(node.args[0])
         return new(_value(node))

@@ -79,7 +79,8 @@ class Again:
         with self._moment.restored(), holding(self._weights.tensors, self._copies):
             _, made = self._call()
             for key, first in intact.items():
-                if not first.dim() and abs(made[key] - first) > _ROUNDING * max(abs(first), 1):
+                gap = 0.0 if first.dim() else (made[key] - first).abs() / first.abs().clamp(min=1)
+                if gap > _ROUNDING:
                     raise RuntimeError(f"{late} the model now gives another {key}. {_REMEDY}")
             for key, first in moved.items():
                 _torch.give_history(first, made[key])

@@ -15,6 +15,7 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
@@ -28,7 +29,7 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import (
     GmWrapper,
     _disable_saved_tensors_hooks_during_tracing,
@@ -81,104 +82,14 @@ def like_eager() -> AbstractContextManager[object]:
     return patch
 
 
-class Trace:
-    """AOTAutograd's trace of one graph, which may be partitioned and compiled more than once.
-
-    `symbols` has the position among the inputs of each size that varies.
-    """
-
-    def __init__(self, symbols: Mapping[str, int]) -> None:
-        self._symbols, self.can_repeat = symbols, False
-        self._assumed: list[Any] = []
-        """What compilations have taken to hold of the sizes since Dynamo's guards were fixed."""
-        self._allowed: set[tuple[int, ...]] = set()
-
-    def compile(
-        self, graph: GraphModule, inputs: Sequence[Any], decompositions: Any, **stages: Any
-    ) -> Callable[..., Any]:
-        finish = aot_module.aot_stage2_compile
-
-        def keep(state: Any, capture: Any, partition: Any, *compilers: Any) -> Any:
-            if partition is stages["partition_fn"]:
-                self._keep(graph, state, capture)
-            return finish(state, capture, partition, *compilers)
-
-        with mock.patch.object(aot_module, "aot_stage2_compile", keep):
-            run: Callable[..., Any] = aot_autograd(
-                decompositions=decompositions, keep_inference_input_mutations=True, **stages
-            )(graph, inputs)
-        return run
-
-    def compile_again(
-        self, partition_fn: Any, fw_compiler: Any, bw_compiler: Any, **_: Any
-    ) -> Callable[..., Any]:
-        state, mode = _with_own_metadata(self._state), self._mode
-        env, disable = mode.shape_env, torch._dynamo.disable
-        backward = disable(lambda *given: disable(bw_compiler(*given)))
-        known = len(env.guards)
-        with (
-            convert_frame.compile_lock,
-            _disable_current_modes(),
-            self._resume(),
-            mock.patch.object(env, "frozen", False),
-            torch.autograd.set_multithreading_enabled(False),
-            preserve_rng_state(),
-            mode,
-            enable_python_dispatcher(),
-            _disable_saved_tensors_hooks_during_tracing(),
-        ):
-            try:
-                run, _ = aot_module.aot_stage2_compile(
-                    state, self._capture, partition_fn, fw_compiler, backward
-                )
-            finally:
-                self._assumed += (guard.expr for guard in env.guards[known:])
-                self._allowed.clear()
-        return lambda *inputs: run(list(inputs))
-
-    def allows(self, inputs: Sequence[Any]) -> bool:
-        if not self._assumed:
-            return True
-        if (sizes := tuple(inputs[i] for i in self._symbols.values())) not in self._allowed:
-            values = dict(zip(self._symbols, sizes, strict=True))
-            for each in self._assumed:
-                if each.subs({s: values.get(s.name, s) for s in each.free_symbols}) != sympy.true:
-                    return False
-            self._allowed.add(sizes)
-        return True
-
-    def _keep(self, graph: GraphModule, state: Any, capture: Any) -> None:
-        """Not where the second stage changes more than the metadata, or DDP drives the first."""
-        joint, context = capture.graph_module, TracingContext.try_get()
-        self.can_repeat = not (
-            context is None
-            or getattr(context, "ddp_optimizer_ctx", None)
-            or context.fake_mode.shape_env is None
-            or capture.maybe_subclass_meta
-            or state.fw_metadata.tokens
-            or isinstance(graph, GmWrapper)
-            or [*graph.parameters(), *graph.buffers()]
-            or any("invoke_subgraph" in str(node.target) for node in joint.graph.nodes)
-        )
-        if self.can_repeat and context:
-            self._state, self._capture = _with_own_metadata(state), capture
-            self._mode, self._resume = context.fake_mode, compile_context(autocast=True)
-
-
-def _with_own_metadata(state: Any) -> Any:
-    metadata = copy.copy(state.fw_metadata)
-    metadata.dynamic_saved_tensors_idxs = dict(metadata.dynamic_saved_tensors_idxs)
-    return dataclasses.replace(state, fw_metadata=metadata)
-
-
 def symbol_positions(inputs: Sequence[Any]) -> dict[str, int]:
     """Of the sizes that are plain symbols, and that the data does not decide."""
     sizes = ((i, x.node) for i, x in enumerate(inputs) if isinstance(x, torch.SymInt))
-    return {str(x.expr): i for i, x in sizes if x.expr.is_Symbol and x.hint is not None}
+    return {str(x.expr): i for i, x in sizes if x.expr.is_Symbol and isinstance(x.hint, int)}
 
 
 def size_now(size: Any) -> int:
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    return int(size if isinstance(size, int) else size.node.hint)
 
 
 def module(root: GraphModule, graph: torch.fx.Graph) -> GraphModule:
@@ -244,7 +155,7 @@ def compiling_under(
     class CatchErrorsWrapper(convert_frame.CatchErrorsWrapper):  # The tracker knows it by name.
         def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(next(iter(frame.f_locals.values()), None), torch._C._FunctionBase):
-                skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+                skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
                 return ConvertFrameReturn(skip, apply_to_code=False)
             failures = guard_failures.setdefault(frame.f_code, [])
             with settings(partial(_first_reason, failures, len(failures))):
@@ -433,7 +344,7 @@ def cut_history(tensor: torch.Tensor) -> bool:
 
 def give_history(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Makes a tensor a result of `source`, which it equals."""
-    with torch.autograd._unsafe_preserve_version_counter(tensor):
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor):
         tensor.copy_(source)
 
 

@@ -1,0 +1,120 @@
+"""Runs the second half of AOTAutograd again, on a trace that was kept from the first."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import convert_frame
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import (
+    GmWrapper,
+    _disable_saved_tensors_hooks_during_tracing,
+    preserve_rng_state,
+)
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+)
+
+from tightfit._torch import compile_context
+
+aot_module: Any = torch._functorch.aot_autograd
+
+
+class Trace:
+    """AOTAutograd's trace of one graph, which may be partitioned and compiled more than once.
+
+    `symbols` has the position among the inputs of each size that varies.
+    """
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self._symbols, self.can_repeat = symbols, False
+        self._assumed: list[Any] = []
+        """What compilations have taken to hold of the sizes since Dynamo's guards were fixed."""
+        self._allowed: set[tuple[int, ...]] = set()
+
+    def compile(
+        self, graph: GraphModule, inputs: Sequence[Any], decompositions: Any, **stages: Any
+    ) -> Callable[..., Any]:
+        finish = aot_module.aot_stage2_compile
+
+        def keep(state: Any, capture: Any, partition: Any, *compilers: Any) -> Any:
+            if partition is stages["partition_fn"]:
+                self._keep(graph, state, capture)
+            return finish(state, capture, partition, *compilers)
+
+        with mock.patch.object(aot_module, "aot_stage2_compile", keep):
+            run: Callable[..., Any] = aot_autograd(
+                decompositions=decompositions, keep_inference_input_mutations=True, **stages
+            )(graph, inputs)
+        return run
+
+    def compile_again(
+        self, partition_fn: Any, fw_compiler: Any, bw_compiler: Any, **_: Any
+    ) -> Callable[..., Any]:
+        state, mode = _with_own_metadata(self._state), self._mode
+        env = mode.shape_env
+        disable: Any = torch._dynamo.disable
+        backward = disable(lambda *given: disable(bw_compiler(*given)))
+        known = len(env.guards)
+        with (
+            convert_frame.compile_lock,
+            _disable_current_modes(),
+            self._resume(),
+            mock.patch.object(env, "frozen", False),
+            torch.autograd.set_multithreading_enabled(False),
+            preserve_rng_state(),
+            mode,
+            enable_python_dispatcher(),
+            _disable_saved_tensors_hooks_during_tracing(),
+        ):
+            try:
+                run, _ = aot_module.aot_stage2_compile(
+                    state, self._capture, partition_fn, fw_compiler, backward
+                )
+            finally:
+                self._assumed += (guard.expr for guard in env.guards[known:])
+                self._allowed.clear()
+        return lambda *inputs: run(list(inputs))
+
+    def allows(self, inputs: Sequence[Any]) -> bool:
+        if not self._assumed:
+            return True
+        if (sizes := tuple(inputs[i] for i in self._symbols.values())) not in self._allowed:
+            values = dict(zip(self._symbols, sizes, strict=True))
+            for each in self._assumed:
+                if each.subs({s: values.get(s.name, s) for s in each.free_symbols}) != sympy.true:
+                    return False
+            self._allowed.add(sizes)
+        return True
+
+    def _keep(self, graph: GraphModule, state: Any, capture: Any) -> None:
+        """Not where the second stage changes more than the metadata, or DDP drives the first."""
+        joint = capture.graph_module
+        context: Any = TracingContext.try_get()
+        self.can_repeat = not (
+            context is None
+            or getattr(context, "ddp_optimizer_ctx", None)
+            or context.fake_mode.shape_env is None
+            or capture.maybe_subclass_meta
+            or state.fw_metadata.tokens
+            or isinstance(graph, GmWrapper)
+            or [*graph.parameters(), *graph.buffers()]
+            or any("invoke_subgraph" in str(node.target) for node in joint.graph.nodes)
+        )
+        if self.can_repeat:
+            self._state, self._capture = _with_own_metadata(state), capture
+            self._mode: Any = context.fake_mode
+            self._resume = compile_context(autocast=True)
+
+
+def _with_own_metadata(state: Any) -> Any:
+    metadata = copy.copy(state.fw_metadata)
+    metadata.dynamic_saved_tensors_idxs = dict(metadata.dynamic_saved_tensors_idxs)
+    return dataclasses.replace(state, fw_metadata=metadata)
