@@ -1,25 +1,19 @@
 """Every private torch name that the app uses."""
 
-import copy
-import dataclasses
 import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType, MethodType
 from typing import Any
-from unittest import mock
 
-import sympy
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import (
     BackendCompilerFailed,
@@ -31,13 +25,9 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import (
-    GmWrapper,
-    _disable_saved_tensors_hooks_during_tracing,
     get_metrics_context,
     guard_failures,
-    preserve_rng_state,
 )
-from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
     PlainAOTInput,
@@ -52,7 +42,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.utils._python_dispatch import (
-    _disable_current_modes,
     _get_current_dispatch_mode,
     _pop_mode_temporarily,
 )
