@@ -24,7 +24,7 @@ def adapted(model):
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.slow_after(1)
 def test_lora_keeps_the_budget_and_remove_leaves_no_trace(is_first):
-    base, batch = language_model(intermediate_size=4096), labelled(2, 64)
+    base, batch = language_model(intermediate_size=4096), labelled(2, 64) | {"use_cache": False}
     plain = adapted(copy.deepcopy(base))
     if is_first:
         tightfit.apply(base, EAGER, budget="2MiB")

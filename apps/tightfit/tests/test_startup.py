@@ -109,19 +109,17 @@ def test_a_size_that_a_later_plans_kernels_exclude_is_traced_again():
         torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
 
 
-def test_inductor_lowers_at_most_twice_as_much_for_four_times_the_layers(lowered):
-    totals = []
-    for depth in (8, 32):
-        model = Stack(depth)
-        budget = int(0.6 * plain(model, rows(2048)).peak)
-        loss = tightfit.compile(model, {"remat": {"tile": False}}, budget=budget, dynamic=True)
-        for batch in rows(2048), rows(1500):
-            lowered.clear()
-            assert peak(training(model, loss, batch)) <= budget
-            totals.append(sum(lowered))
-        torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
-    assert 0 < totals[2] <= 2 * totals[0]
-    assert totals[1] + totals[3] <= 0.2 * totals[0]
+def test_inductor_lowers_a_small_part_of_a_deep_model_and_little_for_another_length(lowered):
+    model, totals = Stack(32), []
+    budget = int(0.6 * plain(model, rows(2048)).peak)
+    loss = tightfit.compile(model, {"remat": {"tile": False}}, budget=budget, dynamic=True)
+    for batch in rows(2048), rows(1500):
+        lowered.clear()
+        assert peak(training(model, loss, batch)) <= budget
+        totals.append(sum(lowered))
+    torch.testing.assert_close(gradients(model, loss, batch), gradients(model, model, batch))
+    assert 0 < totals[0] < len(tightfit.report(loss).graphs[0].timeline) / 4
+    assert totals[1] <= totals[0] / 5
 
 
 @pytest.mark.slow

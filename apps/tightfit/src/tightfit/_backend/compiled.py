@@ -51,12 +51,18 @@ class Applied:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A parent's graph takes the module in, unless that would leave it under no budget."""
         is_traced = torch.compiler.is_dynamo_compiling()
-        if is_traced and (self._is_free or has_budget() or torch.compiler.is_exporting()):
+        if is_traced and (self._is_free or has_budget() or _is_exporting()):
             return self._plain(*args, **kwargs)
         return self._step(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         return Applied, (self.module, self.recipe)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Traced by torch 2.11, this would always be true."""
+    return torch.compiler.is_exporting()
 
 
 def undo(model: torch.nn.Module) -> bool:
