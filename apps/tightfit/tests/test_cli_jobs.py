@@ -197,7 +197,7 @@ def test_the_length_that_is_found_trains_on_a_card(ask):
     found = ask(f"{line} --find length")
     footprint, length = found["report"]["footprint"], found["found"]["length"]
     total = footprint["total"] - footprint["total"] // 20  # A card that small keeps this back.
-    assert found["found"]["costs"][-1]["recomputed"] > 0.2
+    assert found["floor"] > 0.8 * found["budget"]
     assert trained("wide", length, total) <= total - 44 * MIB
 
 
