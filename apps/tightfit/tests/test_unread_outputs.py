@@ -9,6 +9,7 @@ import transformers
 from pretrained import grads, labelled, language_model
 from stack import EAGER, UNTILED
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import tightfit
 from tightfit_measure import peak
@@ -134,6 +135,14 @@ def test_a_hook_of_the_users_runs_once_and_a_given_cache_grows_once():
     model.lm_head.register_forward_hook(lambda *_: calls.append(None))
     assert model(**labelled(2, 8)).logits is not None
     assert len(calls) == 1
+
+
+@pytest.mark.slow
+def test_a_checkpoint_around_the_model_repeats_the_same_graph():
+    (model, plain), batch = pair(), labelled(2, 8) | {"use_cache": False}
+    for each in (model, plain):
+        checkpoint(lambda m=each: m(**batch).logits.sum(), use_reentrant=False).backward()
+    torch.testing.assert_close(grads(model), grads(plain))
 
 
 @pytest.mark.slow

@@ -227,3 +227,37 @@ def test_apply_changes_the_step_and_nothing_else():
     assert peak(training(model, model, batch)) <= tightfit.report(model).budget == before.peak // 2
     assert (type(model), list(model.state_dict())) == (Stack, keys)
     assert inspect.signature(model.forward) == signature
+
+
+@pytest.mark.filterwarnings("ignore:Code that Dynamo")
+def test_room_is_left_for_a_module_that_runs_before_the_backward():
+    model, reference, batch = Stack(6), Stack(1), rows()
+    last = torch.compiler.disable(lambda h: h.exp())
+    budget = plain(model, batch).peak
+    outer = torch.nn.Sequential(compiled(torch.nn.Sequential(model, Applying(last)), budget))
+
+    def step():
+        loss = outer(batch)
+        with torch.no_grad():
+            reference(batch.repeat(2, 1))
+        loss.backward()
+        model.zero_grad()
+
+    assert peak(lambda: [step() for _ in range(3)]) <= budget
+    assert tightfit.report(outer[0]).predicted_peak > budget / 2  # It has left its floor.
+
+    first = outer(rows(100))
+    assert torch.nn.modules.module._global_forward_hooks
+    second = outer(rows(200))
+    del first, second  # Neither has a backward.
+    assert not torch.nn.modules.module._global_forward_hooks
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+class Applying(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, h):
+        return self.function(h)

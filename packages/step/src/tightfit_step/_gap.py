@@ -33,6 +33,9 @@ class Gap:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        if self._depth and threading.get_ident() == self._thread:  # Its last hook will not come.
+            self._depth = 0
+            self.meter.stop()
 
     @contextmanager
     def own_call(self) -> Iterator[None]:

@@ -4,10 +4,10 @@ A graph that some other backend compiled counts as uncompiled. Temporaries are e
 step that is measured, also read off a `Meter`.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -50,7 +50,7 @@ class Walker:
         self.leaves: set[int] = set()
         """The ids of the leaves that have been read so far."""
         self._nodes: set[int] = set()
-        self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.exclude(arguments)
 
     def measure(self, forward: Meter, passed: int = 0) -> None:
@@ -109,8 +109,7 @@ class Walker:
 
     def _measure(self, node: Any, meter: Meter) -> None:
         def before(_: object) -> None:
-            if self.gap:
-                self.gap.close()
+            self._close_gap()
             if not meter.peak:
                 _torch.after_backward(lambda: self.on_backward())
             meter.start()
@@ -120,6 +119,11 @@ class Walker:
 
         node.register_prehook(before)
         node.register_hook(after)
+        weakref.finalize(before, self._close_gap)  # The backward may never come.
+
+    def _close_gap(self) -> None:
+        if self.gap:
+            self.gap.close()
 
     def _new(self, tensors: list[torch.Tensor]) -> list[int]:
         """The sizes of the storages that have not been counted yet."""

@@ -311,6 +311,27 @@ def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Several times as quick as `modules()`, since it makes no names."""
+    found, seen = [model], {id(None), id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def trained_weights(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    own = (each for module in modules for each in module._parameters.values())
+    return list({id(x): x for x in own if x is not None and x.requires_grad}.values())
+
+
+def packs_saved_tensors() -> bool:
+    """As inside a checkpoint, which will repeat the call as it was first made."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def call_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

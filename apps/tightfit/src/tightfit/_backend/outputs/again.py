@@ -27,29 +27,35 @@ _REMEDY = 'Name the fields that the script reads, as in outputs=["loss", "logits
 _TOLD = weakref.WeakSet[torch.nn.Module]()
 
 
-def can_repeat(model: torch.nn.Module, arguments: object) -> bool:
+def can_repeat(modules: Sequence[torch.nn.Module], arguments: object) -> bool:
     """Not if the call may change an argument, run a hook of the user's, or wait for other ranks."""
     if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
         return False
-    hooks = (hook for module in model.modules() for hook in _torch.call_hooks(module))
+    if _torch.packs_saved_tensors():
+        return False
+    hooks = (hook for module in modules for hook in _torch.call_hooks(module))
     homes = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
     is_plain = all(isinstance(each, _PLAIN) for each in _torch.tree_leaves(arguments))
     return is_plain and all(home.startswith(_REPEATABLE) for home in homes)
 
 
 class Again:
-    """It is made just before the call. `step` returns the result's class and its items."""
+    """It is made just before the call of the first of the `modules`.
+
+    `step` returns the result's class and its items.
+    """
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        modules: Sequence[torch.nn.Module],
         step: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
-        self._model, self._call, self._moment = model, partial(step, *args, **kwargs), Moment(model)
+        self._model, self._moment = modules[0], Moment(modules)
+        self._call = partial(step, *args, **kwargs)
         self._inputs = _Versions(_torch.tree_leaves((args, kwargs)))
-        self._weights = _Versions([each for each in self._moment.weights if each.requires_grad])
+        self._weights = _Versions(_torch.trained_weights(modules))
         self._kept: dict[str, torch.Tensor] = {}
         self._results = _Versions([])
         self._hooks = weakref.WeakSet[_Hook]()

@@ -12,24 +12,22 @@ import torch
 class Moment:
     """The generators, autocast and the modules' modes. It takes no tensor memory."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model, self.weights = model, list(model.parameters())
-        devices = {each.device for each in self.weights}
-        self._modes = [(module, module.training) for module in model.modules()]
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+        self._modules, self._modes = modules, [module.training for module in modules]
         self._casts = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {device.type for device in devices} & {"cpu", "cuda"}
+            for kind in ("cpu", "cuda")
         }
-        cards = (torch.cuda.default_generators[d.index] for d in devices if d.type == "cuda")
-        self._draws = [(each, each.clone_state()) for each in (torch.default_generator, *cards)]
+        generators = torch.default_generator, *torch.cuda.default_generators
+        self._draws = [(each, each.clone_state()) for each in generators]
         self._python, self._numpy = random.getstate(), np.random.get_state()
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Afterwards all is as it is now, with buffers such as running statistics."""
         with ExitStack() as stack:
-            stack.callback(Moment(self._model)._put_back)
-            buffers = list(self._model.buffers())
+            stack.callback(Moment(self._modules)._put_back)
+            buffers = list(self._modules[0].buffers())
             stack.callback(_load, buffers, copies_of(buffers))
             stack.enter_context(torch.inference_mode(False))  # It turns gradients on too.
             for kind, (dtype, is_on) in self._casts.items():
@@ -38,7 +36,7 @@ class Moment:
             yield
 
     def _put_back(self) -> None:
-        for module, is_training in self._modes:
+        for module, is_training in zip(self._modules, self._modes, strict=True):
             module.training = is_training
         for generator, clone in self._draws:
             generator.set_state(clone.get_state())

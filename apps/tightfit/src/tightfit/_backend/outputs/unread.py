@@ -28,13 +28,13 @@ def deferring_unread(
     whole: _Call, call: _Call, model: torch.nn.Module, compile_call: Callable[[_Call], _Call]
 ) -> _Call:
     """`whole` is `call` compiled as it is."""
-    fields = _Fields(model, call, compile_call)
+    fields = _Fields(call, compile_call)
 
     @functools.wraps(whole)
     def choose(*args: Any, **kwargs: Any) -> Any:
         is_own = torch.is_grad_enabled() and not (BUDGETED.get() or _torch.in_backward())
-        if is_own and can_repeat(model, (args, kwargs)):
-            return fields.run(args, kwargs)
+        if is_own and can_repeat(modules := _torch.all_modules(model), (args, kwargs)):
+            return fields.run(modules, args, kwargs)
         return whole(*args, **kwargs)
 
     return choose
@@ -43,15 +43,15 @@ def deferring_unread(
 class _Fields:
     """Learns which fields one model's caller reads."""
 
-    def __init__(
-        self, model: torch.nn.Module, call: _Call, compile_call: Callable[[_Call], _Call]
-    ) -> None:
-        self._model, self._read = model, set[str]()
+    def __init__(self, call: _Call, compile_call: Callable[[_Call], _Call]) -> None:
+        self._read = set[str]()
         self._waiting = weakref.WeakSet[Again]()
         self._step = compile_call(_picking(call, self._read))
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        again = Again(self._model, self._step, args, kwargs)
+    def run(
+        self, modules: list[torch.nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        again = Again(modules, self._step, args, kwargs)
         kind, items = self._step(*args, **kwargs)
         if kind is None:
             return items
