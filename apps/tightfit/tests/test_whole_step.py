@@ -254,6 +254,14 @@ def test_room_is_left_for_a_module_that_runs_before_the_backward():
     assert not torch._C._len_torch_dispatch_stack()
 
 
+def test_the_first_layer_of_a_broken_sequential_is_not_taken_for_the_whole_step():
+    between = Applying(torch.compiler.disable(lambda h: h))
+    model, batch = torch.nn.Sequential(Stack(3).stages[0], between, Stack(3)), rows()
+    budget = int(0.7 * plain(model, batch).peak)
+    step = training(model, compiled(model, budget), batch)
+    assert peak(lambda: (step(), step())) <= budget
+
+
 class Applying(torch.nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import sympy
@@ -95,8 +95,15 @@ def is_whole_call(graph: GraphModule, caller: FrameType | None) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     codes = [frame.f_code for frame in takewhile(lambda frame: frame is not caller, frames)]
     dynamos = [i for i, code in enumerate(codes) if "CatchErrorsWrapper." in code.co_qualname]
-    outer = (Path(code.co_filename) for code in codes[max(dynamos, default=0) + 1 :])
-    return bool(dynamos) and all(file.is_relative_to(Path(torch.__file__).parent) for file in outer)
+    outer = codes[max(dynamos, default=0) + 1 :]
+    return bool(dynamos) and all(map(_only_passes_on, outer))
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    """Torch's wrappers do. Its layers, such as `Sequential`, may go on to call more."""
+    file, root = Path(code.co_filename), Path(torch.__file__).parent
+    is_layer = code.co_name == "forward" and file.is_relative_to(root / "nn" / "modules")
+    return file.is_relative_to(root) and not is_layer
 
 
 def shape_env(graph: GraphModule) -> Any:
