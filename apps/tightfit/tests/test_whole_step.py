@@ -231,7 +231,7 @@ def test_apply_changes_the_step_and_nothing_else():
 
 @pytest.mark.filterwarnings("ignore:Code that Dynamo")
 def test_room_is_left_for_a_module_that_runs_before_the_backward():
-    model, reference, batch = Stack(6), Stack(1), rows()
+    model, reference, batch, longer = Stack(6), Stack(1), rows(), rows(4096)
     last = torch.compiler.disable(lambda h: h.exp())
     budget = plain(model, batch).peak
     outer = torch.nn.Sequential(compiled(torch.nn.Sequential(model, Applying(last)), budget))
@@ -239,7 +239,7 @@ def test_room_is_left_for_a_module_that_runs_before_the_backward():
     def step():
         loss = outer(batch)
         with torch.no_grad():
-            reference(batch.repeat(2, 1))
+            reference(longer)
         loss.backward()
         model.zero_grad()
 
