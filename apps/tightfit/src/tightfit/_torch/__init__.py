@@ -146,8 +146,8 @@ def compiling_under(
             if isinstance(next(iter(frame.f_locals.values()), None), torch._C._FunctionBase):
                 skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
                 return ConvertFrameReturn(skip, apply_to_code=False)
-            failures = guard_failures.setdefault(frame.f_code, [])
-            with settings(partial(_first_reason, failures, len(failures))):
+            known = len(guard_failures.get(frame.f_code, ()))
+            with settings(partial(_first_reason, frame.f_code, known)):
                 return super().__call__(frame, *args, **kwargs)
 
     if isinstance(compiled, OptimizedModule):
@@ -160,9 +160,9 @@ def compiling_under(
     return compiled
 
 
-def _first_reason(failures: list[Any], start: int) -> str:
+def _first_reason(code: Any, start: int) -> str:
     """Without the number of the compilation, and the hints that follow."""
-    reasons = (str(each).partition(": ")[2] for each in failures[start:])
+    reasons = (str(each).partition(": ")[2] for each in guard_failures.get(code, [])[start:])
     found = (
         each for each in reasons if "BACKEND_MATCH" not in each and "check_backend" not in each
     )

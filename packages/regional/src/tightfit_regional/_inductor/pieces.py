@@ -1,20 +1,21 @@
-"""Cuts a repetitive graph at its library calls, so that each distinct piece is compiled once.
+"""Cuts a repetitive graph before its library calls, so that each distinct piece is compiled once.
 
-Idea: Inductor may fuse nothing across a library call anyway. So the runs of ops between such calls
-give the same kernels alone as in the whole graph. A deep model has few distinct runs, whichever
-plan it follows, and the rest of it is plain ATen calls.
+Idea: Inductor may fuse nothing across a library call anyway. So a piece, which is some such calls
+and the fused ops that follow them, gives the same kernels alone as in the whole graph. A deep model
+has few distinct pieces, whichever plan it follows.
 
 Limits: a piece keeps the traced strides at its edges and cannot write over its inputs. So a graph
 with convolutions, whose layouts Inductor changes, stays whole. So does one that repeats little, or
-has an op that only Inductor runs well.
+has an op that can be neither in a piece nor left to ATen.
 """
 
 import operator
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from tightfit_regional import _torch
 from tightfit_regional._inductor.fusion import fusion_of
@@ -53,9 +54,50 @@ def pieces_of(graph: GraphModule) -> Iterator[Piece]:
     """Each must be replaced before the next is asked for."""
     _hoist_seeds(graph)
     symbols = Symbols(graph.graph)
-    for ops in list(runs(graph, lambda node: _is_fused(node) or None)):
+    for ops in [ops for run in runs(graph, _may_be_in_a_piece) for ops in _cut(run)]:
         if len(ops) > 1 or _namespace(ops[0]) != "aten":  # Alone, an op has a kernel in ATen.
-            yield outline(ops, symbols)
+            yield outline(_with_views(ops), symbols)
+    for node in reversed(graph.graph.nodes):
+        if is_view(node) and not node.users:
+            graph.graph.erase_node(node)
+
+
+def _may_be_in_a_piece(node: Node) -> bool | None:
+    return _is_fused(node) or _namespace(node) == "aten" or None
+
+
+def _cut(run: list[Node]) -> Iterator[list[Node]]:
+    fused = list(map(_is_fused, run))
+    starts = [i for i in range(1, len(run)) if fused[i - 1] and not fused[i]]
+    return (run[start:stop] for start, stop in pairwise([0, *starts, len(run)]))
+
+
+def _with_views(ops: list[Node]) -> list[Node]:
+    """With their own copies of the views that they read, which cost nothing inside a piece."""
+    graph, found, inside = ops[0].graph, list[Node](), set(ops)
+    copies: dict[Node, Node] = {}
+
+    def own(node: Node) -> Node:
+        base = node
+        while _is_plain_view(base):
+            base = base.all_input_nodes[0]
+        if base is node or base in inside:
+            return node
+        if node not in copies:
+            copies[node] = graph.node_copy(node, own)
+            found.append(copies[node])
+        return copies[node]
+
+    for op in ops:
+        with graph.inserting_before(op):
+            op.args, op.kwargs = map_arg((op.args, op.kwargs), own)
+        found.append(op)
+    return found
+
+
+def _is_plain_view(node: Node) -> bool:
+    is_one = _torch.is_view_op(node.target) and isinstance(node.meta.get("val"), torch.Tensor)
+    return is_one and "as_strided" not in str(node.target)
 
 
 def _is_fused(node: Node) -> bool:
@@ -69,11 +111,7 @@ def _is_seed(node: Node) -> bool:
 def _hoist_seeds(graph: GraphModule) -> None:
     """Each has another index, which would make every layer's piece a new one."""
     for node in list(filter(_is_seed, graph.graph.nodes)):
-        place = node.prev
-        while place not in node.all_input_nodes and (
-            is_view(place) or is_size(place) or _is_fused(place)
-        ):
-            place = place.prev
+        place = node.all_input_nodes[0]
         while place.next.op == "placeholder":
             place = place.next
         if place.next is not node:
