@@ -20,11 +20,12 @@ pytestmark = pytest.mark.usefixtures("fresh")
 
 @pytest.fixture
 def lowered(monkeypatch):
-    """The number of nodes of each graph that Inductor lowers."""
+    """The number of ops, other than views, in each graph that Inductor lowers."""
     sizes, run = [], GraphLowering.run
 
     def counted(self, *args):
-        sizes.append(len(self.module.graph.nodes))
+        calls = (node.target for node in self.module.graph.nodes if node.op == "call_function")
+        sizes.append(sum(not getattr(target, "is_view", False) for target in calls))
         return run(self, *args)
 
     monkeypatch.setattr(GraphLowering, "run", counted)
@@ -201,3 +202,14 @@ def test_it_can_be_turned_off(monkeypatch):
 def test_a_short_wait_is_silent(monkeypatch):
     monkeypatch.setattr(_progress, "_PATIENCE", 600)
     assert told(io.StringIO(), [64]) == ""
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("cuda")
+def test_pieces_hold_the_budget_on_a_card_at_a_second_length(lowered):
+    model, card = Stack(12, width=256).cuda(), torch.device("cuda")
+    loss = tightfit.compile(model, {"remat": {"tile": False}}, budget="96MiB", dynamic=True)
+    for count in (4096, 8192):
+        held = peak(training(model, loss, torch.randn(count, 256, device=card)), card)
+        assert held <= tightfit.report(loss).predicted_peak <= 96 * 2**20
+    assert max(lowered) < 30
