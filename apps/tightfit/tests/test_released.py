@@ -65,3 +65,12 @@ def test_a_report_has_every_field_of_a_stored_one(fresh):
     stored, now = json.loads((STORED / "report.json").read_text()), tightfit.report(step).to_json()
     assert paths(stored) <= paths(json.loads(now))
     assert json.loads(now)["version"] == stored["version"]
+
+
+@pytest.mark.usefixtures("fresh")
+def test_a_stored_applied_model_keeps_its_budget_and_can_be_given_back():
+    model = torch.load(STORED / "applied.pt", weights_only=False)
+    model(torch.ones(4, 2)).sum().backward()
+    assert tightfit.report(model).budget == 2**20
+    tightfit.remove(model)
+    assert b"tightfit" not in pickle.dumps(model)
