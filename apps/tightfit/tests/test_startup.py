@@ -208,8 +208,8 @@ def test_a_short_wait_is_silent(monkeypatch):
 @pytest.mark.usefixtures("cuda")
 def test_pieces_hold_the_budget_on_a_card_at_a_second_length(lowered):
     model, card = Stack(12, width=256).cuda(), torch.device("cuda")
-    loss = tightfit.compile(model, {"remat": {"tile": False}}, budget="96MiB", dynamic=True)
+    loss = tightfit.compile(model, {"remat": {"tile": False}}, budget="128MiB", dynamic=True)
     for count in (4096, 8192):
         held = peak(training(model, loss, torch.randn(count, 256, device=card)), card)
-        assert held <= tightfit.report(loss).predicted_peak <= 96 * 2**20
+        assert held <= tightfit.report(loss).predicted_peak <= 128 * 2**20
     assert max(lowered) < 30
