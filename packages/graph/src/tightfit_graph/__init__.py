@@ -12,11 +12,22 @@ if TYPE_CHECKING:
     from tightfit_graph._emit.prune import without_tangents
     from tightfit_graph._extract.extract import extract
     from tightfit_graph._extract.handovers import handing_over
+    from tightfit_graph._extract.offloading import offloading
     from tightfit_graph._extract.probe import Probe
     from tightfit_graph._extract.reckoner import Reckoner
     from tightfit_graph._fx.programs import compile_loops
     from tightfit_graph._fx.rereading import note_rereadable
-    from tightfit_graph._problem import Card, Handover, Op, Problem, Schedule, Storage
+    from tightfit_graph._offload.host import link_to_host, release_host
+    from tightfit_graph._problem import (
+        Card,
+        Handover,
+        Link,
+        Op,
+        Problem,
+        Schedule,
+        Storage,
+        Transfer,
+    )
     from tightfit_graph._rewrites.variants import split_loss, tiled, without_square_masks
     from tightfit_graph._torch import as_if_traced_at
 
@@ -25,12 +36,14 @@ __all__ = [
     "Collectives",
     "Dumper",
     "Handover",
+    "Link",
     "Op",
     "Probe",
     "Problem",
     "Reckoner",
     "Schedule",
     "Storage",
+    "Transfer",
     "as_if_traced_at",
     "compile_loops",
     "draw_graph",
@@ -38,8 +51,11 @@ __all__ = [
     "emit",
     "extract",
     "handing_over",
+    "link_to_host",
     "load_inputs",
     "note_rereadable",
+    "offloading",
+    "release_host",
     "split_loss",
     "tiled",
     "without_square_masks",
@@ -52,12 +68,14 @@ _HOMES = {
     "Collectives": "_emit.collectives",
     "Dumper": "_dump.dumper",
     "Handover": "_problem",
+    "Link": "_problem",
     "Op": "_problem",
     "Probe": "_extract.probe",
     "Problem": "_problem",
     "Reckoner": "_extract.reckoner",
     "Schedule": "_problem",
     "Storage": "_problem",
+    "Transfer": "_problem",
     "as_if_traced_at": "_torch",
     "compile_loops": "_fx.programs",
     "draw_graph": "_dump.draw",
@@ -65,8 +83,11 @@ _HOMES = {
     "emit": "_emit.emit",
     "extract": "_extract.extract",
     "handing_over": "_extract.handovers",
+    "link_to_host": "_offload.host",
     "load_inputs": "_dump.loader",
     "note_rereadable": "_fx.rereading",
+    "offloading": "_extract.offloading",
+    "release_host": "_offload.host",
     "split_loss": "_rewrites.variants",
     "tiled": "_rewrites.variants",
     "without_square_masks": "_rewrites.variants",

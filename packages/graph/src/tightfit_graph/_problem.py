@@ -26,6 +26,8 @@ class Storage:
     role: Literal["input", "tangent", "value"] = "value"
     volatile: bool = False
     """An input or output that may be written after forward. Backward gets a snapshot of it."""
+    movable: bool = False
+    """Whether it may be parked on the host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +97,21 @@ class Card:
     bytes: float
     blas_workspace: int = 0
     """What cuBLAS allocates in each matrix product. It is 0 where torch keeps one for good."""
+    link: float = 0.0
+    """Bytes to the host or from it, for a card that is not here. That of any other is measured."""
 
     @staticmethod
     def nominal(
-        name: str, flops: float, half_flops: float, bytes: float, blas_workspace: int
+        name: str,
+        flops: float,
+        half_flops: float,
+        bytes: float,
+        blas_workspace: int,
+        link: float = 0.0,
     ) -> "Card":
         """From the rates that its maker gives, in which a multiply-add counts as two FLOPs."""
         flops, half_flops, bytes = (_REACHED * rate for rate in (flops, half_flops, bytes))
-        return Card(name, flops, half_flops, flops / 2, bytes, blas_workspace)
+        return Card(name, flops, half_flops, flops / 2, bytes, blas_workspace, _REACHED * link)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +127,38 @@ class Handover:
     """What autograd and the hooks hold while they take it."""
     stays: bool = False
     """Whether it becomes the weight's `.grad`. If not, it is added to that or used up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """The way to the host's memory, which all transfers share."""
+
+    speed: float
+    """Bytes in a second."""
+    limit: int
+    """The most bytes that may be parked there."""
+    taken: int = 0
+    """Those that other graphs have parked."""
+
+    @property
+    def room(self) -> int:
+        return max(self.limit - self.taken, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """One stay of a value on the host. Each moment is a number of ops that have run before it.
+
+    Its copy out starts at `sent`, and its memory is `freed` once that is done. Its memory is taken
+    again when it is `fetched`, and that copy is waited for where it is `needed`. At the boundary,
+    the first two happen in forward and the others in backward.
+    """
+
+    storage: int
+    sent: int
+    freed: int
+    fetched: int
+    needed: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +181,8 @@ class Problem:
     symbols: tuple[Symbol, ...] = ()
     card: Card | None = None
     handovers: tuple[Handover, ...] = ()
+    link: Link | None = None
+    """None if nothing may be parked."""
 
     def at(self, sizes: Mapping[str, int] | None = None) -> "Problem":
         """The same problem with integers for sizes. A symbol not given takes its default."""
@@ -179,6 +222,7 @@ class Problem:
             data[field] = [kind(**_with_tuples(item)) for item in data[field]]
         data["handovers"] = [Handover(**item) for item in data.get("handovers", ())]
         data["card"] = data["card"] and Card(**data["card"])
+        data["link"] = data.get("link") and Link(**data["link"])
         return Problem(**_with_tuples(data))
 
 
@@ -195,6 +239,7 @@ class Schedule:
     cuts: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Where the backward pauses: after how many of `ops`, and which gradients it hands over there.
     Autograd gets all others at the end."""
+    transfers: tuple[Transfer, ...] = ()
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

@@ -256,11 +256,13 @@ def surely(condition: Any) -> bool:
     return bool(symbolic_shapes.statically_known_true(condition))
 
 
-def surely_contiguous(tensor: torch.Tensor) -> bool:
+def surely_contiguous(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
+    """With its axes in that `order`, if one is given."""
     if tensor.layout != torch.strided:
         return False
     step: Any = 1
-    for side, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+    for axis in reversed(order or range(tensor.dim())):
+        side, stride = tensor.shape[axis], tensor.stride(axis)
         if not (surely(side == 1) or surely(stride == step)):
             return False
         step *= side

@@ -5,7 +5,8 @@ traced values exactly when each storage that it reads has been made and not sinc
 each repeated maker gives the same result again.
 """
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from tightfit_graph import Op, Problem, Schedule
@@ -25,6 +26,7 @@ def check(
     _check_counts(problem, schedule)
     _check_order(problem, schedule)
     _check_cuts(problem, schedule)
+    _check_transfers(problem, schedule)
     if budget is not None:
         peak = simulate(problem, schedule).peak if peak is None else peak
         if peak > budget:
@@ -138,3 +140,32 @@ def _check_cuts(problem: Problem, schedule: Schedule) -> None:
                         f"The gradient of {problem.storages[handover.weight].name} is handed over "
                         f"before the last use of {problem.storages[index].name}."
                     )
+
+
+def _check_transfers(problem: Problem, schedule: Schedule) -> None:
+    """A parked value exists when it is sent, and nothing touches it until it is back."""
+    if not schedule.transfers:
+        return
+    uses, back = defaultdict[int, list[int]](list), dict[int, int]()
+    for position, op in enumerate(problem.ops[index] for index in schedule.ops):
+        for index in (*op.reads, *op.makes):
+            uses[index].append(position)
+    returned, turn = {*problem.outputs, *problem.gradients}, schedule.boundary
+    for each in sorted(schedule.transfers, key=lambda each: each.sent):
+        storage = problem.storages[each.storage] if each.storage in uses else None
+        if not (storage and storage.movable) or each.storage in returned or not problem.link:
+            raise ScheduleError(f"Storage {each.storage} is no value that may be parked.")
+        if not each.sent <= each.freed <= each.fetched <= each.needed < len(schedule.ops):
+            raise ScheduleError(f"The transfer of {storage.name} is out of order: {each}.")
+        if each.sent <= turn < each.freed or each.fetched < turn <= each.needed:
+            raise ScheduleError(f"{storage.name} is being copied between forward and backward.")
+        used = uses[each.storage]
+        if each.sent <= max(used[0], back.get(each.storage, 0)):
+            raise ScheduleError(f"{storage.name} is sent before it exists, or before it is back.")
+        if (first := bisect_left(used, each.sent)) < bisect_left(used, each.needed):
+            user = problem.ops[schedule.ops[used[first]]]
+            raise ScheduleError(f"{user.name} uses {storage.name} while that is parked.")
+        back[each.storage] = each.needed
+    most, room = max(simulate(problem, schedule).parked), problem.link.room if problem.link else 0
+    if most > room:
+        raise ScheduleError(f"The schedule parks {most} bytes, and the host has room for {room}.")

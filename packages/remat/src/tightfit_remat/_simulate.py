@@ -11,9 +11,10 @@ own fast version of it.
 - A gradient that is handed over at a cut, and does not stay, lives until then. The workspace of
   taking it counts in the kernel before the cut.
 - A volatile storage that backward reads is held a second time, as a snapshot.
+- A parked value is held until it is freed, and again from when it is fetched.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -45,6 +46,8 @@ class Simulation:
     flops: int
     returned_bytes: int
     """The outputs that are no scalars, such as logits, and their incoming gradients."""
+    parked: tuple[int, ...] = ()
+    """If the schedule has transfers: the bytes on the host, for each entry of `timeline`."""
 
 
 @dataclass(slots=True)
@@ -80,8 +83,22 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
         elif storage.role == "input":
             latest[index] = exposed[index] = hold(Held(0, storage.name), 0, end)
 
+    sent, fetched = defaultdict(list), defaultdict(list)
+    on_host = [0] * (end + 2)
+    for moved in schedule.transfers:
+        sent[moved.sent].append(moved)
+        fetched[moved.fetched].append(moved.storage)
+        # From a kernel early, since it is sent before what the next one needs has left the host.
+        on_host[kernels[moved.sent - 1]] += int(problem.storages[moved.storage].bytes)
+        on_host[kernels[moved.needed]] -= int(problem.storages[moved.storage].bytes)
+
     for position in range(len(schedule.ops) + 1):
         now = kernels[position]
+        for moved in sent.get(position, ()):
+            copy = latest[moved.storage]
+            copy.last, copy.inline = kernels[moved.freed - 1], False
+        for index in fetched.get(position, ()):
+            latest[index] = hold(latest[index].held, now, now)
         if position == schedule.boundary:
             for index in problem.outputs:
                 exposed[index] = latest[index]
@@ -136,6 +153,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
         saved_bytes=sum(copy.bytes for copy in saved.values()),
         flops=sum(int(problem.ops[index].flops) * n for index, n in runs.items()),
         returned_bytes=_returned_bytes(problem),
+        parked=tuple(accumulate(on_host[:-1])) if schedule.transfers else (),
     )
 
 
@@ -153,6 +171,7 @@ def _kernels(problem: Problem, schedule: Schedule) -> list[int]:
     """The kernel of each position, and one more for the end. Kernel 0 is before the step."""
     kernels, kernel, is_open = [], 0, False
     starts = {schedule.boundary, *dict(schedule.cuts)}
+    starts.update(p for t in schedule.transfers for p in (t.sent, t.freed, t.fetched, t.needed))
     for position, index in enumerate(schedule.ops):
         fusible = problem.ops[index].fusion is not None
         if not (is_open and fusible) or position in starts:

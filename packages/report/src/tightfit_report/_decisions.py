@@ -8,8 +8,8 @@ from typing import Literal
 from tightfit_graph import Op, Problem, Schedule
 from tightfit_report._units import format_flops
 
-Action = Literal["kept", "recomputed", "split", "gathered again"]
-ACTIONS: tuple[Action, ...] = ("kept", "recomputed", "split", "gathered again")
+Action = Literal["kept", "recomputed", "split", "gathered again", "parked"]
+ACTIONS: tuple[Action, ...] = ("kept", "recomputed", "split", "gathered again", "parked")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Decision:
     count: int
     """Values kept, or runs of the op."""
     bytes: int
-    """Kept from forward to backward, made again, made by a tiled op, or gathered again."""
+    """Kept from forward to backward, made again, made by a tiled op, gathered again, or sent."""
     flops: int = 0
     """What the repeated runs add to the step."""
 
@@ -32,7 +32,8 @@ class Decision:
 def decisions(problem: Problem, schedule: Schedule) -> tuple[Decision, ...]:
     """In the order of `ACTIONS`, and largest first."""
     merged: dict[Decision, Decision] = {}
-    for row in (*_kept(problem, schedule), *_repeated(problem, schedule), *_split(problem)):
+    rows = *_kept(problem, schedule), *_repeated(problem, schedule), *_split(problem)
+    for row in (*rows, *_parked(problem, schedule)):
         key = replace(row, count=0, bytes=0, flops=0)
         old = merged.get(key, key)
         merged[key] = replace(
@@ -49,7 +50,7 @@ def _kept(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
     makers, names = {made: op for op in forward for made in op.makes}, {op.name for op in forward}
     readers: dict[int, str] = {}
     places: dict[int, Op] = {}  # An input has no maker, so its first reader stands in.
-    remade: set[int] = set()
+    remade = {t.storage for t in schedule.transfers if t.sent <= schedule.boundary <= t.needed}
     for index in schedule.ops[schedule.boundary :]:
         op = problem.ops[index]
         reader = f"{'the repeated' if op.name in names else 'the backward'} {op.target} reads it"
@@ -124,6 +125,16 @@ def _split(problem: Problem) -> Iterator[Decision]:
         what = "heads" if "attention" in op.target else "rows"
         why = f"it runs in {counts[op.module, op.source]} chunks of {what}, one at a time"
         yield Decision("split", op.target, op.module, op.source, why, 1, _result_bytes(problem, op))
+
+
+def _parked(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
+    makers = {made: op for op in problem.ops for made in op.makes}
+    for each in schedule.transfers:
+        op, size = makers[each.storage], int(problem.storages[each.storage].bytes)
+        sides = ("backward", "forward")
+        start, end = sides[each.sent <= schedule.boundary], sides[each.needed < schedule.boundary]
+        why = f"it waits on the host from its last use in {start} to its next in {end}"
+        yield Decision("parked", op.target, op.module, op.source, why, 1, size)
 
 
 def _result_bytes(problem: Problem, op: Op) -> int:

@@ -23,6 +23,29 @@ class Live:
     bytes: int
 
 
+@dataclass(frozen=True)
+class Offload:
+    """What a plan parks on the host. The times are the cost model's."""
+
+    host_budget: int
+    link_speed: float
+    """Bytes in a second."""
+    sent_bytes: int
+    waiting_seconds: float
+    """The part of the copies, out and back, that compute does not hide."""
+    timeline: tuple[int, ...] = field(repr=False)
+    """The bytes on the host, for each entry of the graph's timeline."""
+
+    @property
+    def parked_bytes(self) -> int:
+        """The most at once."""
+        return max(self.timeline)
+
+    @property
+    def copying_seconds(self) -> float:
+        return 2 * self.sent_bytes / self.link_speed
+
+
 @dataclass(frozen=True, kw_only=True)
 class GraphReport:
     """One training graph. Sizes are bytes; `cost` is seconds, or FLOPs under `cost: flops`."""
@@ -58,6 +81,8 @@ class GraphReport:
     """An index into `timeline`."""
     unsplit: tuple[str, ...] = ()
     """Why each region that the planner tried to tile stayed whole."""
+    offload: Offload | None = None
+    """None if nothing is parked."""
 
 
 def explain(
@@ -76,6 +101,10 @@ def explain(
     if plan.peak != simulation.peak:
         live.append(Live(CORRECTION, "", "", 0, plan.peak - simulation.peak))
     rows = decisions(problem, plan.schedule)
+    offload = None
+    if (link := problem.link) and simulation.parked:
+        sent = sum(row.bytes for row in rows if row.action == "parked")
+        offload = Offload(link.limit, link.speed, sent, plan.waiting, simulation.parked)
     return GraphReport(
         device=problem.device,
         budget=plan.budget,
@@ -97,6 +126,7 @@ def explain(
         timeline=simulation.timeline,
         backward_starts=1 + _forward_kernels(problem, plan.schedule),
         unsplit=tuple(unsplit),
+        offload=offload,
     )
 
 

@@ -12,6 +12,7 @@ from tightfit_report._summary import relative_cost
 from tightfit_report._units import size_unit
 
 _FORWARD, _BACKWARD, _BUDGET, _INK = "#0072b2", "#e69f00", "#c0392b", "#222222"
+_HOST = "#009e73"
 
 _PARTS = {
     "parameters": "#555555",
@@ -53,15 +54,18 @@ def timeline(graph: GraphReport, step_budget: int | None) -> str:
     sides = ("forward", _FORWARD, 0, turn), ("backward", _BACKWARD, turn, len(held))
     for label, color, start, stop in sides:
         axes.stairs(held[start:stop], range(start, stop + 1), fill=True, color=color, label=label)
+    parked = graph.offload.timeline if graph.offload else ()
+    if parked:  # Below the axis. It grows with each send, and shrinks as each fetch ends.
+        axes.stairs([-size / scale for size in parked], fill=True, color=_HOST, label="on the host")
+        axes.yaxis.set_major_formatter(lambda size, _: f"{abs(size):g}")
     if graph.predicted_peak != max(graph.timeline):
         peak = graph.predicted_peak / scale
         axes.axhline(peak, color=_INK, linestyle=":", label="the compiler's peak")
     if line := _budget(graph, step_budget):
         axes.axhline(line[0] / scale, color=_BUDGET, linestyle="--", label=line[1])
     axes.set_xlim(0, len(held))
-    axes.set_ylim(
-        0, 1.08 * max(*graph.timeline, graph.predicted_peak, line[0] if line else 1) / scale
-    )
+    top = max(*graph.timeline, graph.predicted_peak, line[0] if line else 1)
+    axes.set_ylim(-1.08 * max(parked, default=0) / scale, 1.08 * top / scale)
     return _svg(axes)
 
 

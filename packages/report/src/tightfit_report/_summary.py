@@ -100,6 +100,16 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
         facts["Split"] = split[0].why if len({row.why for row in split}) == 1 else several
     if graph.regathered_bytes:
         facts["Gathered again"] = f"{format_size(graph.regathered_bytes)} of parameters"
+    if offload := graph.offload:
+        copying, waiting = offload.copying_seconds, offload.waiting_seconds
+        facts["Parked"] = (
+            f"{format_size(offload.parked_bytes)} at most, of a host budget of "
+            f"{format_size(offload.host_budget)}"
+        )
+        facts["Transfers"] = (
+            f"{format_size(offload.sent_bytes)} each way at {format_size(int(offload.link_speed))}"
+            f"/s; by the cost model, compute hides {share(copying - waiting, copying)} of that time"
+        )
     if graph.sizes:
         facts["Sizes"] = ", ".join(
             f"{name} = {size}" + (" (assumed)" if name in graph.unbounded else "")

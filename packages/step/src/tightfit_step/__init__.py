@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tightfit_step._engines import sharded_inputs
     from tightfit_step._gates import deferred, gated
     from tightfit_step._graph import PlannedGraph
+    from tightfit_step._host import host_room
     from tightfit_step._in_backward import step_in_backward
     from tightfit_step._ledger import Ledger
     from tightfit_step._parameters import Parameters
@@ -27,6 +28,7 @@ __all__ = [
     "Tracker",
     "deferred",
     "gated",
+    "host_room",
     "sharded_inputs",
     "spell_size",
     "step_in_backward",
@@ -45,6 +47,7 @@ _HOMES = {
     "Tracker": "_tracker",
     "deferred": "_gates",
     "gated": "_gates",
+    "host_room": "_host",
     "sharded_inputs": "_engines",
     "spell_size": "_budget",
     "step_in_backward": "_in_backward",

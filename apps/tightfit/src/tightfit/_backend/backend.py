@@ -15,6 +15,7 @@ from tightfit._backend.stages import Build, Stages
 from tightfit._planning.planner import Planner
 from tightfit._progress import DIFFERENTIATING
 from tightfit._spec.model import PipelineSpec
+from tightfit_graph import release_host
 from tightfit_report import Footprint, Report, format_size
 
 
@@ -73,6 +74,8 @@ class Backend:
     def release(self) -> None:
         """Frees what the runtime holds. Dynamo keeps a backend for longer than its model lives."""
         self._stages.runtime.release()
+        if self.spec.remat.offload == "auto":
+            release_host()
 
     def check_spec_was_used(self, declared_largest: bool) -> None:
         """After a training step, when all its graphs have been seen."""

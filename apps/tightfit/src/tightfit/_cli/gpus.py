@@ -24,12 +24,19 @@ class Gpu:
     attention: Literal["cudnn", "flash", "efficient"]
     """The best kernel that torch has for it. One with only the last has no bfloat16 either."""
     has_check_bits: bool = False
+    pcie: int = 4
+    """The generation of its sixteen lanes to the host."""
 
     @property
     def total(self) -> int:
         """What torch can have of it, in whole quarters of a GiB."""
         size = self.gigabytes * (1 - _CHECK_BITS * self.has_check_bits)
         return int(4 * (size - max(_UNSEEN * size, 0.5))) * _GIB // 4
+
+    @property
+    def link(self) -> float:
+        """Bytes a second in one direction."""
+        return 15.75e9 * 2.0 ** (self.pcie - 3)
 
     @property
     def blas_workspace(self) -> int:
@@ -40,7 +47,7 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("t4", 16, 8.1, 65, 320, "efficient", has_check_bits=True),
+        Gpu("t4", 16, 8.1, 65, 320, "efficient", has_check_bits=True, pcie=3),
         Gpu("l4", 24, 30.3, 121, 300, "flash", has_check_bits=True),
         Gpu("a10", 24, 31.2, 125, 600, "flash", has_check_bits=True),
         Gpu("rtx3090", 24, 35.6, 71, 936, "flash"),
@@ -48,9 +55,9 @@ GPUS = {
         Gpu("l40s", 48, 91.6, 362, 864, "flash", has_check_bits=True),
         Gpu("a100-40gb", 40, 19.5, 312, 1555, "flash"),
         Gpu("a100", 80, 19.5, 312, 2039, "flash"),
-        Gpu("h100", 80, 67, 989, 3350, "cudnn"),
-        Gpu("h200", 141, 67, 989, 4800, "cudnn"),
-        Gpu("b200", 180, 75, 2250, 7700, "cudnn"),
+        Gpu("h100", 80, 67, 989, 3350, "cudnn", pcie=5),
+        Gpu("h200", 141, 67, 989, 4800, "cudnn", pcie=5),
+        Gpu("b200", 180, 75, 2250, 7700, "cudnn", pcie=5),
     )
 }
 

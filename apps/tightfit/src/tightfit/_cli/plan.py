@@ -186,7 +186,7 @@ def _planning() -> Iterator[None]:
 
 def _card(gpu: Gpu) -> Card:
     rates = gpu.teraflops * 1e12, gpu.half_teraflops * 1e12, gpu.gigabytes_a_second * 1e9
-    return Card.nominal(gpu.name, *rates, gpu.blas_workspace)
+    return Card.nominal(gpu.name, *rates, gpu.blas_workspace, gpu.link)
 
 
 def _price(size: int, report: Report) -> Price:

@@ -18,10 +18,10 @@ from torch.fx import GraphModule
 import tightfit_remat as remat
 from tightfit import _torch
 from tightfit._spec.model import COMPILER_KEYS, POLICY_KEYS, PipelineSpec
-from tightfit_graph import Problem, Schedule
+from tightfit_graph import Problem, Schedule, Transfer
 from tightfit_step import Aim
 
-_FORMAT = 3
+_FORMAT = 4
 _PLANNING_CODE = (
     "tightfit",
     "tightfit_graph",
@@ -63,7 +63,8 @@ class PlanCache:
             return make()
         problem = variant(0)
         untimed = [replace(op, seconds=None) if op.seconds else op for op in problem.ops]
-        key = _digest(repr((self._context, replace(problem, ops=tuple(untimed)), aim)))
+        link = problem.link and replace(problem.link, speed=0)
+        key = _digest(repr((self._context, replace(problem, ops=tuple(untimed), link=link), aim)))
         path = Path(_torch.cache_dir(), "tightfit", f"{key}.json")
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
@@ -107,7 +108,8 @@ def _parse(text: str, key: str) -> tuple[remat.Plan, int]:
         raise ValueError("not this entry")
     stored = fields["schedule"]
     cuts = tuple((position, tuple(gradients)) for position, gradients in stored["cuts"])
-    schedule = Schedule(tuple(stored["ops"]), stored["boundary"], cuts)
+    transfers = tuple(Transfer(**each) for each in stored["transfers"])
+    schedule = Schedule(tuple(stored["ops"]), stored["boundary"], cuts, transfers)
     options = tuple(remat.Option(**option) for option in fields["options"])
     simulated = fields.pop("simulated")
     return remat.Plan(**fields | {"schedule": schedule, "options": options}), simulated

@@ -13,12 +13,22 @@ from torch.fx import GraphModule
 
 import tightfit_remat as remat
 from tightfit._planning.cache import PlanCache
+from tightfit._planning.link import link_for
 from tightfit._planning.sized import Sized, body_peak
 from tightfit._planning.variants import JointVariant, JointVariants
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit._stages.build import build_policy
 from tightfit._stages.runtime import Runtime
-from tightfit_graph import Card, Collectives, Probe, Problem, Reckoner, Schedule, handing_over
+from tightfit_graph import (
+    Card,
+    Collectives,
+    Probe,
+    Problem,
+    Reckoner,
+    Schedule,
+    handing_over,
+    offloading,
+)
 from tightfit_regional import Compiler, compiler
 from tightfit_report import GraphReport, explain
 from tightfit_step import Aim, Bucket, Devices, Overhead, spell_size
@@ -184,7 +194,10 @@ class Planner:
             return [variant.problem for variant in sized.for_policy()]
 
     def _constrained(self, joint: GraphModule, problem: Problem) -> Problem:
-        return self._regather(handing_over(joint, problem, self._takers))
+        problem = handing_over(joint, problem, self._takers)
+        if link := link_for(self._spec.remat, self._devices, self._variants.card):
+            problem = offloading(joint, problem, link)
+        return self._regather(problem)
 
     def _key(self, sizes: Sizes) -> Hashable:
         return hash((self._problem.storages, self._problem.ops, *sizes.items()))

@@ -28,6 +28,8 @@ POLICY_KEYS = {
         "effort",
         "split_loss",
         "tile",
+        "offload",
+        "host_budget",
         "cost",
     ),
     "min_cut": (
@@ -95,6 +97,11 @@ class RematSpec(_Stage):
     tile: bool = True
     """Let it run whatever works row by row in tiles: loss heads, MLPs, norms, and attention's masks
     and heads. `false` forbids all of that."""
+    offload: values.Offload = "never"
+    """With `auto` it may also park idle values: in pinned memory for a card, and in a temporary
+    file for a CPU."""
+    host_budget: values.OptionalSize = None
+    """The most that the process may park. Left out, it is at most half of what is free there."""
     run_once: values.Names = ()
     """Custom ops with hidden effects, such as `mylib.log`. They are never recomputed."""
     cost: values.CostModel = "roofline"
@@ -129,6 +136,10 @@ class RematSpec(_Stage):
         if self.limit is None or self.limit.kind not in ("bytes", "auto", "total"):
             cause = "applies only to a budget in bytes or auto, or to a total. Remove it."
             unused.setdefault("max_sizes", cause)
+        if self.offload == "never":
+            unused.setdefault(
+                "host_budget", "applies only to 'offload: auto'. Add that, or remove it."
+            )
         if self.budget is not None:
             unused.setdefault(
                 "total",
@@ -211,6 +222,16 @@ class PipelineSpec(Section):
                 )
                 raise KeyRefusedError({"version": cause})
         return data
+
+    @model_validator(mode="after")
+    def _refuse_recorded_transfers(self) -> Self:
+        if self.remat.offload == "auto" and self.runtime.kind == "graph_tree":
+            cause = (
+                "'kind: graph_tree' cannot be given with 'offload: auto'. A recording holds each "
+                "buffer for good, and cannot choose where on the host a value goes. Keep one."
+            )
+            raise KeyRefusedError({"runtime": cause})
+        return self
 
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec | None

@@ -105,6 +105,10 @@ Regather = Annotated[
     Literal["auto", "always", "never"],
     BeforeValidator(lambda name: choose(name, ("auto", "always", "never"), "a regather mode")),
 ]
+Offload = Annotated[
+    Literal["never", "auto"],
+    BeforeValidator(lambda name: choose(name, ("never", "auto"), "an offload mode")),
+]
 RuntimeKind = Annotated[
     Literal["direct", "graph_tree"],
     BeforeValidator(lambda name: choose(name, ("direct", "graph_tree"), "a runtime")),
@@ -126,6 +130,12 @@ Size = Annotated[
     PlainValidator(parse_size),
     PlainSerializer(spell_size),
     WithJsonSchema({"type": ["string", "number"]}),
+]
+OptionalSize = Annotated[
+    int | None,
+    PlainValidator(lambda value: None if _is_absent(value) else parse_size(value)),
+    PlainSerializer(lambda size: None if size is None else spell_size(size)),
+    WithJsonSchema({"type": ["string", "number", "null"]}),
 ]
 OptionalFolder = Annotated[Path | None, BeforeValidator(_read_folder)]
 Number = Annotated[float, Field(allow_inf_nan=False)]

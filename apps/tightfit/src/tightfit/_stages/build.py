@@ -7,7 +7,16 @@ import tightfit_regional
 from tightfit._spec.model import COMPILER_KEYS, POLICY_KEYS, PipelineSpec
 from tightfit_regional import Compiler
 
-_READ_BY_THE_APP = ("budget", "total", "reserve", "max_sizes", "split_loss", "tile")
+_READ_BY_THE_APP = (
+    "budget",
+    "total",
+    "reserve",
+    "max_sizes",
+    "split_loss",
+    "tile",
+    "offload",
+    "host_budget",
+)
 
 
 def build_policy(spec: PipelineSpec) -> Any:

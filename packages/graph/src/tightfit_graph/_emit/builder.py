@@ -45,7 +45,7 @@ class Builder:
         """Makes an input of the joint graph an input of this one."""
         node = self._placeholder(placeholder)
         self.inputs.append(node)
-        self._bind(self._values.made[placeholder][0], node)
+        self.bind(self._values.made[placeholder][0], node)
         return node
 
     def receive(self, saved: Node) -> Node:
@@ -58,7 +58,7 @@ class Builder:
 
     def run(self, op: Op, node: Node) -> None:
         bound = {self._root.get(s, s): self._read(s) for s in op.reads}
-        targets = {self._root.get(s, s): self._actual(s) for s in op.overwrites}
+        targets = {self._root.get(s, s): self.actual(s) for s in op.overwrites}
         bound |= targets
         args, kwargs = map_arg((node.args, node.kwargs), lambda arg: self._value(arg, bound))
         result = self._replay.call(self, node, args, kwargs) or self.call(node, args, kwargs)
@@ -93,14 +93,20 @@ class Builder:
         """Adds a copy of `like`, or a call of `target` that inherits its metadata."""
         kind = "call_function" if target else like.op
         node = self.graph.create_node(kind, target or like.target, args, kwargs, name=like.name)
-        node.meta = like.meta | meta
-        if self.is_backward:
-            node.meta["autograd_backward"] = True
-        if self._segment:
-            node.meta[_nodes.SEGMENT] = self._segment
+        node.meta = like.meta | meta | self._place()
         if like in self._ran:
             node.meta[_nodes.RECOMPUTED] = True
         return node
+
+    def add(self, target: Any, args: tuple[Any, ...], value: Any) -> Node:
+        """Adds a call that the joint graph does not have."""
+        node = self.graph.call_function(target, args)
+        node.meta = {"val": value} | self._place()
+        return node
+
+    def _place(self) -> dict[str, Any]:
+        marks = {"autograd_backward": self.is_backward, _nodes.SEGMENT: self._segment}
+        return {key: mark for key, mark in marks.items() if mark}
 
     def order_inputs(self, placeholders: list[Node]) -> None:
         for node in reversed(placeholders):
@@ -113,7 +119,7 @@ class Builder:
         node.meta.pop(_nodes.RECOMPUTED, None)
         return node
 
-    def _bind(self, root: int, node: Node) -> None:
+    def bind(self, root: int, node: Node) -> None:
         self._latest[root] = node
         if root in self._unchecked:
             node.meta[_torch.UNCHECKED] = True
@@ -131,17 +137,17 @@ class Builder:
                 for index in set(range(len(held))) - set(elements):
                     value = _nodes.value(node)[index]
                     element = self.call(node, (result, index), {}, operator.getitem, val=value)
-                    self._bind(held[index], element)
+                    self.bind(held[index], element)
         elif held is not None and (node not in self._values.made or self._values.made[node]):
-            self._bind(held, result)
+            self.bind(held, result)
 
     def _read(self, storage: int) -> Node:
         if storage in self._latest or not self._problem.storages[storage].volatile:
-            return self._actual(storage)
+            return self.actual(storage)
         assert self._forward is not None
         return self.receive(self._forward._snapshot(storage))
 
-    def _actual(self, storage: int) -> Node:
+    def actual(self, storage: int) -> Node:
         if storage in self._latest or self._forward is None:
             return self._latest[storage]
         return self.receive(self._forward._latest[storage])

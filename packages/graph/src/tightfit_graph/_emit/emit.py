@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from tightfit_graph import _torch
 from tightfit_graph._emit.builder import Builder
 from tightfit_graph._emit.random_replay import RandomReplay
+from tightfit_graph._emit.transfers import Transfers
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx.values import Values
@@ -44,20 +45,24 @@ def emit(
     repeats = {calls[op.name]: runs[op.name] for op in problem.ops if op.random}
     replay = RandomReplay({node: n for node, n in repeats.items() if n > 1}, graph_safe_rng)
 
-    forward = Builder(values, problem, replay)
+    forward, transfers = Builder(values, problem, replay), Transfers(problem, schedule)
     for position, node in enumerate(n for n in inputs if not _nodes.is_backward_input(n)):
         forward.take(node).meta["is_static_input"] = position in static_inputs
-    for index, node in zip(schedule.ops[: schedule.boundary], order, strict=False):
-        forward.run(problem.ops[index], node)
+    for position in range(schedule.boundary):
+        transfers.fetch(forward, position)
+        forward.run(problem.ops[schedule.ops[position]], order[position])
+        transfers.send(forward, position + 1)
     returned = forward.results(results[:num_fwd_outputs], problem.outputs)
 
     backward = Builder(values, problem, replay, forward)
     given = [backward.take(node) for node in inputs if _reaches_backward_directly(node)]
     wanted, cuts, handed = results[num_fwd_outputs:], dict(schedule.cuts), list[dict[int, Node]]()
     for position in range(schedule.boundary, len(order)):
+        transfers.fetch(backward, position)
         backward.run(problem.ops[schedule.ops[position]], order[position])
         if position + 1 in cuts:
             handed.append(backward.hand_over(wanted, cuts[position + 1]))
+        transfers.send(backward, position + 1)
     early = {position: node for each in handed for position, node in each.items()}
     rest = [None if position in early else node for position, node in enumerate(wanted)]
     last = backward.results(rest, problem.gradients)

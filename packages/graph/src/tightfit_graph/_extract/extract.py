@@ -53,7 +53,7 @@ def extract(
     volatile -= set(values.held_by([n for steps in rules.gathers.values() for n in steps]))
     volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
     fused = fusion(joint) if fusion else {}
-    device = torch.device("cuda") if card else _device(values)
+    device = torch.device("cuda") if card else device_of(values)
     if not card and device.type == "cuda" and torch.cuda.is_available():
         card = card_of(device, multiplies=any(map(_work.is_product, values.calls)))
     _gathers.note(joint.graph, rules.gathers)
@@ -122,7 +122,7 @@ def _size(size: Any) -> Size:
     return int(size) if isinstance(size, int) or size.is_number else _torch.python_source(size)
 
 
-def _device(values: Values) -> torch.device:
+def device_of(values: Values) -> torch.device:
     """Of several, the first accelerator."""
     found = {tensor.device for tensor in _work.tensors([root.value for root in values.roots])}
     accelerators = (device for device in found if device.type not in ("cpu", "meta"))

@@ -13,6 +13,7 @@ from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.programs import program_of
+from tightfit_graph._offload.ops import TRANSFERS
 from tightfit_graph._problem import Card
 
 _IN_ONE_KERNEL = re.compile(
@@ -40,6 +41,8 @@ def estimate(node: Node, card: Card | None) -> Any:
     """For when the op cannot be measured. An integer or a SymPy expression."""
     if (of_collective := _gathers.workspace(node)) is not None:
         return of_collective
+    if node.target in TRANSFERS:
+        return 0
     if program := program_of(node):
         body = program.body.graph.nodes if program.body and program.name == "loop" else ()
         return program.workspace + _all_results(body, card)

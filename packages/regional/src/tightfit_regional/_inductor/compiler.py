@@ -15,7 +15,7 @@ from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
 from tightfit_regional._inductor import fusion as _inductor_fusion
 from tightfit_regional._inductor.pieces import is_in_pieces, mark_if_repetitive, pieces_of
 from tightfit_regional._inductor.placement import placeable
-from tightfit_regional._inductor.settings import check_keys, needs_whole_graphs, untimed
+from tightfit_regional._inductor.settings import as_traced, check_keys, needs_whole_graphs, untimed
 from tightfit_regional._inductor.store import Store
 from tightfit_regional._inductor.timeline import Cut, Generated, step_timeline
 from tightfit_regional._pieces.outline import replace
@@ -132,7 +132,7 @@ class Inductor(Compiler):
 
     def _configs_for(self, graph: GraphModule) -> Mapping[str, Any]:
         ours = untimed(graph.graph, self._configs) if self._keep_peak else {}
-        return {**ours, **self._configs}
+        return {**ours, **as_traced(graph.graph), **self._configs}
 
 
 def _is_untraced(op: Any) -> bool:

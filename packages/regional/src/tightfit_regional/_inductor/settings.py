@@ -46,6 +46,12 @@ def untimed(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
     return {}
 
 
+def as_traced(graph: Graph) -> Mapping[str, Any]:
+    """A value that is parked must have its traced strides, or it would be held twice as it goes."""
+    sends = any(str(node.target).startswith("tightfit.send") for node in graph.nodes)
+    return {"layout_optimization": False, "comprehensive_padding": False} if sends else {}
+
+
 def needs_whole_graphs(given: Mapping[str, Any]) -> bool:
     """Whether a setting has Inductor write the library calls too."""
     keys = "max_autotune", "max_autotune_gemm", "cpp_wrapper", "freezing", "triton.cudagraphs"

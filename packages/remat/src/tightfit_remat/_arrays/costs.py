@@ -13,6 +13,8 @@ MODELS = ("roofline", "flops", "profile")
 
 _TIE_BREAK = 1e5
 """FLOPs charged per roofline second under `flops`: enough to rank plans of equal FLOPs."""
+_STARTING_A_COPY = 5e-5
+"""Seconds of the Python calls that start a transfer and wait for it."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class Costs:
     """For each storage: writing and reading it back, if its op's cost leaves that out."""
     load: Floats
     """For each storage: reading it once."""
+    transfer: Floats
+    """For each storage: what parking it costs even if its copies are hidden."""
+    seconds: Floats
+    """For each op, whatever the model."""
+    of_a_second: float
 
 
 def costs(problem: Problem, model: str) -> Costs:
@@ -84,10 +91,14 @@ def costs(problem: Problem, model: str) -> Costs:
         seconds[index] = time
     gathered = np.array([op.gathers for op in problem.ops], float)
     talking = gathered / machine.network + machine.latency * (gathered > 0)
+    transfer = 2 * (load + _STARTING_A_COPY)
     if model != "flops":
-        return Costs(seconds + talking, store, load)
+        return Costs(seconds + talking, store, load, transfer, seconds + talking, 1.0)
     flops = np.array([op.flops for op in problem.ops], float) + talking * machine.flops
-    return Costs(flops + _TIE_BREAK * seconds, _TIE_BREAK * store, _TIE_BREAK * load)
+    store, load, transfer = (_TIE_BREAK * each for each in (store, load, transfer))
+    return Costs(
+        flops + _TIE_BREAK * seconds, store, load, transfer, seconds + talking, machine.flops
+    )
 
 
 def _machine(problem: Problem) -> _Machine:

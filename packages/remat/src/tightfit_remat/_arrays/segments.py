@@ -13,15 +13,17 @@ import numpy as np
 
 from tightfit_graph import Schedule
 from tightfit_remat._arrays.lifetimes import Lifetimes
+from tightfit_remat._arrays.tables import Ints
 
 
-def with_cuts(lifetimes: Lifetimes) -> Schedule:
+def with_cuts(lifetimes: Lifetimes, profile: Ints) -> Schedule:
+    """`profile` is that of `lifetimes`, less what is parked."""
     tables, kernel = lifetimes.tables, lifetimes.kernel
     ready, size, end = kernel[lifetimes.ready], lifetimes.size[lifetimes.handed], int(kernel[-1])
     stayed = np.zeros(end + 2, np.int64)
     np.add.at(stayed, ready + 1, size * ~tables.dropped)
     # One row for what is certain, and one for the case that every gradient is dropped.
-    profiles = np.stack([lifetimes.profile, lifetimes.profile - np.cumsum(stayed)[:-1]])
+    profiles = np.stack([profile, profile - np.cumsum(stayed)[:-1]])
     room = profiles.max(axis=1, keepdims=True) - profiles + lifetimes.taking
     sizes = np.stack([size * tables.dropped, size])
 

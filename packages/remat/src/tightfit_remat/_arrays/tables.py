@@ -71,6 +71,7 @@ class Tables:
 
         self.bytes = np.array([storage.bytes for storage in storages], np.int64)
         self.volatile = np.array([storage.volatile for storage in storages], bool)
+        self.movable = np.array([storage.movable for storage in storages], bool)
         self.inline = per_op([op.fusion == "inline" for op in ops])[self.maker]
         self.never_saved = per_op([op.tag == "recompute" for op in ops])[self.maker]
         self.exposed = np.zeros(len(storages), bool)
@@ -91,6 +92,8 @@ class Tables:
         prices = costs(problem, cost)
         self.op_cost = np.append(prices.op, [0, 0, 0])
         self.store_cost, self.load_cost = prices.store, prices.load
+        self.op_seconds = np.append(prices.seconds, [0, 0, 0])
+        self.transfer_cost, self.cost_of_a_second = prices.transfer, prices.of_a_second
 
     def schedule(self, sequence: NDArray[np.integer]) -> Schedule:
         boundary = int(np.flatnonzero(sequence == self.boundary_mark)[0]) - 1

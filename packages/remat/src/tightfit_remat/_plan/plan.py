@@ -10,10 +10,11 @@ from tightfit_graph import Problem, Schedule
 from tightfit_remat._arrays.lifetimes import Lifetimes
 from tightfit_remat._arrays.tables import Tables
 from tightfit_remat._check import check
+from tightfit_remat._errors import BudgetError
 from tightfit_remat._plan.bound import lower_bound
 from tightfit_remat._plan.chooser import Chooser
-from tightfit_remat._plan.searches import Searches, searched
-from tightfit_remat._plan.variants import Timeline, Variant, with_variants
+from tightfit_remat._plan.searches import Searches, parking, searched
+from tightfit_remat._plan.variants import Timeline, Variant, merged, with_variants
 from tightfit_remat._policies.peak.holding import holding_at_most
 from tightfit_remat._policies.peak.search import Peak, Point
 from tightfit_remat._share import Option
@@ -44,6 +45,8 @@ class Plan:
     """The simulated frontier that it was chosen from, fastest first. The last is the floor."""
     variant: int = 0
     """What the schedule runs: 0 for the problem itself, 1 for its first variant, and so on."""
+    waiting: float = 0.0
+    """The seconds of its transfers that compute does not hide."""
 
 
 def plan(
@@ -64,16 +67,18 @@ def plan(
     that shares its step: it limits `Plan.held` as far as the floor allows, and widens the search to
     plans that hold little. With a `timeline`, peaks are the compiler's, and the choice is corrected
     against it a bounded number of times. The `peak` policy also chooses among `variants`, which it
-    reads only if the problem's fastest plan does not fit and its largest values matter.
+    reads only if the problem's fastest plan does not fit and its largest values matter. If the
+    problem has a `link`, it also chooses among plans that park values.
 
     `beside` is memory outside the step that counts against the budget as far as the floor allows.
     Calls that are given one dict as `searches` search no problem twice.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()
+    searches, is_holding = {} if searches is None else searches, most_held is not None
     tables = Tables(problem, getattr(policy, "cost", "roofline"))
     if isinstance(policy, Peak):
-        points = searched(tables, policy, most_held is not None, searches)
+        points = searched(tables, policy, is_holding, searches)
     else:
         check(problem, schedule := policy(problem))
         points = [Point.of(Lifetimes(tables, tables.sequence(schedule)))]
@@ -81,20 +86,23 @@ def plan(
     if fraction is not None:
         budget = int(fraction * (chooser.peak(points[0]) + beside))
     aim = budget - beside if isinstance(budget, int) else budget
-    if isinstance(policy, Peak) and (most_held is not None or chooser.is_tight(points[0], aim)):
-        least_cost = partial(_least_cost, aim if most_held is None else None)
-        points, read = with_variants(
-            points, variants, policy, most_held is not None, least_cost, searches
-        )
+    frontiers = [points]
+    if isinstance(policy, Peak) and (is_holding or chooser.is_tight(points[0], aim)):
+        least_cost = partial(_least_cost, None if is_holding else aim)
+        points, read = with_variants(points, variants, policy, is_holding, least_cost, searches)
         chooser.timelines |= read
-    options = tuple(Option(point.peak, point.held, point.cost) for point in points)
-    if most_held is not None:
-        points = holding_at_most(points, most_held)
+        frontiers = [points]
+        if problem.link:
+            found = [p for t in chooser.timelines for p in parking(t, policy, is_holding, searches)]
+            frontiers.append(merged(points, found, is_holding))
+    options = tuple(Option(point.peak, point.held, point.cost) for point in frontiers[-1])
     if budget == "min":
-        point = points[-1]
+        point = min((each[-1] for each in frontiers), key=partial(_size, chooser, is_holding))
         budget = chooser.peak(point) + beside
+    elif budget is None:
+        point = _holding(frontiers[-1], most_held)[0]
     else:
-        point = points[0] if budget is None else chooser.within(points, budget, beside)
+        point = _within(chooser, frontiers, budget, beside, most_held)
 
     tables, problem, schedule = point.tables, point.tables.problem, point.schedule
     asked, simulation = chooser.peak(point), simulate(problem, schedule)
@@ -103,7 +111,8 @@ def plan(
     distinct = {problem.ops[op].name: int(problem.ops[op].flops) for op in schedule.ops}
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less
     # is compared at the simulated peak of the plan that it allowed.
-    room = max(point.peak, points[0].peak if budget is None else budget - beside)
+    room = point.peak if budget is None else max(point.peak, budget - beside)
+    room += problem.link.room if problem.link else 0  # as if all copies were hidden
     return Plan(
         schedule=schedule,
         budget=budget,
@@ -116,7 +125,36 @@ def plan(
         recomputed_flops=simulation.flops - sum(distinct.values()),
         options=options,
         variant=list(chooser.timelines).index(tables),
+        waiting=point.parked.waiting if point.parked else 0.0,
     )
+
+
+def _within(
+    chooser: Chooser, frontiers: list[list[Point]], budget: int, beside: int, most_held: int | None
+) -> Point:
+    """The best of each frontier's choice, since a compiler's correction may miss a plan in one."""
+    found, refusals = [], []
+    for points in frontiers:
+        try:
+            found.append(chooser.within(_holding(points, most_held), budget, beside))
+        except BudgetError as error:
+            refusals.append(error)
+    if not found:
+        raise min(refusals, key=lambda error: error.floor)
+
+    def rank(point: Point) -> tuple[int, int, float]:
+        held = 0 if most_held is None else point.held - most_held
+        return max(chooser.peak(point) + beside - budget, 0), max(held, 0), point.cost
+
+    return min(found, key=rank)
+
+
+def _holding(points: list[Point], most_held: int | None) -> list[Point]:
+    return points if most_held is None else holding_at_most(points, most_held)
+
+
+def _size(chooser: Chooser, is_holding: bool, point: Point) -> int:
+    return chooser.peak(point) + point.held * is_holding
 
 
 def _least_cost(aim: object, points: list[Point]) -> float:

@@ -1,6 +1,5 @@
 """One frontier over a problem and its rewrites."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -30,8 +29,8 @@ def with_variants(
     variants: Iterable[Variant],
     policy: Peak,
     is_holding: bool,
-    least_cost: Callable[[list[Point]], float] = lambda _: math.inf,
-    searches: Searches | None = None,
+    least_cost: Callable[[list[Point]], float],
+    searches: Searches,
 ) -> tuple[list[Point], dict[Tables, Timeline | None]]:
     """`points` with the variants' plans, and the variants that were read.
 
@@ -51,14 +50,19 @@ def with_variants(
         if is_only_finer and not _peaks_in_a_chunk(found[-1]):
             continue
         found = searched(tables, policy, is_holding, searches)
-        rest = [*points[1:], *found]
-        if is_holding:
-            points = unbeaten([points[0], *rest])
-        else:
-            points = points[:1]
-            for point in sorted(rest, key=lambda point: (point.cost, point.peak)):
-                points += [point] * (point.peak < points[-1].peak)
+        points = merged(points, found, is_holding)
     return points, read
+
+
+def merged(points: list[Point], found: list[Point], is_holding: bool) -> list[Point]:
+    """One frontier of both, in which the first of `points` stays first."""
+    rest = [*points[1:], *found]
+    if is_holding:
+        return unbeaten([points[0], *rest])
+    points = points[:1]
+    for point in sorted(rest, key=lambda point: (point.cost, point.peak)):
+        points += [point] * (point.peak < points[-1].peak)
+    return points
 
 
 def _tiled(tables: Tables) -> set[tuple[str, str, str]]:

@@ -7,13 +7,14 @@ how far off it can be.
 """
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit_graph import Problem, Schedule
 from tightfit_remat._arrays.lifetimes import Lifetimes
+from tightfit_remat._arrays.parking import Parked, relief, transfers
 from tightfit_remat._arrays.segments import with_cuts
 from tightfit_remat._arrays.tables import Tables
 from tightfit_remat._policies.peak.descent import Descent, Limits
@@ -40,22 +41,28 @@ class Point:
     cost: float
     tables: Tables = field(repr=False)
     _sequence: NDArray[np.int32] = field(repr=False)
+    parked: Parked | None = field(default=None, repr=False)
 
     @staticmethod
-    def of(lifetimes: Lifetimes) -> "Point":
-        sequence = lifetimes.sequence.astype(np.int32)
-        return Point(
-            lifetimes.peak, lifetimes.held_bytes, lifetimes.cost, lifetimes.tables, sequence
-        )
+    def of(lifetimes: Lifetimes, parked: Parked | None = None) -> "Point":
+        sequence, tables = lifetimes.sequence.astype(np.int32), lifetimes.tables
+        if parked:
+            return Point(parked.peak, parked.held, parked.cost, tables, sequence, parked)
+        return Point(lifetimes.peak, lifetimes.held_bytes, lifetimes.cost, tables, sequence)
 
     def lifetimes(self, tables: Tables | None = None) -> Lifetimes:
         return Lifetimes(tables or self.tables, self._sequence.astype(np.int64))
 
     @property
     def schedule(self) -> Schedule:
-        if self.tables.problem.handovers:
-            return with_cuts(self.lifetimes())
-        return self.tables.schedule(self._sequence)
+        schedule, handovers = self.tables.schedule(self._sequence), self.tables.problem.handovers
+        if not (handovers or self.parked):
+            return schedule
+        lifetimes = self.lifetimes()
+        rows = self.parked.rows if self.parked else np.zeros((0, 5), np.int32)
+        if handovers:
+            schedule = with_cuts(lifetimes, lifetimes.profile - relief(lifetimes, rows))
+        return replace(schedule, transfers=transfers(lifetimes, rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,21 +86,25 @@ class Peak:
 
 
 def frontier(problem: Problem, policy: Peak | None = None) -> list[Point]:
-    """Plans from the fastest to the smallest. Each has a lower peak and a higher cost."""
+    """Plans that park nothing, from the fastest to the smallest. Each has a lower peak."""
     policy = policy or Peak()
     return search(Tables(problem.at(), policy.cost), policy)
 
 
-def search(tables: Tables, policy: Peak) -> list[Point]:
-    seeds = seeds_of(tables)
-    plain = seeds[0]
-    limits = Limits(
-        flops=max(policy.max_recompute * int(tables.flops.sum()), plain.flops),
+def limits_of(plain: Lifetimes, policy: Peak) -> Limits:
+    return Limits(
+        flops=max(policy.max_recompute * int(plain.tables.flops.sum()), plain.flops),
         length=(2 * policy.max_recompute) * len(plain.sequence) + 64,
         stride_scale=min(
             max(len(plain.sequence) / (_FINELY_SEARCHED * policy.effort), 1), _LARGEST_STRIDE_SCALE
         ),
     )
+
+
+def search(tables: Tables, policy: Peak) -> list[Point]:
+    seeds = seeds_of(tables)
+    plain = seeds[0]
+    limits = limits_of(plain, policy)
     seeds = [seed for seed in seeds if seed.flops <= limits.flops]
     descent = Descent(TableLists(tables), limits)
     points: list[Point] = []

@@ -1,0 +1,62 @@
+"""The other memory of a CPU: a temporary file, written and read by a worker thread.
+
+The file has no name and only its owner may read it, so it goes with the process, however that ends.
+"""
+
+import ctypes
+import tempfile
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tightfit_graph._offload.memory import Memory, Wait
+
+_SAMPLE = 2**23
+"""Bytes of a timed copy: a few milliseconds' worth."""
+
+
+class File(Memory):
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise _failure(error) from error
+        self._worker = ThreadPoolExecutor(1, "tightfit-offload")
+        weakref.finalize(self, self._file.close)
+
+    def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
+        done = self._worker.submit(self._move, [tensor], parts, out)
+        return lambda: (done.result(), tensor)
+
+    @staticmethod
+    def speed(device: torch.device) -> float:
+        file, sample = File(), torch.frombuffer(bytearray(b"?" * _SAMPLE), dtype=torch.uint8)
+        start = time.perf_counter()
+        for out in (True, False):
+            file._move([sample], [range(_SAMPLE)], out)
+        return 2 * _SAMPLE / (time.perf_counter() - start)
+
+    def _move(self, held: list[torch.Tensor], parts: list[range], out: bool) -> None:
+        """It lets go of the tensor before it is seen to be done, so that the caller frees that."""
+        address, move = held[0].data_ptr(), self._file.write if out else self._file.readinto
+        try:
+            for part in parts:
+                rest = memoryview((ctypes.c_char * len(part)).from_address(address))
+                self._file.seek(part.start)
+                while rest:
+                    rest = rest[move(rest) :]
+                address += len(part)
+        except OSError as error:
+            raise _failure(error) from error
+        finally:
+            held.clear()
+
+
+def _failure(error: OSError) -> RuntimeError:
+    return RuntimeError(
+        f"Offload cannot use a temporary file in {tempfile.gettempdir()}: {error.strerror}. Make "
+        "room there, point TMPDIR at another disk, or lower remat.host_budget."
+    )

@@ -1,0 +1,48 @@
+"""The process's host memory: where each device parks, how much is parked, and the link's speed."""
+
+import functools
+import weakref
+
+import torch
+
+from tightfit_graph import _torch
+from tightfit_graph._offload.file import File
+from tightfit_graph._offload.memory import Memory
+from tightfit_graph._offload.pinned import Pinned
+from tightfit_graph._problem import Link
+
+_ROUNDS = 3
+"""Timings of the link. The best counts."""
+
+_MEMORIES = weakref.WeakValueDictionary[str, Memory]()
+"""A file goes as soon as nothing is parked in it."""
+_KEPT: set[Memory] = set()
+"""Pinned memory is slow to get, so it stays."""
+
+
+def memory_of(device: torch.device) -> Memory:
+    if (memory := _MEMORIES.get(device.type)) is None:
+        memory = _MEMORIES[device.type] = File() if device.type == "cpu" else Pinned()
+    if device.type != "cpu":
+        _KEPT.add(memory)
+    return memory
+
+
+def release_host() -> None:
+    """Gives the pinned pool back to torch, once nothing is parked in it."""
+    _KEPT.clear()
+
+
+def link_to_host(device: torch.device, limit: int) -> Link:
+    """Measures its speed on the first call. `limit` is the most that the process may park."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"Offload knows no host memory for {device}. Use a CPU or a CUDA card.")
+    memory = _MEMORIES.get(device.type)
+    return Link(_speed(device), limit, memory.space.used if memory else 0)
+
+
+@functools.cache
+def _speed(device: torch.device) -> float:
+    kind = File if device.type == "cpu" else Pinned
+    with _torch.outside_tracing():
+        return max(kind.speed(device) for _ in range(_ROUNDS))

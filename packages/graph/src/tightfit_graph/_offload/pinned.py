@@ -1,0 +1,96 @@
+"""The other memory of a card: one pool of pinned memory, and a side stream that copies to it.
+
+A copy starts after all that the caller's stream has been given. Its tensor is held until that
+stream has been told to wait for the copy, so the allocator cannot hand its block out too soon.
+"""
+
+import time
+import weakref
+from collections.abc import Iterator
+
+import torch
+
+from tightfit_graph._offload.memory import Memory, Wait
+
+_SLABS = 2**26, 2**30
+"""The pool grows by powers of two, to which torch would round, of about these sizes."""
+_SAMPLE, _COPIES = 2**22, 8
+"""A timed copy takes ten times as long as starting it. Its bytes count against the first step."""
+
+
+class Pinned(Memory):
+    def __init__(self) -> None:
+        super().__init__()
+        self._slabs = list[torch.Tensor]()
+        self._streams = dict[torch.device, torch.cuda.Stream]()
+        self._latest: torch.cuda.Stream | None = None
+
+    def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
+        self._grow(max((part.stop for part in parts), default=0), limit)
+        if tensor.device not in self._streams:
+            self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
+        own, side = torch.cuda.current_stream(tensor.device), self._streams[tensor.device]
+        if self._latest not in (None, side):  # Another card's copies may have used these parts.
+            side.wait_stream(self._latest)
+        self._latest = side
+        rest = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        side.wait_stream(own)
+        flight = _Flight(own, tensor)
+        try:
+            with torch.cuda.stream(side):
+                for place in self._places(parts):
+                    near, rest = rest[: len(place)], rest[len(place) :]
+                    target, source = (place, near) if out else (near, place)
+                    target.copy_(source, non_blocking=True)
+        finally:
+            flight.event.record(side)
+        return flight
+
+    @staticmethod
+    def speed(device: torch.device) -> float:
+        near, far = torch.empty(_SAMPLE, dtype=torch.uint8, device=device), _pin(_SAMPLE)
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for target, source in [(far, near), (near, far)] * _COPIES:
+            target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize(device)
+        return 2 * _COPIES * _SAMPLE / (time.perf_counter() - start)
+
+    def _grow(self, size: int, limit: int) -> None:
+        while (held := sum(map(len, self._slabs))) < size:
+            wanted = min(max(2 * (size - held), _SLABS[0]), _SLABS[1], limit - held)
+            self._slabs.append(_pin(1 << wanted.bit_length() - 1))
+
+    def _places(self, parts: list[range]) -> Iterator[torch.Tensor]:
+        for part in parts:
+            start, stop = part.start, part.stop
+            for slab in self._slabs:
+                if start < len(slab) and stop > 0:
+                    yield slab[max(start, 0) : stop]
+                start, stop = start - len(slab), stop - len(slab)
+
+
+def _pin(size: int) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"Offload cannot pin another {size} bytes of host memory. Lower remat.host_budget, "
+            "or free some memory."
+        ) from error
+
+
+class _Flight:
+    """One that is dropped, as after an error, is waited for all the same."""
+
+    def __init__(self, own: torch.cuda.Stream, tensor: torch.Tensor) -> None:
+        self.event = torch.cuda.Event()
+        self._land = weakref.finalize(self, _land, own, self.event, tensor)
+        self._land.atexit = False
+
+    def __call__(self) -> None:
+        self._land()
+
+
+def _land(own: torch.cuda.Stream, event: torch.cuda.Event, _: torch.Tensor) -> None:
+    own.wait_event(event)
