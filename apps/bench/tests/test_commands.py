@@ -44,6 +44,12 @@ def test_jobs(monkeypatch):
     assert cell(table, "at min", 2) <= cell(table, "| expert", 2) < cell(table, "plain", 2)
 
 
+def test_offload():
+    table = run("offload", "--layers", 2, "--width", 32, "--length", 256, "--pairs", 1)
+    assert cell(table, "min, offload: auto", 1) < cell(table, "min, offload: never", 1)
+    assert cell(table, "min, offload: auto", 3) <= cell(table, "offload=True", 3)
+
+
 def test_loss_head():
     table = run("loss-head", "--workload", TINY, "--budget", "min", *EAGER, "--pairs", 1)
     assert 0 < cell(table, "tightfit, min", 1) < cell(table, "torch.compile", 1)

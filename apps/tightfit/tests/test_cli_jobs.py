@@ -118,6 +118,18 @@ def test_plan_finds_the_floor_in_the_one_trace(ask, monkeypatch):
     assert found["floor"] < found["predicted_peak"]
 
 
+@pytest.mark.slow
+def test_find_reaches_further_with_offload_at_the_speed_of_the_cards_link(ask, folder):  # noqa: F811
+    lengths = {}
+    for mode, host in ("never", ""), ("auto", ", host_budget: 64GiB"):
+        remat = f"{{offload: {mode}, max_recompute: 1{host}}}"
+        (folder / "far.yaml").write_text(f"remat: {remat}\ncompile: {{compiler: eager}}\n")
+        found = ask("plan hf:wide --spec far.yaml --gpu a10 --total 3GiB --lora 4 --find length")
+        lengths[mode] = found["found"]["length"]
+    assert lengths["auto"] > 1.2 * lengths["never"]
+    assert found["report"]["graphs"][0]["offload"]["link_speed"] == 0.6 * GPUS["a10"].link
+
+
 def test_a_card_gives_the_total_and_every_layer_counts(ask):
     found = ask("plan hf:deep --spec eager.yaml --gpu RTX-4090 --lora 2 --dtype bf16 --length 16")
     footprint, (graph,) = found["report"]["footprint"], found["report"]["graphs"]

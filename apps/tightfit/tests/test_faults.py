@@ -14,6 +14,7 @@ POLICIES = {
     "min_cut_0": {"policy": "min_cut", "saved_ratio": 0},
     "fastest": {},
     "min": {"budget": "min"},
+    "parking": {"budget": "min", "offload": "auto", "max_recompute": 1},
 }
 QUICK_WITH_INDUCTOR = ("input_reused_after_it_was_cloned", "unused_output")
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import training_scripts
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stack import compiled
+from stack import EAGER
 
 import tightfit
 from tightfit_measure import peak
@@ -52,13 +52,14 @@ PICKS = st.tuples(st.sampled_from(range(len(LAYERS))), st.integers(0, 20))
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("examples", [8, 25])
-def test_every_plan_matches_eager_and_fits(examples):
-    programs = given(st.lists(PICKS, min_size=3, max_size=9), st.integers(0, 4))
+@pytest.mark.parametrize(("examples", "offload"), [(8, "never"), (25, "never"), (25, "auto")])
+def test_every_plan_matches_eager_and_fits(examples, offload):
+    spec = st.just(EAGER | {"remat": {"offload": offload}})
+    programs = given(st.lists(PICKS, min_size=3, max_size=9), st.integers(0, 4), spec)
     settings(max_examples=examples)(programs(check_program))()
 
 
-def check_program(program, slack):
+def check_program(program, slack, spec):
     torch.compiler.reset()
     torch.manual_seed(0)
     x, w = torch.randn(ROWS, WIDTH), torch.randn(WIDTH, WIDTH, requires_grad=True)
@@ -74,11 +75,11 @@ def check_program(program, slack):
         loss = run(state := torch.ones(WIDTH))
         return loss.detach(), state, torch.autograd.grad(loss, w), torch.rand(1)
 
-    step = compiled(function, "min", fullgraph=True)
+    step = tightfit.compile(function, spec, budget="min", fullgraph=True)
     torch.testing.assert_close(outcome(step), outcome(function), rtol=1e-4, atol=1e-5)
     budget, state = tightfit.report(step).budget + slack * x.nbytes, torch.ones(WIDTH)
     if slack:
-        step = compiled(function, budget, fullgraph=True)
+        step = tightfit.compile(function, spec, budget=budget, fullgraph=True)
         torch.testing.assert_close(outcome(step), outcome(function), rtol=1e-4, atol=1e-5)
     assert peak(lambda: step(state).backward()) <= budget
 

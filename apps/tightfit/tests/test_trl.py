@@ -67,13 +67,13 @@ JOBS = {
 }
 
 
-def train(folder, budget, method, rows, settings, arguments, make=lambda _: wide()):
+def train(folder, budget, method, rows, settings, arguments, make=lambda _: wide(), spec=EAGER):
     """Each step's loss, gradients and peak. A small rate keeps rounding from adding up."""
     model, steps = make(folder), []
     if method in ("DPO", "KTO") and not arguments:
         arguments = {"ref_model": copy.deepcopy(model)}
     if budget:
-        tightfit.apply(model, EAGER, budget=budget)
+        tightfit.apply(model, spec, budget=budget)
 
     class Recording(getattr(trl, f"{method}Trainer")):
         def training_step(self, *args, **kwargs):
@@ -99,6 +99,25 @@ def test_the_line_saves_memory_from_the_first_step_and_changes_no_value(job, tmp
     budget = int(0.85 * max(peaks))
     our_losses, our_gradients, our_peaks = train(tmp_path, budget, *JOBS[job])
     assert max(our_peaks) <= budget
+    assert our_losses == pytest.approx(losses, rel=3e-3, abs=3e-3)
+    for ours, theirs in zip(our_gradients, gradients, strict=True):
+        assert (ours - theirs).norm() <= 3e-2 * theirs.norm()
+
+
+@pytest.mark.slow
+def test_sft_with_inductor_parks_what_it_may_not_recompute(tmp_path):
+    models = []
+
+    def deep(_):
+        models.append(language_model(num_hidden_layers=6, hidden_size=64, intermediate_size=512))
+        return models[-1]
+
+    job = "SFT", texts(512, 512), {}, LORA, deep
+    losses, gradients, peaks = train(tmp_path, None, *job)
+    spec = {"remat": {"offload": "auto", "max_recompute": 1, "tile": False}}
+    our_losses, our_gradients, our_peaks = train(tmp_path, max(peaks), *job, spec)
+    assert any(graph.offload for graph in tightfit.report(models[-1]).graphs)
+    assert max(our_peaks) <= max(peaks)
     assert our_losses == pytest.approx(losses, rel=3e-3, abs=3e-3)
     for ours, theirs in zip(our_gradients, gradients, strict=True):
         assert (ours - theirs).norm() <= 3e-2 * theirs.norm()

@@ -8,6 +8,7 @@ from . import (
     _frontier,
     _jobs,
     _loss_head,
+    _offload,
     _overhead,
     _peaks,
     _planning,
@@ -32,6 +33,7 @@ app.command("frontier")(_frontier.frontier)
 app.command("show")(_summary.show)
 app.command("draw")(_draw.draw)
 app.command("finetune")(_finetune.finetune)
+app.command("offload")(_offload.offload)
 app.command("peaks")(_peaks.peaks)
 app.command("loss-head")(_loss_head.loss_head)
 app.command("ranks")(_ranks.ranks)

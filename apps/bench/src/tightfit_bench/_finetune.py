@@ -44,6 +44,8 @@ def finetune(
     budget: Annotated[str, typer.Option(help="tightfit's budget.")] = "8GiB",
     layers: Annotated[int, typer.Option(min=1)] = 32,
     width: Annotated[int, typer.Option(min=32)] = 4096,
+    max_recompute: Annotated[float, typer.Option(min=1)] = 2.0,
+    host_budget: Annotated[str | None, typer.Option(help="Allows offload, of this much.")] = None,
     compiler: Compiler = Compiler.eager,
     device: Device = "cuda",
     out: Out = None,
@@ -61,7 +63,11 @@ def finetune(
         losses.append(loss.item())
 
     try:
-        spec = {"compile": {"compiler": compiler.value}}
+        remat = {"offload": "auto", "host_budget": host_budget} if host_budget else {}
+        spec = {
+            "remat": {"max_recompute": max_recompute, **remat},
+            "compile": {"compiler": compiler.value},
+        }
         tightfit.apply(model, spec, budget=budget, outputs=["loss"])
         for _ in range(_STEPS):
             start = time.perf_counter()

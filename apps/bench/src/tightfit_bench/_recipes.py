@@ -55,8 +55,8 @@ class Job:
     def plain(self) -> Callable[[], None]:
         return self._iteration(self._loss, self._adamw())
 
-    def checkpointed(self) -> Callable[[], None]:
-        self.model.gradient_checkpointing_enable()
+    def checkpointed(self, **options: bool) -> Callable[[], None]:
+        self.model.gradient_checkpointing_enable(**options)
         return self.plain()
 
     def expert(self) -> Callable[[], None]:
@@ -72,12 +72,13 @@ class Job:
             parameter.register_post_accumulate_grad_hook(lambda each: _update(own[each]))
         return self._iteration(self._loss_in_chunks, None)
 
-    def fitted(self, compiler: str, budget: object) -> Callable[[], None]:
+    def fitted(self, compiler: str, budget: object, **remat: object) -> Callable[[], None]:
         optimizer = self._adamw()
         if self._shape.micro_batches == 1:
             tightfit.step_in_backward(optimizer)
-        loss = tightfit.compile(self._loss, {"compile": {"compiler": compiler}}, budget=budget)
-        return self._iteration(loss, optimizer)
+        spec = {"remat": remat, "compile": {"compiler": compiler}}
+        self.step = tightfit.compile(self._loss, spec, budget=budget)
+        return self._iteration(self.step, optimizer)
 
     def _adamw(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.model.parameters(), fused=True)

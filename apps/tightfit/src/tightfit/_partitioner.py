@@ -96,6 +96,11 @@ def partitioner(
             "remat.total covers a whole job, of which a partitioner sees one graph. Give it a "
             "budget, or use tightfit.compile or tightfit.apply."
         )
+    if loaded.remat.offload == "auto":
+        raise SpecError(
+            "remat.offload needs its copies and waits to stay in order, which another pipeline's "
+            "compiler does not promise. Remove it, or use tightfit.compile or tightfit.apply."
+        )
     if sharded == "parameters":
         return Partitioner(loaded, "parameters")
     is_list = isinstance(sharded, Collection) and not isinstance(sharded, str)

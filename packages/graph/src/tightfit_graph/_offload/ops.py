@@ -25,13 +25,13 @@ class _Parked:
         taken = self.memory.space.take(value.nbytes + padding, limit)
         weakref.finalize(self, self.memory.space.give_back, taken)
         self.parts = [*taken[:-1], *(last[: len(last) - padding] for last in taken[-1:])]
-        self._wait: Wait | None = None
+        self.wait: Wait | None = None
 
     def start(self, tensor: torch.Tensor, out: bool) -> None:
-        self._wait = self.memory.copy(tensor, self.parts, out=out, limit=self.limit)
+        self.wait = self.memory.copy(tensor, self.parts, out=out, limit=self.limit)
 
     def finish(self) -> None:
-        wait, self._wait = self._wait, None
+        wait, self.wait = self.wait, None
         assert wait is not None
         wait()
 

@@ -132,7 +132,7 @@ class Inductor(Compiler):
 
     def _configs_for(self, graph: GraphModule) -> Mapping[str, Any]:
         ours = untimed(graph.graph, self._configs) if self._keep_peak else {}
-        return {**ours, **as_traced(graph.graph), **self._configs}
+        return {**ours, **self._configs, **as_traced(graph.graph)}
 
 
 def _is_untraced(op: Any) -> bool:
