@@ -105,7 +105,7 @@ class Job:
         most, slack = max(int(free / margin.fragmentation), 0), int(_SLACK * total)
         beside = int(found.assumed_state / margin.fragmentation) + slack
         if not found.accumulated and found.gradients <= _FEW_GRADIENTS * (most - beside):
-            beside += found.gradients
+            beside += int(found.gradients / margin.fragmentation)
         if self._bytes is not None and not self._is_strict:
             most, beside = max(most, self._bytes), beside + max(self._bytes - most, 0)
         return Room(most, beside, slack, self.beside.parameters.read()[0])
