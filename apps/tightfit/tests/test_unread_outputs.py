@@ -8,6 +8,7 @@ import torch
 import transformers
 from pretrained import grads, labelled, language_model
 from stack import EAGER, UNTILED
+from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -117,6 +118,38 @@ def test_a_read_that_has_no_room_is_refused_and_loses_nothing():
         result.logits  # noqa: B018
     result.loss.backward()
     plain(**batch).loss.backward()
+    torch.testing.assert_close(grads(model), grads(plain))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.slow_after(1)
+def test_a_read_that_is_cut_short_loses_nothing(error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    (model, plain), batch = pair(), labelled(2, 8)
+    result = model(**batch)
+    with monkeypatch.context() as patch:
+        patch.setattr("tightfit._backend.graph.Graph.compile", fail)
+        with pytest.raises((error, BackendCompilerFailed)):
+            result.logits  # noqa: B018
+    result.loss.backward()
+    plain(**batch).loss.backward()
+    torch.testing.assert_close(grads(model), grads(plain))
+
+
+def test_a_loss_that_cannot_be_made_again_is_not_left_out_of_a_backward_in_silence():
+    (model, plain), batch = pair(), labelled(2, 8)
+    result, weight = model(**batch), model.lm_head.weight
+    weight.data *= 64  # No version counts this.
+    with torch.no_grad(), pytest.raises(RuntimeError, match="now gives another loss"):
+        result.logits  # noqa: B018
+    with pytest.raises(RuntimeError, match="lost its graph"):
+        torch.autograd.grad(result.loss + weight.sum(), weight)
+    weight.data /= 64
+    expected = plain(**batch)
+    torch.testing.assert_close(result.logits, expected.logits)
+    (result.loss + expected.loss).backward()
     torch.testing.assert_close(grads(model), grads(plain))
 
 

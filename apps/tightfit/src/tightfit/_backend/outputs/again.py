@@ -7,7 +7,8 @@ result is still held when its backward begins, the trained weights are copied of
 import logging
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -61,7 +62,7 @@ class Again:
         self._hooks = weakref.WeakSet[_Hook]()
         """Each lives as long as the autograd node that it is on."""
         self._copies: list[torch.Tensor] = []
-        self._has_graph = True
+        self._has_graph, self._is_lost = True, False
 
     def watch(self, items: Mapping[str, Any]) -> None:
         self._kept = {key: x for key, x in items.items() if getattr(x, "grad_fn", None)}
@@ -76,23 +77,43 @@ class Again:
             raise RuntimeError(f"{late} its inputs or weights have been changed since. {_REMEDY}")
         intact = {} if self._results.have_changed() else self._kept
         moved = {} if self._copies else {k: x for k, x in intact.items() if _torch.cut_history(x)}
-        if keys and self._hooks and self._has_graph:
-            warnings.warn(
-                f"The script first reads {', '.join(keys)} after it has used the loss. So this one "
-                f"step holds two forwards, and may go over its budget. {_REMEDY}",
-                stacklevel=1,
-            )
-        with self._moment.restored(), holding(self._weights.tensors, self._copies):
-            _, made = self._call()
-            for key, first in intact.items():
-                gap = 0.0 if first.dim() else (made[key] - first).abs() / first.abs().clamp(min=1)
-                if gap > _ROUNDING:
-                    raise RuntimeError(f"{late} the model now gives another {key}. {_REMEDY}")
-            for key, first in moved.items():
-                _torch.give_history(first, made[key])
+        with self._regaining(moved.values()):
+            if keys and self._hooks and self._has_graph:
+                warnings.warn(
+                    f"The script first reads {', '.join(keys)} after it has used the loss. So this "
+                    f"one step holds two forwards, and may go over its budget. {_REMEDY}",
+                    stacklevel=1,
+                )
+            with self._moment.restored(), holding(self._weights.tensors, self._copies):
+                _, made = self._call()
+                if other := next((k for k, x in intact.items() if _differs(x, made[k])), None):
+                    raise RuntimeError(f"{late} the model now gives another {other}. {_REMEDY}")
+                for key, first in moved.items():
+                    _torch.give_history(first, made[key])
         self.watch(self._kept if intact else {})
         found = {key: made[key] for key in keys}
         return found if self._has_graph else _torch.detached(found)
+
+    def mend(self) -> None:
+        """After a `run` that failed, gives the loss its graph back if the call can be made."""
+        if self._is_lost:
+            with suppress(Exception):
+                self.run(())
+
+    @contextmanager
+    def _regaining(self, cut: Collection[torch.Tensor]) -> Iterator[None]:
+        """With no graph at all they would be constants, which a backward passes over in silence."""
+        try:
+            yield
+            self._is_lost = False
+        except BaseException:
+            self._is_lost = bool(cut)
+            sources = *self._weights.tensors, *self._inputs.tensors
+            with torch.inference_mode(False):  # It turns gradients on too.
+                for each in cut:
+                    _torch.cut_history(each)
+                    _torch.give_history(each, _Lost.apply(each, *sources))
+            raise
 
     def _before_backward(self) -> None:
         self._has_graph &= _torch.keeps_graph()
@@ -107,6 +128,25 @@ class Again:
                 spell_size(sum(each.nbytes for each in self._weights.tensors)),
             )
         self._copies = copies_of(self._weights.tensors)
+
+
+def _differs(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return not first.dim() and bool((second - first).abs() / first.abs().clamp(min=1) > _ROUNDING)
+
+
+class _Lost(torch.autograd.Function):
+    """Stands for a graph that is gone, between a result and all that it was made from."""
+
+    @staticmethod
+    def forward(_: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError(
+            "This result lost its graph when the script read an output that the call had left out, "
+            f"and the call could not be made again. Call the model anew. {_REMEDY}"
+        )
 
 
 class _Hook:

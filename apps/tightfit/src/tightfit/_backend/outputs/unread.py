@@ -73,9 +73,12 @@ class _Fields:
         self._read |= new
         try:
             return again.run(keys)
-        except BudgetError as error:
+        except BaseException as error:
             self._read -= new
-            again.run(())  # The loss needs its graph back.
+            again.mend()
+            if not isinstance(error, BudgetError):
+                self._read |= new
+                raise
             message = f"The script reads {', '.join(keys)}, for which there is no room. {error}"
             raise BudgetError(message, error.floor) from None
 
