@@ -162,8 +162,13 @@ class Graph:
             settings = {"probed": self._may_probe, "sharded": emptied}
             make = lambda graph: stages.planner(graph, outputs, static, **settings)  # noqa: E731
             self._planners = Planners(stages.compiler.prepare(joint), make)
-        with stages.progress.waiting(PLANNING):
-            return self._planners.plan(read.sizes, partial(self._plan, read))
+        try:
+            with stages.progress.waiting(PLANNING):
+                return self._planners.plan(read.sizes, partial(self._plan, read))
+        except BudgetError as error:
+            if planner := self._planners.latest:
+                refuse(planner.collectives, error)
+            raise stages.ledger.job.restated(error) from None
 
     def _plan(self, read: _Inputs, planner: Planner) -> Planned:
         stages, ledger = self._stages, self._stages.ledger
@@ -171,15 +176,11 @@ class Graph:
         stages.owes_warning &= not (read.sharded or planner.collectives.group)
         if stages.spec.remat.limit is None:
             return planner.partition(None)
-        try:
-            if (running := stages.tracker.running) and running.largest:
-                alone = partial(ledger.aim, is_whole=True)
-                stages.has_tried_largest |= planner.try_largest(running.largest, alone)
-            aiming = partial(ledger.aim, is_whole=self._is_whole)
-            return planner.partition(aiming, partial(ledger.ceiling, self._is_whole), read.sizes)
-        except BudgetError as error:
-            refuse(planner.collectives, error)
-            raise ledger.job.restated(error) from None
+        if (running := stages.tracker.running) and running.largest:
+            alone = partial(ledger.aim, is_whole=True)
+            stages.has_tried_largest |= planner.try_largest(running.largest, alone)
+        aiming = partial(ledger.aim, is_whole=self._is_whole)
+        return planner.partition(aiming, partial(ledger.ceiling, self._is_whole), read.sizes)
 
     def _record(self, planned: Planned, read: _Inputs, static: frozenset[int]) -> _Partitioned:
         stages, report = self._stages, planned.explain()

@@ -20,6 +20,10 @@ class Planners:
         self._joint, self._make = joint, make
         self._latest: tuple[Mapping[str, int], Planner] | None = None
 
+    @property
+    def latest(self) -> Planner | None:
+        return self._latest[1] if self._latest else None
+
     def plan(self, sizes: Mapping[str, int], plan: Callable[[Planner], Planned]) -> Planned:
         """`sizes` has the value of each symbol that is an input."""
         if self._latest:
