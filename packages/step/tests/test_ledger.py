@@ -42,6 +42,37 @@ def test_a_longer_path_is_refused_before_it_runs_and_fits_when_repeated():
     assert step(ledger, planned(ledger, "a"), later).peak <= 10 * SIZE
 
 
+def rounded_up(ledger, top):
+    """Two graphs, of which only the first has a size. Its plan covers a batch of `top`."""
+    sized, fixed = planned(ledger, "a"), planned(ledger, "b")
+    sized.tops, fixed.gradients = {0: top}, 6 * SIZE
+    return sized, fixed
+
+
+def step_of_size(ledger, size, *graphs):
+    ledger.begin()
+    for graph in graphs:
+        ledger.enter(graph, [size])
+    ledger.end()
+    return ledger.latest
+
+
+def test_a_step_that_may_fit_at_its_own_size_goes_on_once_and_is_warned_of():
+    ledger = Ledger(Budget("bytes", 10 * SIZE))
+    sized, fixed = rounded_up(ledger, 12)
+    with pytest.warns(UserWarning, match="over the budget.* for a larger batch"):
+        assert step_of_size(ledger, 8, sized, fixed).peak > 10 * SIZE
+    assert (sized.is_stale, fixed.is_stale, ledger.ceiling(is_whole=False)) == (True, False, 0)
+    with pytest.raises(BudgetError, match="Give it a budget"):
+        step_of_size(ledger, 8, *rounded_up(ledger, 12))
+
+
+def test_a_step_that_is_too_large_at_its_own_size_too_is_refused_at_once():
+    ledger = Ledger(Budget("bytes", 10 * SIZE))
+    with pytest.raises(BudgetError, match="Give it a budget"):
+        step_of_size(ledger, 95, *rounded_up(ledger, 96))
+
+
 def test_auto_is_what_is_usable_less_the_reserve(monkeypatch):
     monkeypatch.setattr("tightfit_step._free_memory.cgroup_room", lambda root: [10_000])
     ledger = Ledger(Budget("auto"), reserve=1000)

@@ -347,8 +347,11 @@ class Ledger:
                     terms.aims[graph.key] = Aim(graph.plan.peak, most_held=graph.plan.held)
                 self.job.check(totals.peak)
                 return replace(totals, budget=budget)
-            if self._fits_unrounded(parts, stretches[-1].growth, budget):
-                return replace(totals, budget=budget, peak=budget)
+            if self._may_fit_unrounded(parts, stretches[-1].growth, budget):
+                self._stop_rounding_up(planned)
+                sequel = "Its plans are for a larger batch. The next are made for its own size."
+                _warn_of_overrun(totals.peak, budget, sequel)
+                return replace(totals, budget=budget)
             # A first step runs on the floor plans, so a budget that is given back must fit those.
             is_shared = any(key in terms.aims for key in keys)
             floor = self.overhead.gross(error.floor) if is_shared else totals.peak
@@ -369,17 +372,18 @@ class Ledger:
             graph.awaited = chosen if graph.is_stale else None
         return replace(totals, budget=budget)
 
-    def _fits_unrounded(self, parts: Parts, growth: float, budget: int) -> bool:
-        """If only plans for larger batches are too large, the next are made for their own sizes."""
+    def _may_fit_unrounded(self, parts: Parts, growth: float, budget: int) -> bool:
+        """It takes all of each plan to shrink with the batch, so it proves no fit."""
         running = (graph.running for graph in parts.graphs)
         shrunk = [remat.Option(int(o.peak / growth), int(o.held / growth), 0) for o in running]
-        if not self._may_round_up or self.overhead.gross(parts.peak(shrunk)) > budget:
-            return False
+        return self._may_round_up and self.overhead.gross(parts.peak(shrunk)) <= budget
+
+    def _stop_rounding_up(self, graphs: Iterable[PlannedGraph]) -> None:
+        """The next plans are made for their own sizes."""
         self._may_round_up = False
-        for graph in (graph for graph in parts.graphs if graph.tops):
+        for graph in (graph for graph in graphs if graph.tops):
             graph.is_stale = True
             self._terms.aims.pop(graph.key, None)
-        return True
 
     def _awaits_another(self, path: Path) -> bool:
         """A path refused twice comes back, so sharing out without it would refuse it for ever."""
