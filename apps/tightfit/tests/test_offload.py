@@ -9,6 +9,7 @@ import time
 import cards
 import pytest
 import torch
+from pretrained import language_model
 from stack import Stack, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -218,6 +219,18 @@ def test_on_a_card_the_budget_holds_from_the_first_step(compiler, cuda):
     assert report.graphs[0].offload.parked_bytes > 200 * cards.MIB
     assert held[-1] >= 0.9 * report.predicted_peak
     assert parked("cuda") == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_measuring_attention_stays_within_a_floor_that_is_little_more_than_attention(cuda):
+    sizes = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("cuda"):
+        model = language_model(max_position_embeddings=2**17, **sizes).bfloat16()
+    model.requires_grad_(False).model.embed_tokens.requires_grad_()
+    ids = torch.zeros(1, 2**17, dtype=torch.long, device="cuda")
+    settings = spec(tile=True, host_budget="32GiB")
+    cards.assert_holds(model, lambda: model(ids, labels=ids).loss, settings, "min", steps=1)
 
 
 @pytest.mark.card

@@ -109,15 +109,17 @@ def test_sft_with_inductor_parks_what_it_may_not_recompute(tmp_path):
     models = []
 
     def deep(_):
-        models.append(language_model(num_hidden_layers=6, hidden_size=64, intermediate_size=512))
+        models.append(language_model(num_hidden_layers=8, hidden_size=64, intermediate_size=2048))
         return models[-1]
 
     job = "SFT", texts(512, 512), {}, LORA, deep
     losses, gradients, peaks = train(tmp_path, None, *job)
     spec = {"remat": {"offload": "auto", "max_recompute": 1, "tile": False}}
-    our_losses, our_gradients, our_peaks = train(tmp_path, max(peaks), *job, spec)
+    our_losses, our_gradients, our_peaks = train(
+        tmp_path, budget := int(0.7 * max(peaks)), *job, spec
+    )
     assert any(graph.offload for graph in tightfit.report(models[-1]).graphs)
-    assert max(our_peaks) <= max(peaks)
+    assert max(our_peaks) <= budget
     assert our_losses == pytest.approx(losses, rel=3e-3, abs=3e-3)
     for ours, theirs in zip(our_gradients, gradients, strict=True):
         assert (ours - theirs).norm() <= 3e-2 * theirs.norm()

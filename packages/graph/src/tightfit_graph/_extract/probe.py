@@ -46,6 +46,7 @@ class Probe:
         self._compiled, self._bodies = compiled, dict[Any, int]()
         self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
         self._card: Card | None = None
+        self._attention_limit = math.inf
         self._readings: dict[str, Reading | None] = {}
         self._thread = ThreadPoolExecutor(1, "tightfit-probe")
 
@@ -60,13 +61,18 @@ class Probe:
 
         A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
         A higher budget only measures more, so one that was found with a budget of 0 still works.
+        Attention's workspace can be several times its values, so its estimate counts too.
         """
-        least = math.inf
-        for problem in problems:
-            least = min(least, _least_peak(problem.at(self._sizes)))
-            if least <= (budget := max(budget, int(fraction * least))):
+        least = least_attending = math.inf
+        for problem in (each.at(self._sizes) for each in problems):
+            if least > budget:
+                least = min(least, _least_peak(problem))
+                budget = max(budget, int(fraction * least))
+            least_attending = min(least_attending, _attention_peak(problem))
+            if max(least, least_attending) <= budget:
                 break
         self._limit = min(self._limit, max(budget, least))
+        self._attention_limit = max(budget, least, least_attending)
 
     def refine(self, joint: GraphModule, problem: Problem) -> Problem:
         """`problem` at these sizes, with measured figures wherever an op could be run."""
@@ -149,7 +155,9 @@ class Probe:
         held = trial.operand_bytes
         held += 0 if _torch.written(node) else self._integer(_work.result_bytes(node))
         held += self._card.blas_workspace if self._card and _work.is_product(node) else 0
-        if held > self._limit:
+        is_attention = "attention" in _nodes.name(node.target)
+        scratch = self._integer(_workspace.estimate(node, self._card)) if is_attention else 0
+        if held > self._limit or held + scratch > self._attention_limit:
             return None
         if trial.cards:
             # No index is valid in an empty tensor, and only torch's own allocator is observed.
@@ -215,6 +223,11 @@ def _least_peak(problem: Problem) -> int:
     """What every schedule holds at some time. Fused ops are left out: theirs may take no memory."""
     own = (_own_bytes(problem, op) for op in problem.ops if not op.fusion)
     return max([_gradient_bytes(problem), *own])
+
+
+def _attention_peak(problem: Problem) -> int:
+    ops = (op for op in problem.ops if "attention" in op.target)
+    return max((_own_bytes(problem, op) + int(op.workspace) for op in ops), default=0)
 
 
 def _own_bytes(problem: Problem, op: Op) -> int:

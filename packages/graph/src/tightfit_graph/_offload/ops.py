@@ -6,7 +6,8 @@ rules free it, with `retain_graph` and after an error too.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,20 +58,17 @@ def _behind(ticket: torch.Tensor) -> _Parked:
     )
 
 
-@torch.library.custom_op("tightfit::send", mutates_args=())
 def send(value: torch.Tensor, limit: int) -> torch.Tensor:
     (parked := _Parked(value, limit)).start(value, out=True)
     return _ticket(parked, value.shape)
 
 
-@torch.library.custom_op("tightfit::sent", mutates_args=())
 def sent(ticket: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """It reads the value so that no compiler gives that memory to another before."""
     (parked := _behind(ticket)).finish()
     return _ticket(parked, value.shape)
 
 
-@torch.library.custom_op("tightfit::fetch", mutates_args=())
 def fetch(
     ticket: torch.Tensor, order: list[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
@@ -81,7 +79,6 @@ def fetch(
     return value
 
 
-@torch.library.custom_op("tightfit::fetched", mutates_args=("value",))
 def fetched(value: torch.Tensor, ticket: torch.Tensor) -> None:
     _behind(ticket).finish()
 
@@ -90,7 +87,7 @@ def fake_ticket(value: torch.Tensor) -> torch.Tensor:
     return value.new_empty_strided(value.shape, [0] * value.dim(), dtype=torch.uint8, device="cpu")
 
 
-def fake_fetch(
+def _fake_fetch(
     ticket: torch.Tensor, order: list[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     strides, step = [1] * len(order), 1
@@ -99,10 +96,21 @@ def fake_fetch(
     return ticket.new_empty_strided(ticket.shape, strides, dtype=dtype, device=device)
 
 
-send.register_fake(lambda value, _: fake_ticket(value))
-sent.register_fake(lambda _, value: fake_ticket(value))
-fetch.register_fake(fake_fetch)
+def _define(run: Callable[..., Any], schema: str, fake: Callable[..., Any]) -> Any:
+    name = f"tightfit::{run.__name__}"
+    torch.library.define(name, schema, tags=[torch.Tag.needs_exact_strides])
+    torch.library.impl(name, "default", run)
+    torch.library.register_fake(name, fake)
+    return getattr(torch.ops.tightfit, run.__name__).default
 
-TRANSFERS = tuple(
-    getattr(torch.ops.tightfit, name).default for name in ("send", "sent", "fetch", "fetched")
+
+TRANSFERS = (
+    _define(send, "(Tensor value, int limit) -> Tensor", lambda value, _: fake_ticket(value)),
+    _define(sent, "(Tensor ticket, Tensor value) -> Tensor", lambda _, value: fake_ticket(value)),
+    _define(
+        fetch,
+        "(Tensor ticket, int[] order, ScalarType dtype, Device device) -> Tensor",
+        _fake_fetch,
+    ),
+    _define(fetched, "(Tensor(a!) value, Tensor ticket) -> ()", lambda *_: None),
 )
