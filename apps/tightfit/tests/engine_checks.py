@@ -52,14 +52,12 @@ def ddp_works_with_a_bare_inductor_backend(rank):
 def ddp_parks_values_in_each_bucket(rank):
     whole, inputs = Chain(256, 12), batches(256, 1024, 768)
     model = DistributedDataParallel(copy.deepcopy(whole), bucket_cap_mb=1)
-    step = tightfit.compile(
-        model, spec(budget="12MiB", offload="auto", max_recompute=1, tile=False)
-    )
+    step = tightfit.compile(model, spec(budget="9MiB", offload="auto", max_recompute=1, tile=False))
     for _ in range(3):
         step(inputs[rank]).backward()
         assert_gradients(model, whole, inputs, scale=0.5)
+    assert measured(model, step, inputs[rank]).peak <= 9 * MIB + NOISE
     assert any(graph.offload for graph in tightfit.report(step).graphs)
-    assert measured(model, step, inputs[rank]).peak <= 12 * MIB + NOISE
 
 
 def ddp_accumulates_in_segments(rank):
