@@ -145,8 +145,8 @@ def test_uncompiled_code_that_takes_more_than_estimated_is_planned_for_or_refuse
                 [step() for _ in range(3)]
             return
         peaks = [peak(step) for _ in range(4)]
-    assert any("over the budget" in str(each.message) for each in said)
-    assert peaks[3] <= budget < peaks[1]
+    assert any("over the budget" in str(each.message) for each in said) == (side == "backward")
+    assert max(peaks) <= budget
 
 
 @pytest.mark.parametrize("count", [32, 96])

@@ -11,7 +11,16 @@ import tightfit
 
 DOCS = Path(__file__).parents[3] / "docs"
 # The examples of cli.md and distributed.md run beside the tests of their subjects.
-PAGES = ["budgets", "getting-started", "migrating", "policies", "reports", "stages", "total"]
+PAGES = [
+    "budgets",
+    "getting-started",
+    "migrating",
+    "offload",
+    "policies",
+    "reports",
+    "stages",
+    "total",
+]
 PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "outputs"]
 WHAT_FRAGMENTS_ASSUME = """
 import types, torch, tightfit
