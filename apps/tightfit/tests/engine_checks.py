@@ -1,7 +1,10 @@
 """DDP and FSDP2, which work outside the graph. Each function runs on both ranks at once."""
 
 import copy
+import os
+import sys
 import warnings
+from unittest import mock
 
 import torch
 from sharding import (
@@ -21,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tightfit
+import tightfit_remat as remat
 
 
 def _ddp(rank, compile_model, compiler="eager"):
@@ -58,6 +62,18 @@ def ddp_parks_values_in_each_bucket(rank):
         assert_gradients(model, whole, inputs, scale=0.5)
     assert measured(model, step, inputs[rank]).peak <= 9 * MIB + NOISE
     assert any(graph.offload for graph in tightfit.report(step).graphs)
+
+
+def ranks_that_need_one_plan_search_once(rank):
+    model, (x,) = Chain(64, 6), batches(64, 512)
+    folder = {"TORCHINDUCTOR_CACHE_DIR": os.path.join(sys.argv[1], "plans")}
+    with (
+        mock.patch.dict(os.environ, folder),
+        mock.patch.object(remat, "plan", wraps=remat.plan) as plan,
+    ):
+        tightfit.compile(model, spec(budget="min"))(x).backward()
+    torch.distributed.all_reduce(searches := torch.tensor(plan.call_count))
+    assert searches == 1
 
 
 def ddp_accumulates_in_segments(rank):

@@ -208,6 +208,9 @@ def joint_passes(
         return compile_fx._recursive_joint_graph_passes(graph, True, device) or graph
 
 
+_ORDINARY = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool
+
+
 def has_generated_kernel(node: torch.fx.Node) -> bool:
     """Whether Inductor has a lowering for the op, other than calling ATen."""
     from torch._inductor import lowering
@@ -216,7 +219,15 @@ def has_generated_kernel(node: torch.fx.Node) -> bool:
         return False
     if node.target in lowering.fallbacks or node.target not in lowering.lowerings:
         return False
-    return not lowering.fallback_node_due_to_unsupported_type(node)
+    values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    is_ordinary = not lowering.config.disable_cpp_codegen and all(map(_is_ordinary, values))
+    return is_ordinary or not lowering.fallback_node_due_to_unsupported_type(node)
+
+
+def _is_ordinary(value: Any) -> bool:
+    """Inductor has kernels for any such tensor. Asking it takes a tenth of the planning."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_dense and not value.is_meta and value.dtype in _ORDINARY
 
 
 def leave_to_aten(ops: Iterable[Any]) -> None:
