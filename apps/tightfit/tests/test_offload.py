@@ -226,7 +226,7 @@ def test_on_a_card_the_budget_holds_from_the_first_step(compiler, cuda):
 def test_measuring_attention_stays_within_a_floor_that_is_little_more_than_attention(cuda):
     sizes = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
     with torch.device("cuda"):
-        model = language_model(max_position_embeddings=2**17, **sizes).bfloat16()
+        model = language_model(max_position_embeddings=2**17, use_cache=False, **sizes).bfloat16()
     model.requires_grad_(False).model.embed_tokens.requires_grad_()
     ids = torch.zeros(1, 2**17, dtype=torch.long, device="cuda")
     settings = spec(tile=True, host_budget="32GiB")

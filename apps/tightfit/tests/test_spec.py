@@ -25,6 +25,7 @@ def test_every_key_is_optional():
             "effort": 1.0,
             "split_loss": True,
             "tile": True,
+            "offload": "never",
             "run_once": [],
             "cost": "roofline",
             "regather": "auto",

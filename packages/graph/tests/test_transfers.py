@@ -104,8 +104,9 @@ def test_a_killed_process_leaves_nothing(folder):
 
 
 @on_linux
-def test_ctrl_c_during_a_copy_leaves_nothing(folder, monkeypatch):
-    move = File._move
+def test_ctrl_c_during_a_copy_leaves_nothing(folder, monkeypatch, request):
+    move, before = File._move, signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))  # A job may ignore it.
 
     def interrupted(*given):
         time.sleep(0.1)

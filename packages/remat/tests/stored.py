@@ -38,7 +38,8 @@ def outcome(problem, variants, options):
         made = plan(problem, variants=map(Variant, variants), **options)
     except BudgetError as error:
         return f"refused, with a floor of {error.floor}"
-    spelled = repr(made.schedule).replace(", cuts=()", "")  # as stored, from before cuts existed
+    # Empty fields are left out, so that adding one changes no digest.
+    spelled = repr(made.schedule).replace(", cuts=()", "").replace(", transfers=()", "")
     digest = hashlib.sha256(spelled.encode()).hexdigest()[:16]
     return f"variant {made.variant}, peak {made.peak}, {made.flops} FLOPs, schedule {digest}"
 

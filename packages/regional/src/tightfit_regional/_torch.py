@@ -213,14 +213,14 @@ _ORDINARY = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.boo
 
 def has_generated_kernel(node: torch.fx.Node) -> bool:
     """Whether Inductor has a lowering for the op, other than calling ATen."""
-    from torch._inductor import lowering
+    from torch._inductor import config, lowering
 
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
     if node.target in lowering.fallbacks or node.target not in lowering.lowerings:
         return False
     values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
-    is_ordinary = not lowering.config.disable_cpp_codegen and all(map(_is_ordinary, values))
+    is_ordinary = not config.disable_cpp_codegen and all(map(_is_ordinary, values))
     return is_ordinary or not lowering.fallback_node_due_to_unsupported_type(node)
 
 

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
+from itertools import tee
 from typing import Any, Self
 
 import torch
@@ -24,6 +26,7 @@ from tightfit_graph._fx.programs import Program, program_of
 from tightfit_graph._problem import Card, Op, Problem
 from tightfit_graph._sizes import evaluate
 
+_ATTENTION = "tightfit.attention"
 _SMALL_INPUTS = 2**24
 """Room for dummies of the batch and of small weights, which no plan counts."""
 
@@ -46,7 +49,7 @@ class Probe:
         self._compiled, self._bodies = compiled, dict[Any, int]()
         self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
         self._card: Card | None = None
-        self._attention_limit = math.inf
+        self._may_attend: Callable[[int], bool] = lambda _: True
         self._readings: dict[str, Reading | None] = {}
         self._thread = ThreadPoolExecutor(1, "tightfit-probe")
 
@@ -61,18 +64,18 @@ class Probe:
 
         A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
         A higher budget only measures more, so one that was found with a budget of 0 still works.
-        Attention's workspace can be several times its values, so its estimate counts too.
+        Tiled attention's workspace can be several times its values, so its estimate counts too,
+        though not under a fraction, which needs the first problem's real peak.
         """
-        least = least_attending = math.inf
-        for problem in (each.at(self._sizes) for each in problems):
-            if least > budget:
-                least = min(least, _least_peak(problem))
-                budget = max(budget, int(fraction * least))
-            least_attending = min(least_attending, _attention_peak(problem))
-            if max(least, least_attending) <= budget:
+        least, (problems, again) = math.inf, tee(each.at(self._sizes) for each in problems)
+        for problem in problems:
+            least = min(least, _least_peak(problem))
+            if least <= (budget := max(budget, int(fraction * least))):
                 break
         self._limit = min(self._limit, max(budget, least))
-        self._attention_limit = max(budget, least, least_attending)
+        finest = cache(lambda: min(filter(None, map(_attention_peak, again)), default=0))
+        if not fraction:
+            self._may_attend = lambda held: held <= max(budget, least) or held <= finest()
 
     def refine(self, joint: GraphModule, problem: Problem) -> Problem:
         """`problem` at these sizes, with measured figures wherever an op could be run."""
@@ -102,6 +105,9 @@ class Probe:
         """The scratch bytes of `node`'s op on these fake arguments."""
         if reading := self._read(node, args, kwargs):
             return reading.workspace
+        return self._estimate(node)
+
+    def _estimate(self, node: Node) -> int:
         return self._integer(_workspace.estimate(node, self._card))
 
     def _read(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reading | None:
@@ -155,9 +161,10 @@ class Probe:
         held = trial.operand_bytes
         held += 0 if _torch.written(node) else self._integer(_work.result_bytes(node))
         held += self._card.blas_workspace if self._card and _work.is_product(node) else 0
-        is_attention = "attention" in _nodes.name(node.target)
-        scratch = self._integer(_workspace.estimate(node, self._card)) if is_attention else 0
-        if held > self._limit or held + scratch > self._attention_limit:
+        if held > self._limit:
+            return None
+        is_attention = _nodes.name(node.target).startswith(_ATTENTION)
+        if is_attention and not self._may_attend(held + self._estimate(node)):
             return None
         if trial.cards:
             # No index is valid in an empty tensor, and only torch's own allocator is observed.
@@ -226,7 +233,7 @@ def _least_peak(problem: Problem) -> int:
 
 
 def _attention_peak(problem: Problem) -> int:
-    ops = (op for op in problem.ops if "attention" in op.target)
+    ops = (op for op in problem.ops if op.target.startswith(_ATTENTION))
     return max((_own_bytes(problem, op) + int(op.workspace) for op in ops), default=0)
 
 
