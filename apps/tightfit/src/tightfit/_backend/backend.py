@@ -69,7 +69,9 @@ class Backend:
         extra = again / max(sum(graph.flops for graph in report.graphs) - again, 1)
         budget = "no budget" if report.budget is None else f"budget {format_size(report.budget)}"
         peak = format_size(report.predicted_peak)
-        return f"{budget}, predicted peak {peak}, {extra:.0%} extra compute"
+        parked = sum(graph.offload.parked_bytes for graph in report.graphs if graph.offload)
+        away = f", {format_size(parked)} parked" if parked else ""
+        return f"{budget}, predicted peak {peak}, {extra:.0%} extra compute{away}"
 
     def release(self) -> None:
         """Frees what the runtime holds. Dynamo keeps a backend for longer than its model lives."""

@@ -1,5 +1,6 @@
 """Takes one of Dynamo's graphs through AOTAutograd, the planner and the compiler."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -85,7 +86,9 @@ class Graph:
         first = Compiled(run, found.graph, found.ranges)
         again = lambda *given: self._trace_again(self._graph)(*given)  # noqa: E731
         plans = Plans(first, self._stages.tracker, self._trace, self._plan_again, again)
-        _torch.recompile_unless(lambda: not plans.is_spent, "the kernels do not suit these sizes")
+        weak = weakref.ref(plans)  # Or they and the guard are a cycle that the collector misses.
+        is_usable = lambda: not getattr(weak(), "is_spent", True)  # noqa: E731
+        _torch.recompile_unless(is_usable, "the kernels do not suit these sizes")
         return plans
 
     def _plan_again(self, inputs: Sequence[Any], cause: str) -> Compiled:
