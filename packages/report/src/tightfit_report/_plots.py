@@ -44,7 +44,7 @@ def _bars(bars: dict[str, Parts], total: int | None) -> str:
         axes.axvline(total / scale, color=_BUDGET, linestyle="--", label="total")
     axes.set_xlim(0, 1.03 * most / scale)
     axes.invert_yaxis()
-    return _svg(axes)
+    return _svg(axes, columns=3)
 
 
 def timeline(graph: GraphReport, step_budget: int | None) -> str:
@@ -98,8 +98,8 @@ def _axes(x: str, y: str, height: float = 3.4) -> Axes:
     return axes
 
 
-def _svg(axes: Axes) -> str:
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=9)
+def _svg(axes: Axes, columns: int = 4) -> str:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, frameon=False, fontsize=9)
     figure, file = axes.get_figure(), io.StringIO()
     assert isinstance(figure, Figure)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tightfit"}):
