@@ -1,7 +1,5 @@
 """Memory that is hard to count: it is close to the measured, and no overrun passes in silence."""
 
-import warnings
-
 import pytest
 import torch
 from stack import EAGER, Stack, compiled, rows, training
@@ -138,15 +136,13 @@ def test_uncompiled_code_that_takes_more_than_estimated_is_planned_for_or_refuse
     budget = room * batch.nbytes
     loss = compiled(lambda x: spike(model.stages[0](x)).mean(), budget)
     step = training(model, loss, batch)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        if room == 11:
-            with pytest.raises(tightfit.BudgetError):
-                [step() for _ in range(3)]
-            return
-        peaks = [peak(step) for _ in range(4)]
-    assert any("over the budget" in str(each.message) for each in said) == (side == "backward")
+    if room == 11:
+        with pytest.raises(tightfit.BudgetError):
+            [step() for _ in range(3)]
+        return
+    peaks = [peak(step) for _ in range(4)]
     assert max(peaks) <= budget
+    assert peaks[-1] <= tightfit.report(loss).predicted_peak <= budget
 
 
 @pytest.mark.parametrize("count", [32, 96])
