@@ -118,6 +118,20 @@ def test_the_probe_finds_the_workspace_that_the_profiler_sees():
     assert measured.seconds > 0
 
 
+@pytest.mark.skipif(
+    not torch.cpu._is_avx512_supported() or torch.cpu._is_avx512_bf16_supported(),
+    reason="needs a CPU that emulates bfloat16 with AVX-512",
+)
+@pytest.mark.parametrize("batch", [(), (4,)])
+def test_the_estimate_of_a_product_has_its_float32_sums(batch):
+    left, right = (leaf(*batch, *shape).bfloat16() for shape in [(256, 32), (32, 2048)])
+    seen, name = traced(torch.matmul, left, right), "aten.bmm" if batch else "aten.mm"
+    with Probe({}) as probe:
+        measured = op(probe.refine(seen.joint, seen.problem), name).workspace
+    assert op(seen.problem, name).workspace == pytest.approx(measured, rel=0.01)
+    assert measured >= 4 * 256 * 2048
+
+
 def test_an_op_over_the_probes_limit_keeps_its_estimate_and_draws_are_undisturbed():
     seen = traced(lambda x, w: F.dropout(F.conv2d(x, w)), leaf(2, 4, 9, 9), leaf(4, 4, 3, 3))
     state = torch.get_rng_state()

@@ -418,3 +418,9 @@ def outermost_first(tensor: torch.Tensor) -> list[int]:
     strides = [sympy.sympify(expression(step)) for step in tensor.stride()]
     typical = [step.subs(dict.fromkeys(step.free_symbols, 64)) for step in strides]
     return sorted(range(tensor.dim()), key=lambda axis: -typical[axis])
+
+
+def is_summed_in_float32(product: torch.Tensor) -> bool:
+    """oneDNN does so, in a copy of each matrix, where AVX-512 has no bfloat16 instructions."""
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return product.dtype == torch.bfloat16 and product.device.type == "cpu" and is_emulated

@@ -372,7 +372,7 @@ class Watching(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def saw(self, given: Any, result: Any) -> None:
+    def saw(self, op: Any, given: Any, result: Any) -> None:
         raise NotImplementedError
 
     def start(self) -> None:
@@ -386,7 +386,7 @@ class Watching(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.call(func, args, kwargs or {})
-        self.saw((args, kwargs), result)
+        self.saw(func, (args, kwargs), result)
         return result
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -397,3 +397,9 @@ class Watching(TorchDispatchMode):
             torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
         ):
             return op(*args, **kwargs)
+
+
+def is_summed_in_float32(product: torch.Tensor) -> bool:
+    """oneDNN does so, in a copy of each matrix, where AVX-512 has no bfloat16 instructions."""
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return product.dtype == torch.bfloat16 and product.device.type == "cpu" and is_emulated

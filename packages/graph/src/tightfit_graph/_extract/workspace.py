@@ -54,7 +54,10 @@ def estimate(node: Node, card: Card | None) -> Any:
         return _bytes(inputs) + _work.result_bytes(node)
     if _work.is_product(node):
         copies = _bytes([tensor for tensor in inputs if not _has_unit_stride(tensor)])
-        return copies + (card.blas_workspace if card else 0)
+        if card:
+            return copies + card.blas_workspace
+        is_widened = _torch.is_summed_in_float32(product := _nodes.value(node))
+        return copies + (4 * math.prod(_work.shape(product)[-2:]) if is_widened else 0)
     if name == "aten._sparse_coo_tensor_with_dims_and_tensors":  # It only points to its operands.
         return 0
     if card and (on_cuda := _on_cuda(node, inputs)) is not None:
