@@ -14,6 +14,7 @@ CASES = {
     "masked": {"mask": torch.bool},
     "learned mask": {"mask": HALF},
     "dropout": {"dropout": 0.1},
+    "dropout in sixteenths": {"dropout": 0.125},
     "masked dropout": {"dropout": 0.1, "mask": torch.bool},
     "odd width": {"width": 20},
     "very wide": {"width": 512},

@@ -67,8 +67,9 @@ def _chosen(
         return "math"
     is_half = query.element_size() == 2
     is_aligned = all(x.size(-1) * x.element_size() % (2 * _ALIGNMENT) == 0 for x in operands)
-    is_fixed = (mask is None or not mask.requires_grad) and not dropout
-    if best == "cudnn" and is_half and is_aligned and is_fixed and width <= _WIDEST:
+    is_fixed = mask is None or not mask.requires_grad
+    can_drop = _torch.CUDNN_DROPS_ANY_SHARE or 16 * dropout % 1 == 0
+    if best == "cudnn" and is_half and is_aligned and is_fixed and can_drop and width <= _WIDEST:
         return "cudnn"
     is_plain = mask is None and width == value.size(-1) <= _WIDEST
     if best != "efficient" and is_half and is_plain:

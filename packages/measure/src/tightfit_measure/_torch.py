@@ -28,6 +28,8 @@ ATTENTION = {
 }
 EFFICIENT_SHARES_HEADS = torch.__version__ >= "2.16"
 """Whether that kernel takes fewer heads of keys than of queries."""
+CUDNN_DROPS_ANY_SHARE = torch.__version__ < "2.13"
+"""Later, torch gives that kernel only a dropout in whole sixteenths."""
 
 
 def raw_events(run: profile) -> list[Any]:
