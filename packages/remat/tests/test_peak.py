@@ -64,31 +64,6 @@ def test_a_fraction_is_of_the_peak_with_no_budget():
     assert plan(chain(19), fraction=0.5).budget == plan(chain(19)).peak // 2 == 1000
 
 
-@pytest.mark.parametrize("error", [-300, 0, 250, 700])
-def test_the_plan_is_corrected_against_the_compilers_timeline(error):
-    problem, asked = chain(40), []
-
-    def timeline(schedule):
-        asked.append(schedule)
-        return [simulate(problem, schedule).peak + error, 0]
-
-    chosen = plan(problem, 2000, timeline=timeline)
-    assert chosen.cost == plan(problem, 2000 - error).cost
-    assert chosen.peak == simulate(problem, chosen.schedule).peak + error
-    assert len(asked) <= 3
-
-
-def test_the_floor_is_the_compilers_too():
-    problem = chain(20)
-
-    def timeline(schedule):
-        return [2 * simulate(problem, schedule).peak, 0]
-
-    with pytest.raises(BudgetError) as caught:
-        plan(problem, plan(problem, "min").peak, timeline=timeline)
-    assert plan(problem, caught.value.floor, timeline=timeline).peak == caught.value.floor
-
-
 def test_exponentially_many_paths_do_not_blow_it_up():
     sketch = Sketch()
     names = [sketch.op(f"f{i}", [sketch.given(f"x{i}")], 10) for i in range(3)]

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -206,6 +206,7 @@ def expression(scalar: Any) -> Any:
     return scalar.node.expr
 
 
+@lru_cache(maxsize=4096)
 def python_source(size: sympy.Expr) -> str:
     return str(PythonPrinter().doprint(size))
 

@@ -150,7 +150,7 @@ class Planner:
             planning_seconds=time.perf_counter() - self._start,
             sizes=sizes,
             unbounded=bucket.unbounded,
-            unsplit=self._variants.why_whole() if is_tight else (),
+            unsplit=self._variants.why_whole() if is_tight and plan.wants_variants else (),
         )
         collectives = Collectives(variant.joint) if plan.variant else self.collectives
         key = self._key(sizes)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -16,7 +17,9 @@ from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
     preserve_rng_state,
 )
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
+from torch._logging._internal import trace_log
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import (
     _disable_current_modes,
@@ -46,6 +49,7 @@ class Trace:
 
         def keep(state: Any, capture: Any, partition: Any, *compilers: Any) -> Any:
             if partition is stages["partition_fn"]:
+                state = _without_unread_logs(state)
                 self._keep(graph, state, capture)
             return finish(state, capture, partition, *compilers)
 
@@ -112,6 +116,16 @@ class Trace:
             self._state, self._capture = _with_own_metadata(state), capture
             self._mode: Any = context.fake_mode
             self._resume = compile_context(autocast=True)
+
+
+def _without_unread_logs(state: Any) -> Any:
+    """AOTAutograd prints all three graphs whether or not a log takes them, which costs seconds."""
+    logs = graph_compile.aot_graphs_log, graph_compile.aot_joint_log
+    if trace_log.handlers or any(log.isEnabledFor(logging.INFO) for log in logs):
+        return state
+    return dataclasses.replace(
+        state, aot_config=dataclasses.replace(state.aot_config, enable_log=False)
+    )
 
 
 def _with_own_metadata(state: Any) -> Any:

@@ -4,6 +4,7 @@ Results are integers or SymPy expressions. Nothing here adds a guard to the Shap
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -44,12 +45,27 @@ def shape(tensor: torch.Tensor) -> list[Any]:
     return [_torch.expression(side) for side in tensor.shape]
 
 
+def elements(tensor: torch.Tensor, times: int = 1) -> Any:
+    return _product(*shape(tensor), times)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _product(*sizes: Any) -> Any:
+    """SymPy is slow, and a graph has few distinct sizes. So its arithmetic is remembered."""
+    return math.prod(sizes)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _sum(*sizes: Any) -> Any:
+    return sum(sizes)
+
+
 def dense_bytes(tensor: Any) -> Any:
     if not isinstance(tensor, torch.Tensor):
         return 0
     if (sparse := vars(tensor).get(_SPARSE_BYTES)) is not None:
         return sparse
-    return math.prod(shape(tensor)) * tensor.element_size()
+    return elements(tensor, tensor.element_size())
 
 
 def note_sparse_sizes(graph: Graph) -> None:
@@ -63,10 +79,10 @@ def note_sparse_sizes(graph: Graph) -> None:
 def _sparse_bytes(node: Node, result: torch.Tensor) -> Any:
     name, given = _nodes.name(node.target), operands(node)
     if "embedding" in name:  # a row for each index
-        rows = largest(*(math.prod(shape(t)) for t in given if not t.is_floating_point()))
+        rows = largest(*(elements(t) for t in given if not t.is_floating_point()))
         return rows * (shape(result)[-1] * result.element_size() + _INDEX)
     if "to_sparse" in name:
-        return math.prod(shape(result)) * (result.element_size() + result.dim() * _INDEX)
+        return elements(result) * (result.element_size() + result.dim() * _INDEX)
     return sum(map(dense_bytes, given))
 
 
@@ -86,6 +102,7 @@ def copy_bytes(tensor: torch.Tensor) -> Any:
     return rounded(dense_bytes(tensor), tensor.device)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def rounded(size: Any, device: torch.device) -> Any:
     is_cuda = device.type == "cuda"
     return (size + _CUDA_BLOCK - 1) // _CUDA_BLOCK * _CUDA_BLOCK if is_cuda else size
@@ -108,6 +125,7 @@ def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
     return all(_torch.surely(n == 1) or _torch.surely(a == b) for n, a, b in sides)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def largest(*sizes: Any) -> Any:
     return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
 
@@ -135,7 +153,7 @@ def flops(node: Node) -> Any:
     args: Any = map_arg(node.args, _nodes.value)
     if name in _PRODUCTS:
         left, right = args[_PRODUCTS[name] :][:2]
-        return 2 * math.prod(shape(left)) * shape(right)[-1]
+        return elements(left, 2) * shape(right)[-1]
     if name == "aten.convolution":
         return _convolution(args[0], args[1], _nodes.value(node), transposed=args[6])
     if name == "aten.convolution_backward":
@@ -151,7 +169,7 @@ def flops(node: Node) -> Any:
 
 def _convolution(image: Any, weight: Any, result: Any, transposed: bool) -> Any:
     batch, _, *pixels = shape(image if transposed else result)
-    return 2 * batch * math.prod(pixels) * math.prod(shape(weight))
+    return 2 * batch * math.prod(pixels) * elements(weight)
 
 
 def scalar_ops(node: Node) -> Any:
@@ -164,13 +182,13 @@ def scalar_ops(node: Node) -> Any:
     if not results or name in _PRODUCTS or "convolution" in name or _nodes.is_getitem(node):
         return 0
     touched = results if _picks_elements(name) else [*results, *operands(node)]
-    elements = largest(*(math.prod(shape(tensor)) for tensor in touched))
+    most = largest(*map(elements, touched))
     if _nodes.is_opaque(node):
-        return _OPAQUE * elements
+        return _OPAQUE * most
     if _nodes.is_random(node) or "rand" in name:
-        return (200 if results[0].is_cpu else 40) * elements
+        return (200 if results[0].is_cpu else 40) * most
     costly = any(word in name for word in _COSTLY) and not any(word in name for word in _CHEAP)
-    return (20 if costly else 4 if "norm" in name or "pool" in name else 1) * elements
+    return (20 if costly else 4 if "norm" in name or "pool" in name else 1) * most
 
 
 def traffic(node: Node) -> Any:
@@ -178,10 +196,9 @@ def traffic(node: Node) -> Any:
         return program.traffic
     if _nodes.is_size_query(node):
         return 0
-    results = sum(map(dense_bytes, tensors(_nodes.value(node))))
-    if _picks_elements(_nodes.name(node.target)):
-        return 2 * results
-    return results + sum(map(dense_bytes, operands(node)))
+    results = tensors(_nodes.value(node))
+    read = results if _picks_elements(_nodes.name(node.target)) else operands(node)
+    return _sum(*map(dense_bytes, [*results, *read]))
 
 
 def _picks_elements(name: str) -> bool:

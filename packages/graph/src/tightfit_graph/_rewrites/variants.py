@@ -39,7 +39,7 @@ def split_loss(
     why each head that stays whole does.
     """
     tiler = _Tiler(joint, num_fwd_outputs, lambda _: {}, on_refusal)
-    return map(tiler.module, tiler.heads())
+    return (tiler.module(tiler.copy(graph)) for graph in tiler.heads())
 
 
 def tiled(
@@ -58,7 +58,7 @@ def tiled(
     """
     tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal), joint.graph
     for graph in tiler.heads() if heads else ():
-        yield tiler.module(graph)
+        yield tiler.module(tiler.copy(graph))
     if tiler.tile_wide(coarse := tiler.copy(graph), is_fine=False):
         yield tiler.module(coarse)
     fine = tiler.copy(graph)
@@ -86,7 +86,7 @@ class _Tiler:
     on_refusal: Telling
 
     def module(self, graph: Graph) -> GraphModule:
-        graph = self.copy(graph)
+        """It takes the graph over."""
         simplify(graph)
         sum_in_place(graph)
         return _torch.module(self.joint, graph)

@@ -13,23 +13,22 @@ _INTEGER = "int64_t"
 
 
 class Batch:
-    """The library has one function, which takes a kernel's number and its arguments as integers."""
+    """The library has one function. It takes a kernel's number, tensors and integers, padded."""
 
     def __init__(self) -> None:
         self._kernels: dict[str, Sequence[str]] = {}
 
     def add(self, types: Sequence[str], source: str) -> Callable[..., None]:
         """The kernel, as generated code calls it. Its first call builds the library."""
-        are_pointers = [kind.endswith("*") for kind in types]
-        if not all(kind.endswith(("*", _INTEGER)) for kind in types):
+        tensors = _tensors(types)
+        if not tensors or not all(kind.endswith(_INTEGER) for kind in types[tensors:]):
             return _torch.cpp_kernel(types, source)
         self._kernels.setdefault(source, types)
-        number = list(self._kernels).index(source)
+        number, integers = list(self._kernels).index(source), len(types) - tensors
 
         def kernel(*args: Any) -> None:
-            run, padding = self._library
-            values = [a.data_ptr() if p else a for a, p in zip(args, are_pointers, strict=True)]
-            run(number, *values, *padding[len(args) :])
+            run, most_tensors, zeros = self._library
+            run(number, *args[:1] * (most_tensors - tensors), *args, *zeros[integers:])
 
         return kernel
 
@@ -42,13 +41,20 @@ class Batch:
             self._library  # noqa: B018
 
     @cached_property
-    def _library(self) -> tuple[Callable[..., None], list[int]]:
-        most = max(map(len, self._kernels.values()))
+    def _library(self) -> tuple[Callable[..., None], int, list[int]]:
+        tensors = max(map(_tensors, self._kernels.values()))
+        integers = max(len(types) - _tensors(types) for types in self._kernels.values())
         parts, cases = [], []
         for number, (source, types) in enumerate(self._kernels.items()):
             parts.append(f"#define kernel kernel_{number}\n{source}\n#undef kernel\n")
-            arguments = ", ".join(f"({kind}) a{i}" for i, kind in enumerate(types))
+            numbered = enumerate(types, 1 + tensors - _tensors(types))
+            arguments = ", ".join(f"({kind}) a{i}" for i, kind in numbered)
             cases.append(f"case {number}: return kernel_{number}({arguments});")
-        names = ", ".join(f"{_INTEGER} {name}" for name in ["n", *(f"a{i}" for i in range(most))])
-        entry = f'extern "C" void kernel({names}) {{ switch (n) {{ {" ".join(cases)} }} }}\n'
-        return _torch.cpp_kernel([_INTEGER] * (most + 1), "".join([*parts, entry])), [0] * most
+        every = [_INTEGER, *["char*"] * tensors, *[_INTEGER] * integers]
+        names = ", ".join(f"{kind} a{i}" for i, kind in enumerate(every))
+        entry = f'extern "C" void kernel({names}) {{ switch (a0) {{ {" ".join(cases)} }} }}\n'
+        return _torch.cpp_kernel(every, "".join([*parts, entry])), tensors, [0] * integers
+
+
+def _tensors(types: Sequence[str]) -> int:
+    return sum(kind.endswith("*") for kind in types)

@@ -1,10 +1,17 @@
 """Picks the plan of a frontier that fits a budget by the compiler's own account.
 
-Asking the compiler is slow, and its peak differs from the simulator's by an error that changes
-little between neighbouring plans. So each answer shifts the aim by that error. The plan returned
-has been seen to fit. A cheaper one that would also fit may be missed.
+Idea: start at the plan that the simulator would choose, and ask the compiler. Go on to smaller
+plans while it is over, or else to faster ones while the next would fit with the same error.
+
+Guarantee: the plan returned has been seen to fit, and more memory never gives a costlier one,
+however the compiler errs. A larger budget starts no further down and takes every step up that a
+smaller one takes. To jump over a plan would break that, since it might be the one that fits.
+
+Limits: asking is slow, so only the cheapest plan in each band of peaks is tried. That leaves up to
+a band of the budget unused, and takes one more question for each band that the simulator is off.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,17 +22,19 @@ from tightfit_remat._plan.variants import Timeline
 from tightfit_remat._policies.peak.search import Point
 from tightfit_remat._simulate import simulate
 
-_CORRECTIONS = 3
-"""Rounds of aiming. Each lowers a whole step, and the compiler's error changes little by plan."""
-_CLOSE_ENOUGH = 0.98
-"""A plan that uses this share of the budget leaves too little to be worth another round."""
+_BAND = 1.02
+"""The ratio of a band's highest peak to its lowest: about the simulator's usual error."""
+_CLIFF = 1.03
+"""A plan is tried in any case if the next one costs this many times as much."""
 _FAR_OVER = 1.25
 """A simulated peak this many times the budget is not worth asking the compiler about."""
 
 
 class Chooser:
-    def __init__(self, timelines: dict[Tables, Timeline | None]) -> None:
-        self.timelines = timelines
+    """`start` is how each frontier that it is given begins."""
+
+    def __init__(self, timelines: dict[Tables, Timeline | None], start: Sequence[Point]) -> None:
+        self.timelines, self._start = timelines, start
         self.corrected: dict[Point, int] = {}
 
     def peak(self, point: Point) -> int:
@@ -45,6 +54,11 @@ class Chooser:
         is_far_over = fastest not in self.corrected and fastest.peak > _FAR_OVER * budget
         return is_far_over or self.peak(fastest) > budget
 
+    def is_settled_at_the_start(self, budget: int | Literal["min"] | None) -> bool:
+        if not isinstance(budget, int) or self._start[-1].peak > budget:
+            return False
+        return self.peak(self._nearest(self._start, budget)) <= budget
+
     def within(self, points: Sequence[Point], budget: int, beside: int) -> Point:
         """With room for `beside`, or else the floor."""
         point = self._nearest(points, budget - beside)
@@ -55,27 +69,29 @@ class Chooser:
         return point
 
     def _nearest(self, points: Sequence[Point], budget: int) -> Point:
-        """Aims by the model, and shifts its aim by each error that the compiler reveals."""
+        if self.corrected.get(points[0], math.inf) <= budget:
+            return points[0]
+        points = self._tried(points)
         floor = len(points) - 1
-        over, fits, aim = -1, floor + 1, budget
-        if points[0] in self.corrected:
-            over, fits = (-1, 0) if self.corrected[points[0]] <= budget else (0, fits)
-        for _ in range(_CORRECTIONS):
-            index = next((i for i, point in enumerate(points) if point.peak <= aim), floor)
-            if index >= fits or over + 1 >= fits:
+        index = next((i for i, point in enumerate(points) if point.peak <= budget), floor)
+        if self.peak(points[index]) > budget:
+            return next((p for p in points[index:] if self.peak(p) <= budget), points[floor])
+        while index:
+            point, faster = points[index], points[index - 1]
+            if self.peak(point) + faster.peak - point.peak > budget or self.peak(faster) > budget:
                 break
-            index = max(index, over + 1)
-            peak = self.peak(points[index])
-            over, fits = (over, index) if peak <= budget else (index, fits)
-            if budget * _CLOSE_ENOUGH <= peak <= budget:
-                break
-            aim = points[index].peak + budget - peak
-        # Still over: leave a margin that grows fourfold, which reaches the floor in a few rounds.
-        margin = 0.01
-        while fits > floor and over < floor:
-            lower = (i for i in range(over + 1, floor) if points[i].peak <= aim * (1 - margin))
-            index = next(lower, floor)
-            peak = self.peak(points[index])
-            over, fits = (over, index) if peak <= budget else (index, fits)
-            aim, margin = points[index].peak + budget - peak, margin * 4
-        return points[min(fits, floor)]
+            index -= 1
+        return points[index]
+
+    def _tried(self, points: Sequence[Point]) -> Sequence[Point]:
+        """No budget has a say in which these are."""
+        if not any(self.timelines.values()):
+            return points
+        bands = [int(math.log(point.peak + 1, _BAND)) for point in points]
+        return [
+            point
+            for i, point in enumerate(points)
+            if point in (points[0], self._start[-1], points[-1])
+            or bands[i] != bands[i - 1]
+            or points[i + 1].cost >= _CLIFF * point.cost
+        ]

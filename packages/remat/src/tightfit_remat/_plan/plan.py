@@ -14,7 +14,13 @@ from tightfit_remat._errors import BudgetError
 from tightfit_remat._plan.bound import lower_bound
 from tightfit_remat._plan.chooser import Chooser
 from tightfit_remat._plan.searches import Searches, parking, searched
-from tightfit_remat._plan.variants import Timeline, Variant, merged, with_variants
+from tightfit_remat._plan.variants import (
+    Timeline,
+    Variant,
+    merged,
+    needing_no_rewrite,
+    with_variants,
+)
 from tightfit_remat._policies.peak.holding import holding_at_most
 from tightfit_remat._policies.peak.search import Peak, Point
 from tightfit_remat._share import Option
@@ -47,6 +53,8 @@ class Plan:
     """What the schedule runs: 0 for the problem itself, 1 for its first variant, and so on."""
     waiting: float = 0.0
     """The seconds of its transfers that compute does not hide."""
+    wants_variants: bool = False
+    """Whether memory was short enough for a rewrite to matter."""
 
 
 def plan(
@@ -65,10 +73,10 @@ def plan(
 
     `fraction` gives the budget as a share of the peak with no budget. `most_held` is for a graph
     that shares its step: it limits `Plan.held` as far as the floor allows, and widens the search to
-    plans that hold little. With a `timeline`, peaks are the compiler's, and the choice is corrected
-    against it a bounded number of times. The `peak` policy also chooses among `variants`, which it
-    reads only if the problem's fastest plan does not fit and its largest values matter. If the
-    problem has a `link`, it also chooses among plans that park values.
+    plans that hold little. With a `timeline`, peaks are the compiler's, and the plan has been seen
+    to fit by it. The `peak` policy also chooses among `variants`, which it reads only if the
+    problem's fastest plan does not fit and its largest values matter. If the problem has a `link`,
+    it also chooses among plans that park values.
 
     `beside` is memory outside the step that counts against the budget as far as the floor allows.
     Calls that are given one dict as `searches` search no problem twice.
@@ -82,14 +90,20 @@ def plan(
     else:
         check(problem, schedule := policy(problem))
         points = [Point.of(Lifetimes(tables, tables.sequence(schedule)))]
-    chooser = Chooser({tables: timeline})
+    plain = points[:1] if is_holding else needing_no_rewrite(points)
+    chooser = Chooser({tables: timeline}, plain)
     if fraction is not None:
         budget = int(fraction * (chooser.peak(points[0]) + beside))
     aim = budget - beside if isinstance(budget, int) else budget
     frontiers = [points]
-    if isinstance(policy, Peak) and (is_holding or chooser.is_tight(points[0], aim)):
+    is_tight = isinstance(policy, Peak) and (is_holding or chooser.is_tight(points[0], aim))
+    if is_tight and not (is_holding or problem.link):
+        is_tight = not chooser.is_settled_at_the_start(aim)
+    if isinstance(policy, Peak) and is_tight:
         least_cost = partial(_least_cost, None if is_holding else aim)
-        points, read = with_variants(points, variants, policy, is_holding, least_cost, searches)
+        points, read = with_variants(
+            points, plain, variants, policy, is_holding, least_cost, searches
+        )
         chooser.timelines |= read
         frontiers = [points]
         if problem.link:
@@ -126,6 +140,7 @@ def plan(
         options=options,
         variant=list(chooser.timelines).index(tables),
         waiting=point.parked.waiting if point.parked else 0.0,
+        wants_variants=is_tight,
     )
 
 

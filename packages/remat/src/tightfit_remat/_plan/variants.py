@@ -1,5 +1,6 @@
 """One frontier over a problem and its rewrites."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,11 @@ Timeline = Callable[[Schedule], Sequence[int] | None]
 
 _NEGLIGIBLE = 64
 """Values this many times smaller than the fastest plan's peak are not worth a second search."""
+_SLIVER = 16
+"""Where tiles could free only this small a part of the fastest plan's peak, as in a deep and narrow
+model, it is told from the frontier what that is worth."""
+_WORTH_REWRITING = 1.02
+"""Rewriting and searching again doubles the wait, and the cost model cannot tell a smaller gain."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,24 @@ class Variant:
     timeline: Timeline | None = None
 
 
+def needing_no_rewrite(points: list[Point]) -> list[Point]:
+    """The leading plans of a frontier, on which tiles would gain next to nothing.
+
+    Tiles free about what a plan needs beyond what it holds, and the largest value. The plan for
+    that much more memory shows what that would save.
+    """
+    largest = int(points[0].lifetimes().size.max(initial=0))
+    for index, point in enumerate(points):
+        freed = point.peak - point.held + largest
+        roomier = points[bisect_left(points, -point.peak - freed, key=lambda each: -each.peak)]
+        if freed * _SLIVER > points[0].peak or point.cost > _WORTH_REWRITING * roomier.cost:
+            return points[: max(index, 1)]
+    return points[:1]  # No floor is reached without tiles being tried.
+
+
 def with_variants(
     points: list[Point],
+    plain: list[Point],
     variants: Iterable[Variant],
     policy: Peak,
     is_holding: bool,
@@ -34,10 +56,10 @@ def with_variants(
 ) -> tuple[list[Point], dict[Tables, Timeline | None]]:
     """`points` with the variants' plans, and the variants that were read.
 
-    The first point stays first, so nothing is rewritten without need. Each variant is taken to be
-    tiled further than the one before. So reading stops at one that, with nothing recomputed, costs
-    more than the `least_cost` of a plan that fits; and one that only has finer tiles is searched
-    only if a tile sets the floor.
+    The `plain` points stay first, so nothing is rewritten without need, and no plan that follows
+    them is cheaper. Each variant is taken to be tiled further than the one before. So reading stops
+    at one that, with nothing recomputed, costs more than the `least_cost` of a plan that fits; and
+    one that only has finer tiles is searched only if a tile sets the floor.
     """
     read: dict[Tables, Timeline | None] = {}
     found: list[Point] = []
@@ -50,7 +72,8 @@ def with_variants(
         if is_only_finer and not _peaks_in_a_chunk(found[-1]):
             continue
         found = searched(tables, policy, is_holding, searches)
-        points = merged(points, found, is_holding)
+        dearer = [point for point in found if len(plain) == 1 or point.cost > plain[-1].cost]
+        points = merged(points, dearer or found[-1:], is_holding)
     return points, read
 
 
