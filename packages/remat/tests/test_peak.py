@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from problems import Sketch, chain, generated
 
-from tightfit_remat import BudgetError, Peak, check, frontier, plan, simulate
+from tightfit_remat import BudgetError, Peak, check, frontier, plan
 
 
 @given(
