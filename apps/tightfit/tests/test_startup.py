@@ -1,7 +1,9 @@
 """What is traced, planned and compiled once, and what the user is told of the waits."""
 
 import contextlib
+import gc
 import io
+import threading
 import time
 
 import pytest
@@ -153,6 +155,39 @@ def test_dropout_in_pieces_uses_the_forwards_masks_in_backward(lowered):
     assert max(lowered) < 30
 
 
+def test_the_toolchain_is_made_ready_while_inductors_plan_is_made(monkeypatch, lowered):
+    planned = []
+
+    def build():
+        deadline = time.monotonic() + 60
+        while not lowered and time.monotonic() < deadline:
+            time.sleep(0.01)
+        planned.append((bool(lowered), threading.current_thread()))
+
+    monkeypatch.setattr(tightfit_regional._torch, "empty_kernel_builder", lambda: build)
+    monkeypatch.setattr(tightfit_regional._torch, "has_built_cpp", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    tightfit.compile(lambda x: x @ x, budget="1GiB")(torch.ones(4, 4, requires_grad=True))
+    ((overlapped, thread),) = planned
+    assert overlapped
+    assert not thread.is_alive()
+
+
+def test_full_collections_wait_for_a_compilation_and_resume_after_a_refusal():
+    before, during = gc.get_threshold(), []
+
+    class Watching(type(tightfit_regional.compiler("eager"))):
+        def prepare(self, joint):
+            during.append(gc.get_threshold())
+            return joint
+
+    with pytest.raises(tightfit.BudgetError):
+        tightfit.compile(Stack(1), {"compile": {"compiler": Watching()}}, budget="1KiB")(rows())
+    assert during[0][:2] == before[:2]
+    assert during[0][2] > 10**6
+    assert gc.get_threshold() == before
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -167,7 +202,7 @@ def told(stream, lengths=(64, 32, 200)):
     loss = tightfit.compile(Stack(1), {"compile": {"compiler": Slow()}}, budget="1MiB")
     with contextlib.redirect_stderr(stream):
         for count in lengths:
-            loss(rows(count))
+            loss(rows(count)).backward()
     return stream.getvalue()
 
 
@@ -179,18 +214,22 @@ def impatient(monkeypatch):
 
 @pytest.mark.usefixtures("impatient")
 def test_a_log_gets_the_stages_each_cause_and_a_summary():
-    text = told(io.StringIO())
+    text = told(io.StringIO(), (64, 64, 32, 200, 200))
     assert "[4/4] compiling the forward graph" in text
     assert "size mismatch at index 0. expected 64, actual 32\n" in text
     assert "compiling again: no plan covers the size 200\n" in text
     assert text.count("budget 1.0 MiB, predicted peak") == 3
-    assert text.endswith("0% extra compute\n")
+    assert "[4/4] compiling the backward graph" in text
+    assert text.count("0% extra compute\n") == 3
     assert "\r" not in text
 
 
 @pytest.mark.usefixtures("impatient")
 def test_a_terminal_is_left_with_the_summary_alone():
-    assert told(Terminal(), [64]).rpartition("\r\x1b[K")[2].startswith("tightfit: budget 1.0 MiB")
+    lines = told(Terminal(), [64, 64]).split("\n")
+    summary, rest = (line.rpartition("\r\x1b[K")[2] for line in lines)
+    assert summary.startswith("tightfit: budget 1.0 MiB")
+    assert not rest
 
 
 @pytest.mark.usefixtures("impatient")

@@ -240,6 +240,7 @@ def test_the_toolchain_warms_up_once_and_never_outlives_tracing(monkeypatch):
         raise OSError("no C++ compiler")
 
     monkeypatch.setattr(_torch, "empty_kernel_builder", lambda: build)
+    monkeypatch.setattr(_torch, "has_built_cpp", lambda: False)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     regional = compiler("regional", regions=[{"ops": ["sin"]}])
     for _ in range(2):

@@ -27,16 +27,16 @@ class Progress:
 
     def __init__(self, detail: Callable[[], str]) -> None:
         self._detail, self._has_spoken = detail, False
-        self._stages: list[str] = []
+        self._stage, self._depth, self._conclusion = "", 0, ""
         self._cause: Callable[[], str] = str
 
     @contextmanager
     def waiting(self, stage: str, cause: Callable[[], str] = str) -> Iterator[None]:
         """One wait, or a stage of the one that is running. A repeated wait has a `cause`."""
-        self._stages.append(stage)
+        self._stage, self._depth = stage, self._depth + 1
         ended = threading.Event()
         teller = threading.Thread(target=self._tell, args=(ended,), daemon=True)
-        if is_telling := len(self._stages) == 1 and _is_wanted():
+        if is_telling := self._depth == 1 and _is_wanted():
             self._cause = cause
             teller.start()
         try:
@@ -45,13 +45,14 @@ class Progress:
             ended.set()
             if is_telling:
                 teller.join()
-            self._stages.pop()
+            self._depth -= 1
 
     def conclude(self, summary: Callable[[], str]) -> None:
-        """After a step, if the user was told of a wait for it."""
-        if self._has_spoken:
-            self._has_spoken = False
-            print(f"tightfit: {summary()}", file=sys.stderr, flush=True)
+        """After a forward, if the user was told of a wait. That for its backward adds nothing."""
+        if self._has_spoken and (line := summary()) != self._conclusion:
+            self._conclusion = line
+            print(f"tightfit: {line}", file=sys.stderr, flush=True)
+        self._has_spoken = False
 
     def _tell(self, ended: threading.Event) -> None:
         start = time.monotonic()
@@ -59,8 +60,9 @@ class Progress:
         told, told_at = set[str](), 0.0
         ended.wait(_PATIENCE)
         while not ended.is_set():
-            stage, seconds = self._stages[-1], time.monotonic() - start
+            stage, seconds = self._stage, time.monotonic() - start
             if not told and (cause := self._cause()):
+                self._conclusion = ""
                 print(f"tightfit: compiling again: {cause}", file=sys.stderr)
             line = f"tightfit: {', '.join(filter(None, [stage, self._detail()]))} ({seconds:.0f} s)"
             if is_terminal:

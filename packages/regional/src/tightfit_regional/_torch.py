@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.fx._lazy_graph_module import _make_graph_module
+from torch.fx._lazy_graph_module import _LazyGraphModule, _make_graph_module
 from torch.fx.graph import _BoxedCodeGen
 
 from tightfit_regional._compiler import Boxed
@@ -413,6 +413,11 @@ def copy_of(graph: GraphModule) -> GraphModule:
         return copy.deepcopy(graph)
 
 
+def with_own_nodes(graph: GraphModule) -> GraphModule:
+    """A copy that shares its attributes, and whose code is not written until it is run."""
+    return _LazyGraphModule(graph, copy.deepcopy(graph.graph))
+
+
 def ir() -> Any:
     from torch._inductor import ir
 
@@ -454,6 +459,13 @@ def storage_id(tensor: torch.Tensor) -> int:
 def symbol_hints(env: Any) -> Mapping[Any, Any]:
     hints: Mapping[Any, Any] = getattr(env, "backed_var_to_val", None) or env.var_to_val
     return hints
+
+
+def has_built_cpp() -> bool:
+    """Whether this process has."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    return bool(CppPythonBindingsCodeCache.cache)
 
 
 def empty_kernel_builder() -> Callable[[], object]:

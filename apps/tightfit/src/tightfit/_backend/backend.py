@@ -43,6 +43,7 @@ class Backend:
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.compilations.count()
+        self._stages.warm_up()
         trace_again = partial(torch.compile, backend=self, dynamic=False)
         with self.progress.waiting(DIFFERENTIATING):
             run = Graph(self._stages, graph, inputs, trace_again).compile(inputs)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tightfit import _torch
+from tightfit._backend.collector import no_full_collections
 from tightfit._progress import TRACING, Progress
 from tightfit_step import Tracker
 
@@ -34,7 +35,7 @@ class Compilations:
         """Around Dynamo's work on one frame."""
         undo = _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
         try:
-            with self._progress.waiting(TRACING, cause):
+            with self._progress.waiting(TRACING, cause), no_full_collections():
                 yield
         finally:
             undo()

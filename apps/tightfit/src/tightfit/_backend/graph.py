@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from tightfit import _torch
 from tightfit._backend.agreement import agreeing, refuse
 from tightfit._backend.checkpointing import in_checkpoints
+from tightfit._backend.collector import no_full_collections
 from tightfit._backend.features import guarding_features
 from tightfit._backend.plans import Compiled, Plans
 from tightfit._backend.shield import shield_outputs
@@ -92,7 +93,7 @@ class Graph:
         return plans
 
     def _plan_again(self, inputs: Sequence[Any], cause: str) -> Compiled:
-        with self._stages.progress.waiting(PLANNING, lambda: cause):
+        with self._stages.progress.waiting(PLANNING, lambda: cause), no_full_collections():
             run, found = self._compile(self._trace.compile_again, self._read(inputs))
         assert found is not None
         return Compiled(run, found.graph, found.ranges or {})

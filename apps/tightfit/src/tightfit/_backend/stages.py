@@ -57,6 +57,10 @@ class Stages:
             self.owes_warning = False
             warn_of_nothing_sharded()
 
+    def warm_up(self) -> None:
+        if not self._stand_in:
+            self.compiler.warm_up()
+
     def build(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
         if self._stand_in:
             return self._stand_in(graph, inputs, role)

@@ -63,6 +63,9 @@ class DumpingCompiler(Compiler):
     def status(self) -> str:
         return str(getattr(self._inner, "status", ""))
 
+    def warm_up(self) -> None:
+        getattr(self._inner, "warm_up", lambda: None)()
+
     def finish(self) -> None:
         getattr(self._inner, "finish", lambda: None)()
 

@@ -21,6 +21,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch._logging._internal import trace_log
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils._python_dispatch import (
     _disable_current_modes,
 )
@@ -69,6 +70,7 @@ class Trace:
         known = len(env.guards)
         with (
             convert_frame.compile_lock,
+            _use_lazy_graph_module(True),
             _disable_current_modes(),
             self._resume(),
             mock.patch.object(env, "frozen", False),

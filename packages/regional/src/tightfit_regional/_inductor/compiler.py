@@ -19,6 +19,7 @@ from tightfit_regional._inductor.settings import as_traced, check_keys, needs_wh
 from tightfit_regional._inductor.store import Store
 from tightfit_regional._inductor.timeline import Cut, Generated, step_timeline
 from tightfit_regional._pieces.outline import replace
+from tightfit_regional._warm_up import WarmUp
 
 _KEEPS_THE_PLAN = {
     "reorder_for_peak_memory": False,
@@ -59,6 +60,7 @@ class Inductor(Compiler):
         self._configs, self._stock, self._keep_peak = {**ours, **given}, stock, keep_peak
         self._may_cut = not (stock or whole)
         self._pieces = Store(partial(self._compile, role="forward"))
+        self._warm_up = WarmUp()
 
     def tracing(self) -> AbstractContextManager[object]:
         return _torch.inductor_tracing(self._configs)
@@ -95,11 +97,10 @@ class Inductor(Compiler):
         workspace: Workspace,
     ) -> Sequence[tuple[str, int]]:
         def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> Generated | Cut:
-            graph = _torch.copy_of(graph)
             if not is_in_pieces(graph):
-                return _torch.generate(lambda: self._compile(graph, inputs, role))
-            cut = Cut(graph)
-            for piece in pieces_of(graph):
+                return _torch.generate(lambda: self._compile(_torch.copy_of(graph), inputs, role))
+            cut = Cut(_torch.with_own_nodes(graph))
+            for piece in pieces_of(cut.graph):
                 lowered = self._pieces.lowered(piece)
                 cut.pieces[replace(piece, list)] = lowered
             return cut
@@ -107,14 +108,19 @@ class Inductor(Compiler):
         return step_timeline(forward, backward, num_fwd_outputs, generate, sizes, workspace)
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
+        self._warm_up.wait()
         if role == "inference":
             graph = self.prepare(graph)
         if not is_in_pieces(graph):
             return placeable(self._compile(graph, inputs, role))
-        graph = _torch.copy_of(graph)
+        graph = _torch.with_own_nodes(graph)
         for piece in pieces_of(graph):
             replace(piece, self._pieces.function(piece))
         return _torch.boxed(graph)
+
+    def warm_up(self) -> None:
+        """For a caller that will have kernels built, once it has traced and planned."""
+        self._warm_up.start()
 
     def finish(self) -> None:
         """Builds now what would otherwise be built when it is first called."""

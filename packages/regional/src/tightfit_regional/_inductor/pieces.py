@@ -63,7 +63,7 @@ def pieces_of(graph: GraphModule) -> Iterator[Piece]:
 
 
 def _may_be_in_a_piece(node: Node) -> bool | None:
-    return _is_fused(node) or _namespace(node) == "aten" or None
+    return _namespace(node) == "aten" or _is_fused(node) or None
 
 
 def _cut(run: list[Node]) -> Iterator[list[Node]]:

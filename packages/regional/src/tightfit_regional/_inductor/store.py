@@ -19,6 +19,7 @@ class Store:
         self._compile, self._batch, self.status = compile_graph, Batch(), ""
         self._lowered: dict[str, Generated] = {}
         self._functions: dict[str, Boxed] = {}
+        self._kernels: dict[str, Callable[..., None]] = {}
 
     def lowered(self, piece: Piece) -> Generated:
         key = f"{_torch.trace_of(piece.values)} {piece.fingerprint()}"
@@ -37,7 +38,7 @@ class Store:
             if self._batch.is_built:
                 self._batch = Batch()
             self.status = f"piece {len(self._functions) + 1} of {len(self._lowered)}"
-            self._functions[source] = _torch.load(source, lowered, self._batch.add)
+            self._functions[source] = _torch.load(source, lowered, self._kernel)
             self.status = ""
         return self._functions[source]
 
@@ -48,3 +49,9 @@ class Store:
             self._batch.build()
         finally:
             self.status = ""
+
+    def _kernel(self, types: Sequence[str], source: str) -> Callable[..., None]:
+        """Pieces that differ only in their library calls share one."""
+        if source not in self._kernels:
+            self._kernels[source] = self._batch.add(types, source)
+        return self._kernels[source]

@@ -21,7 +21,7 @@ from tightfit_regional._regional.marks import (
     set_mark,
 )
 from tightfit_regional._regional.rules import Matcher, Rule
-from tightfit_regional._regional.warm_up import WarmUp
+from tightfit_regional._warm_up import WarmUp
 
 _SETTLED = "tightfit_regions_marked"
 _KEEPS_THE_PEAK = {

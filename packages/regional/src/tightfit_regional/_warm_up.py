@@ -20,7 +20,7 @@ class WarmUp:
         self._thread: Thread | None = None
 
     def start(self) -> None:
-        if self._thread is None and not torch.accelerator.is_available():
+        if not (self._thread or torch.accelerator.is_available() or _torch.has_built_cpp()):
             self._thread = Thread(target=_attempt, args=(_torch.empty_kernel_builder(),))
             self._thread.start()
 
