@@ -227,7 +227,7 @@ def has_generated_kernel(node: torch.fx.Node) -> bool:
 def _is_ordinary(value: Any) -> bool:
     """Inductor has kernels for any such tensor. Asking it takes a tenth of the planning."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    device = getattr(value, "fake_device", None) or getattr(value, "device", None)
+    device: Any = getattr(value, "fake_device", None) or getattr(value, "device", None)
     return is_dense and device.type != "meta" and value.dtype in _ORDINARY
 
 
