@@ -16,15 +16,15 @@ class Batch:
     """The library has one function. It takes a kernel's number, tensors and integers, padded."""
 
     def __init__(self) -> None:
-        self._kernels: dict[str, Sequence[str]] = {}
+        self._kernels: list[tuple[str, Sequence[str]]] = []
 
     def add(self, types: Sequence[str], source: str) -> Callable[..., None]:
         """The kernel, as generated code calls it. Its first call builds the library."""
         tensors = _tensors(types)
         if not tensors or not all(kind.endswith(_INTEGER) for kind in types[tensors:]):
             return _torch.cpp_kernel(types, source)
-        self._kernels.setdefault(source, types)
-        number, integers = list(self._kernels).index(source), len(types) - tensors
+        number, integers = len(self._kernels), len(types) - tensors
+        self._kernels.append((source, types))
 
         def kernel(*args: Any) -> None:
             run, most_tensors, zeros = self._library
@@ -42,10 +42,10 @@ class Batch:
 
     @cached_property
     def _library(self) -> tuple[Callable[..., None], int, list[int]]:
-        tensors = max(map(_tensors, self._kernels.values()))
-        integers = max(len(types) - _tensors(types) for types in self._kernels.values())
+        tensors = max(_tensors(types) for _, types in self._kernels)
+        integers = max(len(types) - _tensors(types) for _, types in self._kernels)
         parts, cases = [], []
-        for number, (source, types) in enumerate(self._kernels.items()):
+        for number, (source, types) in enumerate(self._kernels):
             parts.append(f"#define kernel kernel_{number}\n{source}\n#undef kernel\n")
             numbered = enumerate(types, 1 + tensors - _tensors(types))
             arguments = ", ".join(f"({kind}) a{i}" for i, kind in numbered)
