@@ -99,3 +99,16 @@ def test_startup_in_one_process_and_uncompiled(monkeypatch):
     table = run("startup", "stock", "blocks", "--layers", 1, "--rounds", 1)
     assert cell(table, "| stock", 4) == 1
     assert cell(table, "blocks", 4) > 0
+
+
+@pytest.mark.slow
+def test_sft_goes_on_without_a_contender_that_fails(tmp_path):
+    sizes = "--layers", "1", "--width", "32", "--length", "16", "--pairs", "1", "--device", "cpu"
+    out = tmp_path / "out.json"
+    command = ["sft", "trl", "expert", "1GiB", "1KiB", *sizes, *EAGER, "--out", str(out)]
+    result = CliRunner().invoke(app, command)
+    assert (result.exit_code, "1KiB did not finish" in result.stderr) == (1, True)
+    rows = json.loads(out.read_text())
+    assert [*rows] == ["trl", "expert", "1GiB"]
+    assert rows["1GiB"]["gradient_error"] < 0.02
+    assert rows["1GiB"]["losses"] == pytest.approx(rows["trl"]["losses"], rel=1e-3)

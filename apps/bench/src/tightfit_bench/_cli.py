@@ -15,6 +15,7 @@ from . import (
     _ranks,
     _regions,
     _replay,
+    _sft,
     _solvers,
     _startup,
     _summary,
@@ -33,6 +34,7 @@ app.command("frontier")(_frontier.frontier)
 app.command("show")(_summary.show)
 app.command("draw")(_draw.draw)
 app.command("finetune")(_finetune.finetune)
+app.command("sft")(_sft.sft)
 app.command("offload")(_offload.offload)
 app.command("peaks")(_peaks.peaks)
 app.command("loss-head")(_loss_head.loss_head)

@@ -1,7 +1,7 @@
 """The `finetune` command: LoRA on a model of Llama 3.1 8B's shape, with random weights."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -10,33 +10,10 @@ import tightfit
 from tightfit_measure import peak
 
 from ._options import Compiler, Device, Out, write_json
+from ._recipes import llama_8b, lora
 
 _STEPS = 3
 """The first plans, the second has the optimizer's state beside it, and the third is typical."""
-_HEAD_WIDTH = 128
-"""Llama 3.1's."""
-
-
-def llama(layers: int, width: int, device: str) -> Any:
-    """Its other sizes keep the proportions that they have at a width of 4,096."""
-    import peft
-    import transformers
-
-    heads = max(width // _HEAD_WIDTH, 1)
-    config = transformers.LlamaConfig(
-        num_hidden_layers=layers,
-        hidden_size=width,
-        intermediate_size=width * 7 // 2,
-        num_attention_heads=heads,
-        num_key_value_heads=max(heads // 4, 1),
-        vocab_size=128256 * width // 4096,
-        max_position_embeddings=2**20,
-        use_cache=False,
-    )
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        adapter = peft.LoraConfig(r=32, target_modules="all-linear")
-        return peft.inject_adapter_in_model(adapter, model).train()
 
 
 def finetune(
@@ -51,7 +28,11 @@ def finetune(
     out: Out = None,
 ) -> None:
     """Train three steps with AdamW under a budget. Exits with 1 if one goes over it."""
-    model = llama(layers, width, device)
+    import peft
+
+    model = llama_8b(layers, width, device)
+    with torch.device(device):
+        peft.inject_adapter_in_model(lora(), model)
     ids = torch.randint(model.config.vocab_size, (1, length)).to(device)
     optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
     steps: list[dict[str, float]] = []

@@ -15,6 +15,8 @@ Loss = Callable[[], torch.Tensor]
 _LOSS_CHUNKS, _MLP_TILES = 16, 8
 _LONG = 4
 """The expert tiles the MLPs where a row has this many times the model's width in tokens."""
+_HEAD_WIDTH = 128
+"""Llama 3.1's."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,7 @@ class Job:
     def expert(self) -> Callable[[], None]:
         """Checkpoints, a loss in chunks, MLPs in tiles, and the update in backward if it may be."""
         self.model.gradient_checkpointing_enable()
-        if self._shape.length >= _LONG * self._shape.width:
-            for layer in self.model.model.layers:
-                layer.mlp.forward = partial(_in_tiles, layer.mlp.forward)
+        tile_mlps(self.model, self._shape.length)
         if self._shape.micro_batches > 1:
             return self._iteration(self._loss_in_chunks, self._adamw())
         own = {each: torch.optim.AdamW([each], fused=True) for each in self.model.parameters()}
@@ -104,6 +104,38 @@ class Job:
         chunks = zip(hidden.chunk(_LOSS_CHUNKS), labels.chunk(_LOSS_CHUNKS), strict=True)
         sums = [checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]
         return torch.stack(sums).sum() / len(labels)
+
+
+def llama_8b(layers: int, width: int, device: str) -> Any:
+    """In bfloat16. Its other sizes keep the proportions that they have at a width of 4,096."""
+    import transformers
+
+    heads = max(width // _HEAD_WIDTH, 1)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_attention_heads=heads,
+        num_key_value_heads=max(heads // 4, 1),
+        vocab_size=128256 * width // 4096,
+        max_position_embeddings=2**20,
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def lora(**options: object) -> Any:
+    import peft
+
+    return peft.LoraConfig(r=32, target_modules="all-linear", **options)
+
+
+def tile_mlps(model: Any, length: int) -> None:
+    if length >= _LONG * model.config.hidden_size:
+        for layer in model.model.layers:
+            layer.mlp.forward = partial(_in_tiles, layer.mlp.forward)
 
 
 def _in_tiles(mlp: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,103 @@
+"""The `sft` command: the main job under TRL, as it comes, as an expert has it, and with a total."""
+
+import multiprocessing
+import statistics
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from ._options import Compiler, Device, Out, Pairs, write_json
+from ._table import table
+
+if TYPE_CHECKING:
+    from ._sft_script import Script, Update
+
+_WARM_UP = 2
+"""Updates that are not timed: the second is the first beside the optimizer's state."""
+_GIB = 2**30
+_COLUMNS = {
+    "allocated": ("allocated, GiB", lambda size: f"{size / _GIB:.2f}"),
+    "reserved": ("reserved, GiB", lambda size: f"{size / _GIB:.2f}"),
+    "first_seconds": ("first update, s", "{:.0f}".format),
+    "seconds": ("later, s", "{:.3f}".format),
+    "ratio": ("time / the first's", "{:.3f}".format),
+    "gradient_error": ("gradient's distance", "{:.2%}".format),
+}
+
+
+def sft(
+    contenders: Annotated[
+        list[str], typer.Argument(help="trl, expert or a total. The first is the reference.")
+    ],
+    length: Annotated[
+        list[int] | None,
+        typer.Option(min=2, help="Repeatable: each micro-batch's tokens. Default: 8192 twice."),
+    ] = None,
+    layers: Annotated[int, typer.Option(min=1)] = 32,
+    width: Annotated[int, typer.Option(min=32)] = 4096,
+    compiler: Compiler = Compiler.inductor,
+    device: Device = "cuda",
+    pairs: Pairs = 5,
+    out: Out = None,
+) -> None:
+    """Fine-tune with SFTTrainer, a process for each contender. Exits with 1 if one fails."""
+    from ._sft_script import Script  # TRL takes seconds to import.
+
+    script = Script(layers, width, length or [8192] * 2, _WARM_UP + pairs, compiler.value, device)
+    found = _take_turns(contenders, script)
+    whole = {name: updates for name, updates in found.items() if len(updates) == script.updates}
+    rows = {name: _figures(updates, next(iter(whole.values()))) for name, updates in whole.items()}
+    write_json(out, rows)
+    cells = (
+        [name, *(show(row[key]) for key, (_, show) in _COLUMNS.items())]
+        for name, row in rows.items()
+    )
+    typer.echo(table(["contender", *(title for title, _ in _COLUMNS.values())], cells))
+    if failed := [name for name in found if name not in whole]:
+        typer.echo(f"{', '.join(failed)} did not finish. See the errors above.", err=True)
+        raise typer.Exit(1)
+
+
+def _take_turns(contenders: list[str], script: "Script") -> dict[str, list["Update"]]:
+    """All compile at once. Then only one runs at a time, so that each has the device alone."""
+    from ._sft_script import train
+
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    found: dict[str, list[Update]] = {name: [] for name in contenders}
+    try:
+        for name in found:
+            pipes[name], theirs = context.Pipe()
+            processes.append(context.Process(target=train, args=(theirs, name, script)))
+            processes[-1].start()
+            theirs.close()
+        together, alone = [*found], [[name] for name in found]
+        for group in [together] * _WARM_UP + alone * (script.updates - _WARM_UP) + [together]:
+            for name in group:
+                with suppress(OSError):  # A contender that has failed leaves the others to go on.
+                    pipes[name].send(None)
+            for name in group:
+                with suppress(EOFError, OSError):
+                    found[name].append(pipes[name].recv())
+                    typer.echo(f"{name}: {found[name][-1]}", err=True)
+        for process in processes:
+            process.join()
+    finally:
+        for process in processes:
+            process.kill()
+    return found
+
+
+def _figures(ours: list["Update"], theirs: list["Update"]) -> dict[str, Any]:
+    timed = list(zip(ours, theirs, strict=True))[_WARM_UP:]
+    got, want = (np.asarray(each[0].gradient, np.float64) for each in (ours, theirs))
+    return {
+        "allocated": ours[-1].allocated,
+        "reserved": ours[-1].reserved,
+        "first_seconds": ours[0].seconds,
+        "seconds": statistics.median(each.seconds for each, _ in timed),
+        "ratio": statistics.median(each.seconds / other.seconds for each, other in timed),
+        "gradient_error": float(np.linalg.norm(got - want) / np.linalg.norm(want)),
+        "losses": [each.loss for each in ours],
+    }
