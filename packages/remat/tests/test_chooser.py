@@ -4,9 +4,9 @@ import random
 from contextlib import suppress
 
 import pytest
-from problems import chain, generated
+from problems import Sketch, chain, generated
 
-from tightfit_remat import BudgetError, Variant, frontier, plan, simulate
+from tightfit_remat import BudgetError, Peak, Variant, frontier, plan, simulate
 
 
 @pytest.mark.parametrize(("error", "questions"), [(-300, 4), (0, 1), (250, 4), (700, 8)])
@@ -44,6 +44,25 @@ def test_close_plans_are_not_all_asked_about():
     assert sum(19000 <= point.peak <= 20000 for point in frontier(problem)) >= 10
     assert 0.97 * 20000 <= plan(problem, 20000, timeline=timeline).peak <= 20000
     assert len(asked) <= 4
+
+
+@pytest.mark.parametrize("free", [5, 6, 7])
+def test_no_product_is_repeated_where_a_plan_without_that_fits(free):
+    sketch = Sketch()
+    value = sketch.given("x")
+    for i in range(200):
+        flops = 0 if i % 2 and i < 2 * free else 10**9
+        value = sketch.op(f"f{i}", [value], 100, flops=flops, scalar_ops=10**10)
+    gradient = sketch.turn(sketch.op("loss", [value], 0))
+    for i in reversed(range(200)):
+        gradient = sketch.op(f"b{i}", [gradient, f"f{i}", "loss"], 100, flops=10**9)
+    problem, policy = sketch.done(gradient), Peak(cost="flops")
+
+    def timeline(schedule):
+        return [simulate(problem, schedule).peak, 0]
+
+    budget = plan(problem, policy=policy).peak - 100 * free
+    assert plan(problem, budget, policy=policy, timeline=timeline).recomputed_flops == 0
 
 
 def erratic(problem, seed):

@@ -26,6 +26,8 @@ _BAND = 1.02
 """The ratio of a band's highest peak to its lowest: about the simulator's usual error."""
 _CLIFF = 1.03
 """A plan is tried in any case if the next one costs this many times as much."""
+_TIED = 1 + 1e-5
+"""So is the smallest that ties with the fastest, as under `flops` all do that repeat no product."""
 _FAR_OVER = 1.25
 """A simulated peak this many times the budget is not worth asking the compiler about."""
 
@@ -94,4 +96,5 @@ class Chooser:
             if point in (points[0], self._start[-1], points[-1])
             or bands[i] != bands[i - 1]
             or points[i + 1].cost >= _CLIFF * point.cost
+            or point.cost <= _TIED * points[0].cost < points[i + 1].cost
         ]
