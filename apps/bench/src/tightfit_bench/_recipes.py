@@ -126,7 +126,7 @@ def llama_8b(layers: int, width: int, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
 
-def lora(**options: object) -> Any:
+def lora(**options: Any) -> Any:
     import peft
 
     return peft.LoraConfig(r=32, target_modules="all-linear", **options)

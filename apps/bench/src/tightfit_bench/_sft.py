@@ -2,6 +2,7 @@
 
 import multiprocessing
 import statistics
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _WARM_UP = 2
 """Updates that are not timed: the second is the first beside the optimizer's state."""
 _GIB = 2**30
-_COLUMNS = {
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "allocated": ("allocated, GiB", lambda size: f"{size / _GIB:.2f}"),
     "reserved": ("reserved, GiB", lambda size: f"{size / _GIB:.2f}"),
     "first_seconds": ("first update, s", "{:.0f}".format),

@@ -105,8 +105,9 @@ class _Turns(transformers.TrainerCallback):  # type: ignore[misc]
         if "loss" in logs:
             seconds = time.perf_counter() - self._start
             stats = torch.cuda.memory_stats(self._device) if self._device.type == "cuda" else {}
-            peaks = (stats.get(f"{kind}_bytes.all.peak", 0) for kind in ("allocated", "reserved"))
-            self._pipe.send(Update(seconds, logs["loss"], *peaks, self._gradient))
+            allocated = stats.get("allocated_bytes.all.peak", 0)
+            reserved = stats.get("reserved_bytes.all.peak", 0)
+            self._pipe.send(Update(seconds, logs["loss"], allocated, reserved, self._gradient))
             self._gradient = None
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
