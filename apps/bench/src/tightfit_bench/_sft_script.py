@@ -18,8 +18,6 @@ import tightfit
 
 from ._recipes import llama_8b, lora, tile_mlps
 
-PEERS = "trl", "expert"
-
 
 @dataclass(frozen=True)
 class Script:
@@ -50,7 +48,7 @@ def train(pipe: Connection, contender: str, script: Script) -> None:
         tile_mlps(model, max(script.lengths))
         for layer in model.model.layers:
             layer.compile(backend=script.compiler)
-    elif contender not in PEERS:
+    elif contender != "trl":
         tightfit.apply(model, {"compile": {"compiler": script.compiler}}, total=contender)
 
     lengths = script.lengths * script.updates
