@@ -1,1 +1,1 @@
-"""A stub CUDA driver for tests. It offers the `nullgpu` command and two pytest marks."""
+"""A stub CUDA driver for tests. It offers the `nullgpu` command and the pytest marks."""

@@ -4,12 +4,13 @@ import os
 
 import pytest
 
-from tightfit_nullgpu._command import RUNNING
+from tightfit_nullgpu._command import RUNNING, VALUES, has_values
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cuda(count=1): needs CUDA devices; null ones will do")
-    config.addinivalue_line("markers", "card(count=1): needs values or times, so physical cards")
+    config.addinivalue_line("markers", "card(count=1): needs values, real or emulated")
+    config.addinivalue_line("markers", "physical(why): with `card`, emulated values will not do")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -21,5 +22,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     count = max(mark.kwargs.get("count", 1) for mark in marks)
     if torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} CUDA device{'s' * (count > 1)}")
-    if RUNNING in os.environ and item.get_closest_marker("card"):
-        pytest.skip("needs values or times, which the null GPU lacks")
+    if RUNNING in os.environ and (physical := item.get_closest_marker("physical")):
+        pytest.skip(f"needs a physical card, for {physical.args[0]}")
+    if RUNNING in os.environ and item.get_closest_marker("card") and not has_values():
+        pytest.skip(f"needs values: set {VALUES}=1")
