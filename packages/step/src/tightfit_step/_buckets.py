@@ -60,8 +60,13 @@ class Bucket:
         sketch = replace(
             problem, ops=(), storages=tuple({s.bytes: s for s in problem.storages}.values())
         )
-        samples = sorted({min(2, hint), hint // 2 + 1, hint, top})
-        sizes = [[s.bytes for s in sketch.at(self._traced | {name: n}).storages] for n in samples]
+        sizes = []
+        for sample in sorted({min(2, hint), hint // 2 + 1, hint, top}):
+            try:
+                sizes.append([s.bytes for s in sketch.at(self._traced | {name: sample}).storages])
+            except (ZeroDivisionError, ValueError):
+                if sample == top:  # The graph cannot run there, as `x.view(n // 4, -1)` at 2.
+                    return True
         return any(list(row) != sorted(row) for row in zip(*sizes, strict=True))
 
     def grown(self, largest: Mapping[int, int]) -> dict[str, int] | None:
@@ -73,7 +78,7 @@ class Bucket:
         """What a plan for `sizes` is used for. One that pays for memory is not for under half."""
         found = {}
         for name in self._tops:
-            low = min(sizes[name] // 2 + 1, self._traced[name]) if recomputes else 0
+            low = min(sizes[name] // 2 + 1 if recomputes else 0, self._traced[name])
             found[name] = range(sizes[name] if name in self._pinned else low, sizes[name] + 1)
         return found
 

@@ -107,7 +107,8 @@ def _only_passes_on(code: CodeType) -> bool:
 
 
 def shape_env(graph: GraphModule) -> Any:
-    values = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+    """Its inputs may be only sizes, or none at all."""
+    values = (node.meta.get("val") for node in graph.graph.nodes)
     modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
     return next((mode.shape_env for mode in modes), None)
 

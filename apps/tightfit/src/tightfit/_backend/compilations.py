@@ -15,10 +15,12 @@ _MOST = 64
 
 
 class LimitError(RuntimeError):
-    def __init__(self) -> None:
+    def __init__(self, cause: str = "") -> None:
         super().__init__(
             "A function has reached its recompile limit, and running uncompiled would ignore the "
-            "budget. Run with TORCH_LOGS=recompiles to see what keeps changing, or raise "
+            f"budget. {cause and f'The last check to fail was `{cause}`. '}"
+            "If a Python number keeps changing, pass it as a tensor, or change it less often. "
+            "Run with TORCH_LOGS=recompiles to see every cause, or raise "
             f"torch._dynamo.config.recompile_limit above {_MOST}."
         )
 
@@ -29,10 +31,12 @@ class Compilations:
         self._limit = max(_MOST * budgeted, _torch.recompile_limit())
         self._seen: set[tuple[object, object] | None] = set()
         self._is_lifted = True
+        self._cause: Callable[[], str] = str
 
     @contextmanager
     def compiling(self, cause: Callable[[], str]) -> Iterator[None]:
         """Around Dynamo's work on one frame."""
+        self._cause = cause
         undo = _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
         try:
             with self._progress.waiting(TRACING, cause), no_full_collections():
@@ -54,6 +58,6 @@ class Compilations:
         self._seen.add(_torch.compiling_frame())
         most = max(Counter(each[0] for each in self._seen if each).values(), default=0)
         if self._budgeted and most > self._limit:
-            raise LimitError
+            raise LimitError(self._cause())
         if not self._budgeted and most >= self._limit:  # From now on Dynamo's own limit holds.
             self._is_lifted = False

@@ -74,6 +74,8 @@ class Trace:
             _disable_current_modes(),
             self._resume(),
             mock.patch.object(env, "frozen", False),
+            # Its floats are tensors already, and only Dynamo can restart as this pass may ask.
+            mock.patch.object(graph_compile, "_apply_tensorify_python_scalars"),
             torch.autograd.set_multithreading_enabled(False),
             preserve_rng_state(),
             mode,
