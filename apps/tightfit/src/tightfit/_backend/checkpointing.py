@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint as torchs_checkpoint
 
 from tightfit import _torch
 from tightfit._backend.scope import BUDGETED, has_budget
@@ -19,6 +20,8 @@ from tightfit._backend.scope import BUDGETED, has_budget
 _log = logging.getLogger("tightfit")
 _SWITCH, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _HOOKS = "make_inputs_require_grads", "make_inputs_require_grad"  # transformers' and peft's
+_SETTINGS = "use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "early_stop"
+"""The keywords that are a checkpoint's own, and not its layer's."""
 _SEEN = weakref.WeakSet[torch.nn.Module]()
 """The modules that have the switch, in every model."""
 
@@ -103,8 +106,10 @@ def _unless_planned(
     checkpoint: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if torch.compiler.is_compiling() and has_budget():
-        return layer(*args, **kwargs)
+        return layer(*args, **{key: each for key, each in kwargs.items() if key not in _SETTINGS})
     if BUDGETED.get():  # The hook may have been left out, and a reentrant one would need it.
+        if "use_reentrant" not in getattr(checkpoint, "keywords", ()):  # It may be of either kind.
+            checkpoint = torchs_checkpoint
         kwargs["use_reentrant"] = False
     return checkpoint(layer, *args, **kwargs)
 
