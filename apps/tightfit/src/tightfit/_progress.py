@@ -33,19 +33,19 @@ class Progress:
     @contextmanager
     def waiting(self, stage: str, cause: Callable[[], str] = str) -> Iterator[None]:
         """One wait, or a stage of the one that is running. A repeated wait has a `cause`."""
-        self._stage, self._depth = stage, self._depth + 1
         ended = threading.Event()
         teller = threading.Thread(target=self._tell, args=(ended,), daemon=True)
-        if is_telling := self._depth == 1 and _is_wanted():
-            self._cause = cause
-            teller.start()
+        self._stage, self._depth = stage, self._depth + 1
         try:
+            if self._depth == 1 and _is_wanted():
+                self._cause = cause
+                teller.start()
             yield
         finally:
-            ended.set()
-            if is_telling:
-                teller.join()
             self._depth -= 1
+            ended.set()
+            if teller.is_alive():
+                teller.join()
 
     def conclude(self, summary: Callable[[], str]) -> None:
         """After a forward, if the user was told of a wait. That for its backward adds nothing."""

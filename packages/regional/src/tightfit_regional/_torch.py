@@ -18,6 +18,9 @@ from tightfit_regional._compiler import Boxed
 
 to_copy = torch.ops.aten._to_copy.default
 
+torch.library.define("tightfit::store", "(Tensor value) -> ()")
+torch.library.register_fake("tightfit::store", lambda value: None)
+
 
 def boxed(graph: GraphModule) -> Boxed:
     """`graph` as Python code that takes one list and empties it."""
@@ -245,9 +248,6 @@ def store_op() -> Any:
     """An op that does nothing but make Inductor give its argument a buffer, there and then."""
     from torch._inductor import lowering
 
-    name = "tightfit::store"
-    torch.library.define(name, "(Tensor value) -> ()")
-    torch.library.register_fake(name, lambda value: None)
     op = torch.ops.tightfit.store.default
     torch.fx.node.has_side_effect(op)
 

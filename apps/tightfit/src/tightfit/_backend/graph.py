@@ -89,7 +89,7 @@ class Graph:
         plans = Plans(first, self._stages.tracker, self._trace, self._plan_again, again)
         weak = weakref.ref(plans)  # Or they and the guard are a cycle that the collector misses.
         is_usable = lambda: not getattr(weak(), "is_spent", True)  # noqa: E731
-        _torch.recompile_unless(is_usable, "the kernels do not suit these sizes")
+        _torch.recompile_unless(is_usable, "the earlier trace cannot be planned again")
         return plans
 
     def _plan_again(self, inputs: Sequence[Any], cause: str) -> Compiled:

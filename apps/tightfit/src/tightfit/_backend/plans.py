@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tightfit._torch.trace import Trace
+from tightfit_remat import BudgetError
 from tightfit_step import PlannedGraph, Tracker
 
 _Call = Callable[..., Any]
@@ -38,7 +39,8 @@ class Plans:
         self._first, self._newest_first, self._tracker, self._trace = first, [first], tracker, trace
         self._plan_again, self._trace_again = plan_again, trace_again
         self.is_spent = False
-        """Whether a later compilation has assumed of the sizes what a call has belied."""
+        """Whether Dynamo must trace anew: a later compilation was cut short, or has assumed of
+        the sizes what a call has belied."""
 
     def __call__(self, *inputs: Any) -> Any:
         for each in self._newest_first:
@@ -46,12 +48,20 @@ class Plans:
                 break
         else:
             if self._trace.allows(inputs):
-                cause = self._cause(inputs)
-                self._newest_first.insert(0, each := self._plan_again(inputs, cause))
+                self._newest_first.insert(0, each := self._new_plan(inputs))
         if self._trace.allows(inputs):
             return each.run(*inputs)
         self.is_spent = True
         return self._trace_again(*inputs)
+
+    def _new_plan(self, inputs: Sequence[Any]) -> Compiled:
+        try:
+            return self._plan_again(inputs, self._cause(inputs))
+        except BudgetError:
+            raise
+        except BaseException:  # The trace and its planners may be half changed.
+            self.is_spent = True
+            raise
 
     def _cause(self, inputs: Sequence[Any]) -> str:
         covering = [each.graph for each in self._newest_first if each.covers(inputs)]

@@ -1,7 +1,8 @@
 """The equivalent joint graphs that one partition call chooses from."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 
 from torch.fx import GraphModule
@@ -43,7 +44,8 @@ class JointVariants:
         self.traced = self._extracted(joint)
         self._refusals: list[str] = []
         self._built = [self.traced]
-        rest = tiled(
+        rewrites = partial(
+            tiled,
             joint,
             num_fwd_outputs=num_fwd_outputs,
             fusion=compiler.fusion,
@@ -51,14 +53,13 @@ class JointVariants:
             may_wait=may_wait,
             on_refusal=self._refusals.append,
         )
-        self._rest = iter(rest if may_tile else ())
+        self._rewrites: Callable[[], Iterable[GraphModule]] = rewrites if may_tile else tuple
+        self._rest: Iterator[GraphModule] | None = None
 
     def __iter__(self) -> Iterator[JointVariant]:
         for index in count():
-            if index == len(self._built):
-                if (joint := next(self._rest, None)) is None:
-                    return
-                self._built.append(self._extracted(joint))
+            if index == len(self._built) and not self._build_next():
+                return
             yield self._built[index]
 
     def why_whole(self) -> list[str]:
@@ -77,6 +78,15 @@ class JointVariants:
             static_inputs=self.static,
             graph_safe_rng=graph_safe_rng,
         )
+
+    def _build_next(self) -> bool:
+        """False if there is none. A generator that has raised would say so too, and is not kept."""
+        rest = self._rest or islice(self._rewrites(), len(self._built) - 1, None)
+        self._rest = None
+        if (joint := next(rest, None)) is not None:
+            self._built.append(self._extracted(joint))
+        self._rest = rest
+        return joint is not None
 
     def _extracted(self, joint: GraphModule) -> JointVariant:
         problem = extract(
