@@ -134,6 +134,7 @@ def test_alternative_paths_cost_their_maximum(device):
     assert arena(["left"] * 3) < both <= 1.02 * arena(["right"] * 3)
 
 
+@pytest.mark.physical("the numbers of a captured draw")
 def test_random_operators_advance_and_repeat_after_reseeding(device, tree):
     def noisy(x):
         return [torch.nn.functional.dropout(x, 0.5) + torch.rand_like(x)]
@@ -151,6 +152,7 @@ def test_random_operators_advance_and_repeat_after_reseeding(device, tree):
     assert tree.counters.replays == 6
 
 
+@pytest.mark.physical("the numbers of a captured draw")
 def test_a_generator_given_as_input_is_followed(device, tree):
     def draw(x, generator):
         return [x + torch.rand(x.shape, generator=generator, device=x.device)]

@@ -1,5 +1,7 @@
 """Training loops over graphed blocks, with no `mark_step` and no clone."""
 
+import gc
+
 import pytest
 import torch
 from graphs import batch, eager_block, graphed_block, weight
@@ -120,6 +122,7 @@ def test_a_thousand_steady_steps_add_no_recording_and_no_memory(device):
     step = trainer(plain, graphed_block(tree), device, layers=1)
 
     def held():
+        gc.collect()  # Or what earlier tests left could be freed between two readings.
         on_gpu = torch.cuda.memory_allocated() if device.type == "cuda" else 0
         leases = sum(len(arena.live()) for arena in tree._recorder.arenas.values())
         return tree.counters.recordings, tree.counters.arena_bytes, on_gpu, leases

@@ -22,7 +22,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     count = max(mark.kwargs.get("count", 1) for mark in marks)
     if torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} CUDA device{'s' * (count > 1)}")
-    if RUNNING in os.environ and (physical := item.get_closest_marker("physical")):
-        pytest.skip(f"needs a physical card, for {physical.args[0]}")
-    if RUNNING in os.environ and item.get_closest_marker("card") and not has_values():
-        pytest.skip(f"needs values: set {VALUES}=1")
+    if RUNNING in os.environ and item.get_closest_marker("card"):
+        if physical := item.get_closest_marker("physical"):
+            pytest.skip(f"needs a physical card, for {physical.args[0]}")
+        if not has_values():
+            pytest.skip(f"needs values: set {VALUES}=1")

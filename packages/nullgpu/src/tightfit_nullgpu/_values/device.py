@@ -112,5 +112,5 @@ def _place(value: Any) -> Any:
 
 
 def _on_host(work: Callable[..., Any], args: Any) -> Any:
-    with torch.no_grad():
+    with torch.inference_mode():  # It may write to any tensor, one made in that mode too.
         return work(*tree_map(lambda x: x.view() if isinstance(x, _Place) else x, args))
