@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -39,6 +40,10 @@ __all__ = ["FakeTensor", "is_fake", "tree_leaves"]
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 _TWIN = "_tightfit_twin"
+ENGINE = torch.autograd, "_engine_run_backward"
+"""The function through which every `backward()` and `autograd.grad` goes."""
+SAVED_AS_NOTHING = OrderedDict, ()
+"""A `__reduce__` for what hangs on a parameter, which `torch.load` must still be able to read."""
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,6 +66,21 @@ def dense_parts(values: Iterable[object]) -> Iterator[torch.Tensor]:
             yield value
 
 
+def storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
+    return [part.untyped_storage() for part in dense_parts(values)]
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether it has values, and the host may wait for them."""
+    if is_fake(tensor) or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
@@ -76,6 +96,12 @@ def running_node() -> Any:
 def untraced(function: _Call) -> _Call:
     disabled: _Call = torch._dynamo.disable(function)
     return disabled
+
+
+def skipped(function: _Call) -> _Call:
+    """Dynamo compiles none of its frames, and treats what it calls as usual."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
 
 
 def without_autocast() -> AbstractContextManager[None]:
@@ -281,6 +307,7 @@ def twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
     hooks = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
     vars(made).update(vars(optimizer), param_groups=groups, **{key: {} for key in hooks})
     vars(made)[_TWIN] = True
+    vars(made).pop("step", None)  # A scheduler's wrapper, which is bound to the optimizer.
     return made
 
 
@@ -316,36 +343,6 @@ def around_updates(before: Callable[[Optimizer], None], after: Callable[[Optimiz
 
     register_optimizer_step_pre_hook(hook(before))
     register_optimizer_step_post_hook(hook(after))
-
-
-def before_clipping(check: Callable[[Iterable[torch.Tensor], float], None]) -> None:
-    """Shows `check` the parameters and the limit of each `clip_grad_norm_` in the process."""
-    module: Any = torch.nn.utils.clip_grad
-    clip = module._clip_grads_with_norm_
-
-    @functools.wraps(clip)
-    def checked(parameters: Any, max_norm: float, *rest: Any, **named: Any) -> None:
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        check(parameters, float(max_norm))
-        clip(parameters, max_norm, *rest, **named)
-
-    module._clip_grads_with_norm_ = checked
-
-
-def hook_scaled_losses(hook: Callable[[object], None]) -> None:
-    """Registers `hook` on each loss that a `GradScaler` of the process scales."""
-    scaler: Any = torch.amp.GradScaler
-    scale = scaler.scale
-
-    @functools.wraps(scale)
-    def hooked(self: Any, outputs: Any) -> Any:
-        scaled = scale(self, outputs)
-        for loss in plain_tensors(scaled) if self.is_enabled() else ():
-            if loss.requires_grad:
-                loss.register_hook(hook)
-        return scaled
-
-    scaler.scale = hooked
 
 
 def after_backward(call: Callable[[], None]) -> None:

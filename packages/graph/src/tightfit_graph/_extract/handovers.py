@@ -20,13 +20,16 @@ def handing_over(
     """`problem`, which has integer sizes, with the handovers that are wanted and possible.
 
     `takers` has, by position among the traced function's arguments, the `workspace` and `stays` of
-    each that wants its gradient early. A gradient that shares its memory waits for the end.
+    each that wants its gradient early. A gradient waits for the end if it shares its memory, or if
+    its weight does: the backward may still read that through another input.
     """
     if not takers:
         return problem
     values, results = Values(joint.graph), _nodes.results(joint.graph)
     owners = _torch.gradient_owners(joint.graph)
-    holders = Counter(values.held_by([results, joint.graph.find_nodes(op="placeholder")]))
+    inputs = joint.graph.find_nodes(op="placeholder")
+    holders = Counter(values.held_by([results, inputs]))
+    sharers = Counter(map(_storage, inputs))
     latest = {problem.storages[index].name: index for index in problem.gradients}
     found, at_the_end = [], max(workspace for workspace, _ in takers.values())
     for position, owner in owners.items() if _can_pause(joint, values, problem) else ():
@@ -34,7 +37,8 @@ def handing_over(
         if not (taker and isinstance(result, Node) and len(values.needs[result]) == 1):
             continue
         (root,), (weight,), (workspace, stays) = values.needs[result], values.made[owner], taker
-        if holders[root] == 1 and _nodes.value(result).layout == torch.strided:
+        is_alone = holders[root] == 1 and sharers[_storage(owner)] == 1
+        if is_alone and _nodes.value(result).layout == torch.strided:
             size = int(problem.storages[weight].bytes)
             is_adopted = size == problem.storages[root].bytes
             is_adopted &= _work.same_strides(_nodes.value(result), _nodes.value(owner))
@@ -42,6 +46,12 @@ def handing_over(
             found.append(Handover(gradient, weight, workspace + size * (not is_adopted), stays))
     epilogue = int(problem.epilogue) + at_the_end * (len(found) < len(takers))
     return replace(problem, handovers=tuple(found), epilogue=epilogue)
+
+
+def _storage(node: Node) -> object:
+    value = _nodes.value(node)
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.untyped_storage() if is_dense else node
 
 
 def _can_pause(joint: GraphModule, values: Values, problem: Problem) -> bool:
