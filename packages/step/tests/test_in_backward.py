@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -278,7 +279,7 @@ def test_inner_backwards_are_one_step_unless_two_reach_one_parameter():
         both_ways(lambda *given: program(*given, layers=(0, 2, 0, 2)))
 
 
-@pytest.mark.parametrize("kind", [optim.AdamW, ByPosition])
+@pytest.mark.parametrize("kind", [optim.AdamW, partial(optim.AdamW, foreach=True), ByPosition])
 @pytest.mark.parametrize("is_trained", [True, False])
 def test_parameters_that_share_memory_wait_for_the_end_of_backward(kind, is_trained):
     def tied():

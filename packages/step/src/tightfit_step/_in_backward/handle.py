@@ -161,7 +161,7 @@ class InBackward:
             return
         now = self._pass = self._pass or self._begin(backward, parameter)
         if parameter in self._groups and parameter not in self.waiting:
-            self._update(parameter, now)
+            self._update([parameter], now)
 
     def _begin(self, backward: Backward, first: torch.Tensor) -> _Pass:
         """Makes the checks that come before any weight changes."""
@@ -176,25 +176,19 @@ class InBackward:
         backward.at_end.push(self._end)
         return _Pass(_is_finite(first.grad), trainers.logs_norm(backward.caller), held)
 
-    def _update(self, parameter: torch.Tensor, now: _Pass) -> None:
-        now.done.add(parameter)
-        if not now.is_finite:
-            parameter.grad = None
-            self._interval.note_dropped(parameter)
-            return
-        self._interval.before_update(parameter)
-        norm = torch.linalg.vector_norm(parameter.grad) if now.keeps_norms else None
-        with self._interval.paused():
-            self._updates.run(parameter, self._groups[parameter], now.held)
-        self._interval.after_update(parameter, norm)
+    def _update(self, parameters: list[torch.Tensor], now: _Pass) -> None:
+        now.done.update(parameters)
+        if now.is_finite:
+            with self._interval.updating(parameters, now.keeps_norms):
+                self._updates.run({each: self._groups[each] for each in parameters}, now.held)
+        else:
+            self._interval.drop(parameters)
 
     @_torch.untraced
     def _end(self, error: object, *_: object) -> None:
         now, self._pass = self._pass, None
-        if now and not error:
-            now.held = [each for each in self._groups if each.grad is not None]
-            for parameter in now.held:
-                self._update(parameter, now)
+        if now and not error and (rest := [x for x in self._groups if x.grad is not None]):
+            self._update(rest, now)
         self._updates.count()
         self._interval.after_backward()
         _torch.note_stepped(self.optimizer)

@@ -54,8 +54,10 @@ class Interval:
     def __reduce__(self) -> Any:
         return _torch.SAVED_AS_NOTHING
 
-    def before_update(self, parameter: torch.Tensor) -> None:
-        if parameter in self._versions:
+    @contextmanager
+    def updating(self, parameters: list[torch.Tensor], keeps_norms: bool) -> Iterator[None]:
+        """Around an update, whose own code may look at every `.grad`. It opens the interval."""
+        if any(each in self._versions for each in parameters):
             self._conflict = None  # This is the cause of any other.
             self._refuse(
                 "Several backward passes came with no step() between them, and under "
@@ -63,26 +65,23 @@ class Interval:
                 "with it, and neither can a skipped step() or a discarded backward",
                 "Call step() once after each backward()",
             )
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For the optimizer's own code, which may look at every `.grad`."""
+        if keeps_norms:
+            self._norms |= {each: torch.linalg.vector_norm(each.grad) for each in parameters}
         self.is_watching = False
         try:
             yield
         finally:
             self.is_watching = True
+        for parameter in parameters:
+            self._versions[parameter] = _torch.version(parameter)
+            setattr(parameter, _INTERVAL, self)
 
-    def after_update(self, parameter: torch.Tensor, norm: torch.Tensor | None) -> None:
-        self._versions[parameter] = _torch.version(parameter)
-        if norm is not None:
-            self._norms[parameter] = norm
-        setattr(parameter, _INTERVAL, self)
-
-    def note_dropped(self, parameter: torch.Tensor) -> None:
-        """Its gradient was dropped with no update, which is right if the script discards it too."""
+    def drop(self, parameters: list[torch.Tensor]) -> None:
+        """Drops their gradients with no update, which is right if the script discards them too."""
         self._is_dropped = True
-        setattr(parameter, _INTERVAL, self)
+        for parameter in parameters:
+            parameter.grad = None
+            setattr(parameter, _INTERVAL, self)
 
     def after_backward(self) -> None:
         self._versions = {each: _torch.version(each) for each in self._versions}

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -29,16 +29,22 @@ class Updates:
         self._counters: dict[int | None, dict[str, Any]] = {}
         """What the latest update changed in each group and, under None, in the optimizer."""
 
-    def run(self, parameter: torch.Tensor, index: int, others: Iterable[torch.Tensor]) -> None:
-        """Updates a parameter of group `index`, and none of the `others` that have a gradient."""
+    def run(self, chosen: Mapping[torch.Tensor, int], others: Iterable[torch.Tensor] = ()) -> None:
+        """Updates the `chosen` parameters, and none of the `others` that have a gradient.
+
+        Each of the chosen comes with the index of its group.
+        """
         optimizer = self._optimizer
-        group = optimizer.param_groups[index]
-        if _is_torchs(optimizer):
-            groups, place, hidden = [group | {"params": [parameter]}], 0, {}
-        else:  # It may keep settings by position, so every parameter stays in its place.
-            groups, place = list(map(dict, optimizer.param_groups)), index
-            hidden = {each: each.grad for each in others if each is not parameter}
-        twin = _torch.twin(optimizer, groups)
+        hidden = {each: each.grad for each in others if each not in chosen}
+        groups = dict(enumerate(map(dict, optimizer.param_groups)))
+        if _is_torchs(optimizer):  # Any other may keep settings by position, so all stay in place.
+            groups, hidden = (
+                {index: groups[index] | {"params": []} for index in chosen.values()},
+                {},
+            )
+            for parameter, index in chosen.items():
+                groups[index]["params"].append(parameter)
+        twin = _torch.twin(optimizer, [*groups.values()])
         before = dict(vars(twin))
         try:
             for each in hidden:
@@ -47,10 +53,11 @@ class Updates:
         finally:
             for each, gradient in hidden.items():
                 each.grad = gradient
-        parameter.grad = None
-        torch.autograd.graph.increment_version(parameter)  # Fused kernels do not.
-        self._counters[index] = _changed(group, twin.param_groups[place], but="params")
-        self._counters[None] = _changed(before, vars(twin), but="param_groups")
+        for parameter, index in chosen.items():
+            parameter.grad = None
+            torch.autograd.graph.increment_version(parameter)  # Fused kernels do not.
+            self._counters[index] = _changed(optimizer.param_groups[index], groups[index], "params")
+        self._counters[None] = _changed(before, vars(twin), "param_groups")
 
     def count(self) -> None:
         """Gives an optimizer that counts its steps itself one count for all these updates."""
@@ -104,7 +111,7 @@ def _trial(optimizer: Optimizer, apart: bool) -> list[torch.Tensor]:
             for parameter in group["params"]:
                 parameter.grad = (trends[parameter] + noise(parameter)) * scale
                 if apart:
-                    updates.run(parameter, index, ())
+                    updates.run({parameter: index})
         updates.count()
         _torch.step_unhooked(small)
         updates.count()
