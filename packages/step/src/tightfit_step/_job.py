@@ -8,7 +8,7 @@ memory that was free at first: the rest is a forecast, and the device has the la
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
 
@@ -41,6 +41,8 @@ class Job:
         self, budget: Budget | None, reserve: int = 0, arena: Callable[[], int] | None = None
     ) -> None:
         self.beside = Beside(arena)
+        self.kept_back = 0
+        """Bytes that plans leave free for the caller, as far as their floor allows."""
         self._kind, self._reserve = budget.kind if budget else None, reserve
         self.is_whole_device = self._kind in ("total", "auto")
         self._has_arena, self._is_strict = arena is not None, self._kind == "total"
@@ -96,6 +98,12 @@ class Job:
         self._check_update()
 
     def room(self) -> Room:
+        room = self._room()
+        if self.kept_back and room.most is not None:
+            return replace(room, beside=room.beside + self.kept_back)
+        return room
+
+    def _room(self) -> Room:
         if self._total is None:
             reading = self.beside.parameters.read()
             return self._rooms.get(reading) or self._rooms.setdefault(reading, self._step(*reading))

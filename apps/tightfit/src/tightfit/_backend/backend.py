@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from tightfit._backend.compilations import Compilations
 from tightfit._backend.graph import Graph
+from tightfit._backend.outputs.marks import without_unread
 from tightfit._backend.stages import Build, Stages
 from tightfit._planning.planner import Planner
 from tightfit._progress import DIFFERENTIATING
@@ -45,8 +46,12 @@ class Backend:
         self.compilations.count()
         self._stages.warm_up()
         trace_again = partial(torch.compile, backend=self, dynamic=False)
+
+        def compile_graph(kept: range) -> Callable[..., Any]:
+            return Graph(self._stages, graph, inputs, trace_again, kept).compile(inputs)
+
         with self.progress.waiting(DIFFERENTIATING):
-            run = Graph(self._stages, graph, inputs, trace_again).compile(inputs)
+            run = without_unread(graph, inputs, self.ledger, compile_graph)
         kept = run if isinstance(run, FunctionType) else lambda *given: run(*given)
         vars(kept)["backend"] = self  # It lives as long as Dynamo keeps this graph.
         return kept

@@ -6,7 +6,8 @@ the feature, so `retain_grad`, a hook or `autograd.grad` would get only a part, 
 
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tightfit import _torch
+from tightfit._backend.writes import storages_of, tensors_of, written_by
 
 _ENGINES = ("torch.", "deepspeed.", __name__)
 """Their hooks only learn that a backward has begun."""
@@ -22,28 +24,62 @@ _ASKING = (torch.autograd.grad.__code__, torch.autograd.backward.__code__)
 
 def guarding_features(graph: GraphModule) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Reads Dynamo's graph, and gives a wrapper for what it is compiled to."""
-    results: Any = graph.graph.output_node().args[0]
-    flowing = {i: node for i, node in enumerate(results) if _carries_gradient(node)}
-    feeds: dict[Node, set[int]] = {}
-    for node in filter(_carries_gradient, graph.graph.nodes) if len(flowing) > 1 else ():
-        feeds[node] = set().union(*(feeds.get(source, ()) for source in node.all_input_nodes))
-        feeds[node] |= {i for i, result in flowing.items() if result in node.all_input_nodes}
-    pairs = [(i, j) for j, node in flowing.items() for i in feeds.get(node, ())]
-    pairs = [(i, j) for i, j in pairs if flowing[i].op != "placeholder"]
+    pairs = feeding(graph)
 
     def guarded(compiled: Callable[..., Any], *inputs: Any) -> Any:
         outputs = compiled(*inputs)
-        found = [(i, j) for i, j in pairs if outputs[i].grad_fn and outputs[j].grad_fn]
-        found = [(i, j) for i, j in found if outputs[i] is not outputs[j]]
-        edges = {j: _torch.edge_of(outputs[j]) for _, j in found}
-        features = {i: _Feature({edges[j] for k, j in found if k == i}) for i in dict(found)}
-        for i, feature in features.items():
-            feature.watch(outputs[i])
-        for j in edges:
-            outputs[j].register_hook(_Dependent([features[i] for i, k in found if k == j]))
+        values = [*outputs, *inputs]
+        # The history of what is written into a view goes to its base.
+        guard(
+            (values[i], values[j] if j < len(outputs) else _torch.base_of(values[j]))
+            for i, j in pairs
+        )
         return outputs
 
     return lambda compiled: partial(guarded, compiled) if pairs else compiled
+
+
+def feeding(graph: GraphModule) -> list[tuple[int, int]]:
+    """Each feature with each value that is computed from it, of those that the caller can reach.
+
+    They are given as positions in the graph's outputs followed by its inputs.
+    """
+    results: Any = graph.graph.output_node().args[0]
+    writes = {node: written_by(node) for node in graph.graph.nodes}
+    written = {storage for each in writes.values() for x in each for storage in storages_of(x)}
+    reached = {
+        i: node
+        for i, node in enumerate([*results, *graph.graph.find_nodes(op="placeholder")])
+        if _carries_gradient(node) and (node.op != "placeholder" or storages_of(node) & written)
+    }
+    # Several nodes stand for one tensor after `x.relu_()`, or a cast that changes nothing.
+    places = defaultdict[int, set[int]](set)
+    for i, node in reached.items():
+        places[id(node.meta["example_value"])].add(i)
+    made_from, stored = dict[Node, set[int]](), defaultdict[int, set[int]](set)
+
+    def features_in(node: Node) -> set[int]:
+        return made_from.get(node, set()).union(*(stored[each] for each in storages_of(node)))
+
+    for node in graph.graph.nodes if len(reached) > 1 else ():
+        made_from[node] = set()
+        for source in filter(_carries_gradient, node.all_input_nodes):
+            made_from[node] |= features_in(source) | places[id(source.meta["example_value"])]
+        for target in filter(_carries_gradient, writes[node]):
+            for storage in storages_of(target):
+                stored[storage] |= made_from[node]
+    return [(i, j) for j, node in reached.items() for i in features_in(node) if i != j]
+
+
+def guard(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Watches the first of each pair, whose gradient lacks the part that comes from the second."""
+    features: dict[torch.Tensor, _Feature] = {}
+    for tensor, dependent in pairs:
+        if tensor.grad_fn and dependent.grad_fn and tensor is not dependent:
+            if tensor not in features:
+                features[tensor] = _Feature(tensor)
+            features[tensor].dependents.add(_torch.edge_of(dependent))
+            dependent.register_hook(_Dependent(features[tensor]))
 
 
 class _Feature:
@@ -51,17 +87,15 @@ class _Feature:
 
     __torch_unserializable__ = True  # Or saving the tensor would warn of it.
 
-    def __init__(self, dependents: set[tuple[int, int]]) -> None:
-        self._dependents = dependents
-
-    def watch(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dependents = set[tuple[int, int]]()
         tensor.register_hook(self)
         self._tensor, self._hooks = weakref.ref(tensor), weakref.ref(_torch.user_hooks(tensor))
 
     def __call__(self, _: object) -> None:
         tensor = self._tensor()
         for roots, inputs in _running_backwards() if tensor is not None else ():
-            if any(each is tensor for each in inputs) and self._dependents & _edges_behind(roots):
+            if any(each is tensor for each in inputs) and self.dependents & _edges_behind(roots):
                 _refuse("torch.autograd.grad")
 
     def check_unobserved(self) -> None:
@@ -73,22 +107,20 @@ class _Feature:
 
 
 class _Dependent:
-    """A hook on an output that is computed from features."""
+    """A hook on an output that is computed from a feature."""
 
     __torch_unserializable__ = True
 
-    def __init__(self, features: list[_Feature]) -> None:
-        self._features = features
+    def __init__(self, feature: _Feature) -> None:
+        self._feature = feature
 
     def __call__(self, gradient: torch.Tensor | None) -> None:
-        for feature in self._features if gradient is not None else ():
-            feature.check_unobserved()
+        if gradient is not None:
+            self._feature.check_unobserved()
 
 
 def _carries_gradient(node: object) -> bool:
-    value = node.meta.get("example_value") if isinstance(node, Node) else None
-    values = value if isinstance(value, tuple | list) else [value]
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in values)
+    return isinstance(node, Node) and any(each.requires_grad for each in tensors_of(node))
 
 
 def _running_backwards() -> Iterator[tuple[list[Any], list[Any]]]:

@@ -54,7 +54,10 @@ class _Partitioned:
 
 
 class Graph:
-    """`trace_again` runs a graph of Dynamo's through the same backend."""
+    """`trace_again` runs a graph of Dynamo's through the same backend.
+
+    `kept` are the positions of the outputs that seldom get a gradient.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,9 @@ class Graph:
         graph: GraphModule,
         inputs: Sequence[Any],
         trace_again: Callable[[GraphModule], _Call],
+        kept: range,
     ) -> None:
+        self._kept = kept
         self._stages, self._graph, self._trace_again = stages, graph, trace_again
         self._is_whole, self._may_probe = stages.tracker.is_whole(graph), stages.may_probe(graph)
         self._parameters = frozenset(
@@ -134,7 +139,9 @@ class Graph:
                 partition_fn=partition,
                 fw_compiler=partial(compile_side, "forward"),
                 bw_compiler=partial(
-                    skipping_unused, compile_graph=partial(compile_side, "backward")
+                    skipping_unused,
+                    compile_graph=partial(compile_side, "backward"),
+                    seldom=self._kept,
                 ),
                 inference_compiler=compile_inference,
             )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_CACHES = "cache", "past_key_values", "cache_params"
+CACHES = "cache", "past_key_values", "cache_params"
 
 
 def is_from(library: str, value: object) -> bool:
@@ -15,4 +15,4 @@ def is_pretrained(model: object) -> bool:
 
 
 def has_cache(arguments: Mapping[str, Any]) -> bool:
-    return any(is_from("transformers", arguments[name]) for name in _CACHES if name in arguments)
+    return any(is_from("transformers", arguments[name]) for name in CACHES if name in arguments)

@@ -79,7 +79,7 @@ class Recipe:
         elif self.spec.remat.limit is None:
             step = step_of(call)
         else:
-            step = deferring_unread(step_of(call), call, model, step_of)
+            step = deferring_unread(step_of(call), call, step_of)
 
         @functools.wraps(step)
         def unless_generating(*args: Any, **kwargs: Any) -> Any:

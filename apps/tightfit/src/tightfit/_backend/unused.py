@@ -11,8 +11,13 @@ from tightfit_graph import without_tangents
 CompileGraph = Callable[[GraphModule, Sequence[Any]], Any]
 
 
-def skipping_unused(graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph) -> Any:
-    """A boxed backward that accepts None for an incoming gradient."""
+def skipping_unused(
+    graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, seldom: range
+) -> Any:
+    """A boxed backward that accepts None for an incoming gradient.
+
+    That is expected for the forward's outputs at the positions in `seldom`.
+    """
     optional = _torch.optional_tangents(graph)
     if not optional:
         return compile_graph(graph, inputs)
@@ -26,8 +31,8 @@ def skipping_unused(graph: GraphModule, inputs: Sequence[Any], compile_graph: Co
                 compiled_for[missing] = compile_graph(without_tangents(graph, missing), present)
         return compiled_for[missing]
 
-    if _torch.has_symbols(inputs):
-        variant(())  # Its guards on the sizes can be installed only now.
+    if _torch.has_symbols(inputs):  # Its guards on the sizes can be installed only now.
+        variant(tuple(i for i, output in optional.items() if output in seldom))
 
     def run(given: list[Any]) -> Any:
         missing = tuple(i for i in optional if given[i] is None)

@@ -31,6 +31,7 @@ from torch._dynamo.utils import (
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
     PlainAOTInput,
+    PlainAOTOutput,
     SubclassGetAttrAOTInput,
     TangentAOTInput,
 )
@@ -41,11 +42,12 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _make_graph_module
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
     _pop_mode_temporarily,
 )
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "BackendCompilerFailed",
@@ -79,6 +81,11 @@ def symbol_positions(inputs: Sequence[Any]) -> dict[str, int]:
 
 def size_now(size: Any) -> int:
     return int(size if isinstance(size, int) else size.node.hint)
+
+
+def size_guess(size: Any) -> int:
+    """What it was in tracing, or 0 if the data decides it."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def module(root: GraphModule, graph: torch.fx.Graph) -> GraphModule:
@@ -237,12 +244,19 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def optional_tangents(graph: GraphModule) -> list[int]:
-    """Where a backward takes its incoming gradients, if they are several plain tensors."""
+def optional_tangents(graph: GraphModule) -> dict[int, int | None]:
+    """Where a backward takes its incoming gradients, if they are several plain tensors.
+
+    With each comes the position of its output in the traced function's, if it is one of those.
+    """
     described = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
-    plain = [i for i, what in enumerate(described) if isinstance(what, TangentAOTInput)]
+    plain = {
+        i: what.output.idx if isinstance(what.output, PlainAOTOutput) else None
+        for i, what in enumerate(described)
+        if isinstance(what, TangentAOTInput)
+    }
     has_subclass = any(isinstance(what, SubclassGetAttrAOTInput) for what in described)
-    return plain if len(plain) > 1 and not has_subclass else []
+    return plain if len(plain) > 1 and not has_subclass else {}
 
 
 def compile_context(autocast: bool = False) -> Callable[[], AbstractContextManager[None]]:
@@ -311,33 +325,9 @@ def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
-def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Several times as quick as `modules()`, since it makes no names."""
-    found, seen = [model], {id(None), id(model)}
-    for module in found:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
-    return found
-
-
-def trained_weights(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
-    own = (each for module in modules for each in module._parameters.values())
-    return list({id(x): x for x in own if x is not None and x.requires_grad}.values())
-
-
 def packs_saved_tensors() -> bool:
     """As inside a checkpoint, which will repeat the call as it was first made."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-def call_hooks(module: torch.nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def version(tensor: torch.Tensor) -> int:
-    return int(tensor._version)
 
 
 def keeps_graph() -> bool:
@@ -345,17 +335,38 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-def cut_history(tensor: torch.Tensor) -> bool:
-    """Has a tensor let go of its graph, unless it is a view or its gradient is watched."""
-    if can := tensor._base is None and not (tensor._backward_hooks or tensor.retains_grad):
-        tensor.detach_()
-    return can
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
-def give_history(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """Makes a tensor a result of `source`, which it equals."""
-    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor):
-        tensor.copy_(source)
+def is_static(value: object) -> bool:
+    """Whether Dynamo takes an input for a module's parameter or buffer."""
+    return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+
+
+def is_opaque(target: object) -> bool:
+    """Whether a graph's function is an operator from outside ATen, or runs a graph of its own."""
+    if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        return not str(target).startswith("aten.")
+    return isinstance(target, torch._ops.OperatorBase)
+
+
+def is_pointwise_or_view(name: str) -> bool:
+    """Of the ATen operator with that name, if there is one. No random operator is."""
+    packet = getattr(torch.ops.aten, name, None)
+    forms = [getattr(packet, form) for form in getattr(packet, "overloads", list)()]
+    if any(torch.Tag.nondeterministic_seeded in form.tags for form in forms):
+        return False
+    return any(form.is_view or torch.Tag.pointwise in form.tags for form in forms)
+
+
+def has_hooks_after_storing(leaf: torch.Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
+def before_updates(hook: Callable[..., None]) -> None:
+    """Shows it the optimizer and the arguments of each `step()` in the process."""
+    register_optimizer_step_pre_hook(torch._dynamo.disable(hook))
 
 
 def before_backward_of(tensor: Any, hook: Callable[[Any], None]) -> None:
@@ -364,10 +375,6 @@ def before_backward_of(tensor: Any, hook: Callable[[Any], None]) -> None:
 
 def after_backward(call: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(call)
-
-
-def detached(nest: dict[str, Any]) -> dict[str, Any]:
-    return dict(tree_map_only(torch.Tensor, torch.Tensor.detach, nest))
 
 
 def user_hooks(tensor: torch.Tensor) -> Any:

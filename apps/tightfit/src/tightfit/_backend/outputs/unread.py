@@ -1,104 +1,153 @@
-"""A transformers model's large outputs are made only once the caller has read one.
+"""A transformers model's result, whose logits are made only if the script reads them.
 
-The first read makes the call again, and every later call returns that field from the start.
+Once it has read them before backward, every later call returns them from the start.
 """
 
 import dataclasses
 import functools
+import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tightfit import _torch
-from tightfit._backend.outputs.again import Again, can_repeat
+from tightfit._backend.libraries import CACHES
+from tightfit._backend.outputs.late import Late
+from tightfit._backend.outputs.marks import IS_EXPECTED, MarkedError, unread
 from tightfit._backend.scope import BUDGETED
 from tightfit_remat import BudgetError
 
 _Call = Callable[..., Any]
-_AGAIN = "_tightfit_again"
+_MAKE = "_tightfit_make"
 _MOST_WAITING = 2
 """A loop still holds its last result while it makes the next. One that holds more collects them."""
 _READING_ALL = "items", "values", "copy", "popitem", "__repr__", "__eq__", "__reduce_ex__"
 
 
-def deferring_unread(
-    whole: _Call, call: _Call, model: torch.nn.Module, compile_call: Callable[[_Call], _Call]
-) -> _Call:
+def deferring_unread(whole: _Call, call: _Call, compile_call: Callable[[_Call], _Call]) -> _Call:
     """`whole` is `call` compiled as it is."""
     fields = _Fields(call, compile_call)
 
     @functools.wraps(whole)
     def choose(*args: Any, **kwargs: Any) -> Any:
-        is_own = torch.is_grad_enabled() and not (BUDGETED.get() or _torch.in_backward())
-        if is_own and can_repeat(modules := _torch.all_modules(model), (args, kwargs)):
-            return fields.run(modules, args, kwargs)
-        return whole(*args, **kwargs)
+        return (fields.run if _may_leave_out() else whole)(*args, **kwargs)
 
     return choose
+
+
+def _may_leave_out() -> bool:
+    """A read changes the next call's graph, which a checkpoint and other ranks would not follow."""
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        return False
+    is_inside = BUDGETED.get() or _torch.in_backward() or _torch.packs_saved_tensors()
+    return torch.is_grad_enabled() and not is_inside
 
 
 class _Fields:
     """Learns which fields one model's caller reads."""
 
     def __init__(self, call: _Call, compile_call: Callable[[_Call], _Call]) -> None:
-        self._read = set[str]()
-        self._waiting = weakref.WeakSet[Again]()
-        self._step = compile_call(_picking(call, self._read))
+        self._read, self._has_run = set[str](), False
+        self._waiting = weakref.WeakSet[Late]()
+        self._needed = 0
+        """The floor of a step that keeps what the unread fields need, if that did not fit."""
+        self._keeping = compile_call(_picking(call, self._read, keeps=True))
+        self._bare = compile_call(_picking(call, self._read, keeps=False))
 
-    def run(
-        self, modules: list[torch.nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        again = Again(modules, self._step, args, kwargs)
-        kind, items = self._step(*args, **kwargs)
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        kind, items = self._call(args, kwargs)
         if kind is None:
             return items
-        absent = [key for key, value in items.items() if value is None]
+        items |= {key: _NoCache(key) for key in CACHES if items.get(key, False) is None}
+        absent = {key: each for key, each in items.items() if isinstance(each, Late | None)}
         result = kind(**items | dict.fromkeys(absent, _Absent))
         if absent:
-            again.watch(items)
-            self._waiting.add(again)
+            self._waiting.update(list(filter(None, absent.values()))[:1])
             if len(self._waiting) > _MOST_WAITING:
                 self._read.update(absent)
             for key in absent:
                 del vars(result)[key]
-            vars(result)[_AGAIN] = functools.partial(self._fetch, again)
+            vars(result)[_MAKE] = functools.partial(self._make, absent)
             result.__class__ = _waiting(kind, tuple(absent))
         return result
 
-    def _fetch(self, again: Again, keys: Collection[str]) -> dict[str, Any]:
-        new = set(keys) - self._read
-        self._read |= new
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._needed:
+            return self._bare(*args, **kwargs)
+        token = IS_EXPECTED.set(lambda key: not self._has_run and _is_named_by_a_caller(key))
         try:
-            return again.run(keys)
-        except BaseException as error:
-            self._read -= new
-            again.mend()
-            if not isinstance(error, BudgetError):
-                self._read |= new
-                raise
-            message = f"The script reads {', '.join(keys)}, for which there is no room. {error}"
-            raise BudgetError(message, error.floor) from None
+            made, self._has_run = self._keeping(*args, **kwargs), True
+            return made
+        except MarkedError as error:
+            needed = error.floor
+        finally:
+            IS_EXPECTED.reset(token)
+        made, self._needed = self._bare(*args, **kwargs), needed
+        return made
+
+    def _make(self, absent: Mapping[str, Late | None], key: str) -> Any:
+        if (late := absent[key]) is None:
+            raise BudgetError(
+                f"The script reads {key}, for which there is no room: the step fits only with it "
+                f"left out. Allow more than {self._needed} bytes, or lower the batch size.",
+                self._needed,
+            )
+        made = late.make()
+        if not late.backward.has_begun:
+            self._read.add(key)
+        return made
 
 
-def _picking(call: _Call, read: Collection[str]) -> _Call:
+def _is_named_by_a_caller(key: str) -> bool:
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any(key in code.co_names or key in code.co_consts for code in codes)
+
+
+def _picking(call: _Call, read: Collection[str], keeps: bool) -> _Call:
+    """Its result is the class and the items of the call's, with None for what is gone for good."""
+
     def pick(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         if not (isinstance(result, Mapping) and dataclasses.is_dataclass(result)):
             return None, result
-        (first, value), *rest = result.items()
-        kept = {key: None if _is_large(each) and key not in read else each for key, each in rest}
-        return type(result), {first: value, **kept}
+        items = dict(result.items())
+        for key, each in list(items.items())[1:]:
+            if key in CACHES:
+                is_given = any(type(x) is type(each) for x in (*args, *kwargs.values()))
+                items[key] = each if is_given or kwargs.get("use_cache") else None
+            elif key not in read and isinstance(each, torch.Tensor) and each.dim() > 2:
+                items[key] = unread(each, key) if keeps else None
+            elif not keeps and isinstance(each, tuple):
+                items[key] = None
+        return type(result), items
 
     return pick
 
 
-def _is_large(value: Any) -> bool:
-    """A vector for each token, or a collection of tensors such as a cache."""
-    is_tensor = isinstance(value, torch.Tensor)
-    return value.dim() > 2 if is_tensor else not isinstance(value, (int, float))
+class _NoCache:
+    """Stands for a cache that the call did not ask for. It can be passed on, but not used."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __repr__(self) -> str:
+        return "<left out: pass use_cache=True>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(
+            f"The script uses {self._key}, which the call left out to save memory. Pass "
+            f'use_cache=True to the call, or name it in outputs=, as in ["loss", "{self._key}"].'
+        )
+
+    __getitem__ = __len__ = _refuse
 
 
 class _Absent:
@@ -117,11 +166,10 @@ def _waiting(kind: Any, absent: tuple[str, ...]) -> type:
 
     def fill(result: Any, wanted: Collection[str]) -> None:
         lacking = [key for key, value in OrderedDict.items(result) if value is _Absent]
-        if keys := [key for key in lacking if key in wanted]:
-            for key, value in vars(result)[_AGAIN](keys).items():
-                result[key] = value
+        for key in (keys := [key for key in lacking if key in wanted]):
+            result[key] = vars(result)[_MAKE](key)
         if keys == lacking:
-            vars(result).pop(_AGAIN, None)
+            vars(result).pop(_MAKE, None)
             result.__class__ = kind
 
     def get_item(result: Any, key: Any) -> Any:
