@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import re
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -48,6 +49,7 @@ if __name__ == "__main__":
         print(f"output {index}: {result}")
 """
 
+_OWN_IMPORT = re.compile(r"^from (tightfit_graph\S+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -63,7 +65,7 @@ class Script:
         self._define("forward", graph)
         imports = "".join(f"import {module}\n" for module in sorted(self._imports))
         modules = [*sorted(self._runs, key=str), _dump_loader]
-        copied = (inspect.getsource(module).split('"""', 2)[2].lstrip() for module in modules)
+        copied = dict.fromkeys(text for module in modules for text in _sources(module))
         self.text = "\n\n".join([_HEAD + imports, *self._functions, *copied]) + "\n" + _TAIL
 
     def _define(self, name: str, graph: GraphModule) -> None:
@@ -157,6 +159,14 @@ class Script:
             return False
         self._imports.add(module)
         return True
+
+
+def _sources(module: ModuleType) -> Iterator[str]:
+    """The code of `module`, after that of the modules of ours from which it imports."""
+    text = inspect.getsource(module).split('"""', 2)[2].lstrip()
+    for name in _OWN_IMPORT.findall(text):
+        yield from _sources(sys.modules[name])
+    yield _OWN_IMPORT.sub("", text)
 
 
 def _comment(node: Node) -> str:

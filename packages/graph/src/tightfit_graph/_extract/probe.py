@@ -26,7 +26,7 @@ from tightfit_graph._fx.programs import Program, program_of
 from tightfit_graph._problem import Card, Op, Problem
 from tightfit_graph._sizes import evaluate
 
-_ATTENTION = "tightfit.attention"
+_ATTENTION = "tightfit.attention", "aten._scaled_dot_product"
 _SMALL_INPUTS = 2**24
 """Room for dummies of the batch and of small weights, which no plan counts."""
 
@@ -64,7 +64,7 @@ class Probe:
 
         A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
         A higher budget only measures more, so one that was found with a budget of 0 still works.
-        Tiled attention's workspace can be several times its values, so its estimate counts too,
+        Attention's workspace can be several times its values, so its estimate counts too,
         though not under a fraction, which needs the first problem's real peak.
         """
         least, (problems, again) = math.inf, tee(each.at(self._sizes) for each in problems)
@@ -123,9 +123,11 @@ class Probe:
             if (key := args[0]) not in self._bodies:
                 self._bodies[key] = self._body_peak(program.body)
             return Reading(self._bodies[key] + self._integer(program.workspace), (), None)
-        forms = [program]  # Dummies make no mask causal, so that case is run without its mask.
-        if program.settings.get("has_spans"):
-            forms.append(replace(program, body=None))
+        # To dummies every mask is one that goes in tiles, so the other kinds are assumed in turn.
+        settings, forms = program.settings, [program]
+        if settings.get("has_spans"):
+            kinds = ["causal", "blocks"] if settings["has_blocks"] else ["causal"]
+            forms += [replace(program, settings={**settings, "assumed": kind}) for kind in kinds]
         readings = [self._read_call(node, (form.register(), *args[1:]), {}) for form in forms]
         return None if None in readings else max(filter(None, readings), key=lambda r: r.workspace)
 

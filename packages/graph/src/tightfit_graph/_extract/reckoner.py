@@ -53,7 +53,7 @@ class Reckoner(Probe):
             return super()._read_program(node, program, args)
         tensors, settings = args[1], program.settings
         if program.name == "mask_spans":
-            size = _mask_bytes(tensors, settings["tile"], self._integer(args[2][1]), _SUM)
+            size = _mask_bytes(tensors, settings["tile"], self._integer(args[2][2]), _SUM)
         else:
             size = self._tiled_attention(tensors, settings, program.name.endswith("backward"))
         return Reading(self._integer(size), (), None)
@@ -91,7 +91,7 @@ class Reckoner(Probe):
             return int(held + each * of_queries)
         tile, parts = (
             min(settings["tile"], queries),
-            rest[3 * is_backward + settings["has_spans"] :],
+            rest[3 * is_backward + 2 * settings["has_spans"] :],
         )
         masked = self._integer(_mask_bytes(parts, tile, keys, size, heads))
         masked += (each + _SUM * is_backward) * of_queries * tile // queries

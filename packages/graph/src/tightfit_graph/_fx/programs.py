@@ -13,14 +13,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tightfit_graph import _torch
-from tightfit_graph._runs import attention, loop
+from tightfit_graph._runs import attention, loop, masks
 
 PROGRAM = "tightfit_program"
 _RUNS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "loop": (loop.run_loop, loop.loop_results),
     "attention": (attention.run_attention, attention.attention_results),
     "attention_backward": (attention.run_attention_backward, attention.attention_results),
-    "mask_spans": (attention.run_spans, attention.spans_results),
+    "mask_spans": (masks.run_spans, masks.spans_results),
 }
 """For each op: what runs it, and what makes its empty results."""
 _KNOWN: dict[str, tuple[Callable[..., Any] | None, Mapping[str, Any]]] = {}

@@ -16,7 +16,7 @@ from tightfit_graph._rewrites.masks import Mask, read_mask
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import shape
 from tightfit_graph._rewrites.writer import Writer, aten, changing, place_of, same_shape
-from tightfit_graph._runs.attention import ALIGNMENT
+from tightfit_graph._runs.attention_kernels import ALIGNMENT, FREE_SEQUENCES, SEQUENCE_ROWS
 
 _KERNELS = (
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -31,6 +31,9 @@ _MASK_COPIES = 3
 """A tile of the mask, its aligned copy, and the booleans that it is made from."""
 _HEAD_GROUPS = 4
 """More would save little beside the whole operands, and leave a card's cores idle."""
+_WIDEST_FLASH = 256
+_VECTOR = 16
+"""The bytes that CUDA's kernels load at once."""
 _LAUNCHES = 12
 """The slices, copies and sums around each call of the kernel."""
 
@@ -78,7 +81,7 @@ class _Rewriter:
     write: Writer
     may_wait: bool
     changing: Collection[Node]
-    _spans: dict[Any, Node] = field(default_factory=dict)
+    _spans: dict[Any, list[Node]] = field(default_factory=dict)
 
     def replace(self, forward: Node, bias: Node | None) -> str | None:
         """Gives the reason if it cannot."""
@@ -95,7 +98,7 @@ class _Rewriter:
         operands: list[Any] = [given["query"], *shared]
         write = self.write
         write.like(forward, before=forward)
-        settings, rest = self._masking(given, mask)
+        settings, rest = self._masking(forward, mask)
         order = _torch.outermost_first(_nodes.value(forward)[0])
         program = _program("attention", forward, mask, operands, settings, [order])
         output, row_sums = write.program(program, [*operands, *rest], [])
@@ -139,18 +142,18 @@ class _Rewriter:
             return "its mask is made from a tensor that is written in place"
         return None
 
-    def _masking(
-        self, given: dict[str, Any], mask: Mask | None
-    ) -> tuple[dict[str, Any], list[Node]]:
+    def _masking(self, forward: Node, mask: Mask | None) -> tuple[dict[str, Any], list[Node]]:
         """The settings, and the operands after the queries, keys and values."""
+        given = _torch.arguments(forward)
         query, (_, heads, _, width) = given["query"], _sizes(given["query"])
         tile = max(heads * width // _MASK_COPIES // ALIGNMENT * ALIGNMENT, _LEAST_QUERIES)
         has_spans = mask is not None and (self.may_wait or _nodes.value(query).is_cpu)
         settings = {"tile": tile, "tables": len(mask.tables) if mask else 0}
+        settings["has_blocks"] = has_spans and _suits_flash(forward)
         rest = [*mask.tables, *mask.parts] if mask else []
         if mask and has_spans:
-            sizes = [shape(query)[2], shape(given["key"])[2]]
-            cells = math.prod(_work.shape(_nodes.value(query))[::2]) * _torch.expression(sizes[1])
+            sizes = [*shape(query)[::2], shape(given["key"])[2]]
+            cells = math.prod(_work.shape(_nodes.value(query))[::2]) * _torch.expression(sizes[2])
             program = Program(
                 name="mask_spans",
                 body=mask.function,
@@ -159,15 +162,23 @@ class _Rewriter:
                 flops=0,
                 scalar_ops=cells * len(mask.function.graph.nodes),
                 traffic=cells * len(mask.function.graph.nodes),
-                launches=_LAUNCHES * _torch.expression(sizes[0]) // tile,
+                launches=_LAUNCHES * _torch.expression(sizes[1]) // tile,
                 workspace=_mask_bytes(query, given["key"], tile),
             )
             key = program.register(), *rest, *map(_torch.expression, sizes)
             if key not in self._spans:
-                (self._spans[key],) = self.write.program(program, rest, sizes)
-            rest = [self._spans[key], *rest]
+                self._spans[key] = self.write.program(program, rest, sizes)
+            rest = [*self._spans[key], *rest]
         how = {"has_spans": has_spans, "is_causal": given["is_causal"], "scale": given["scale"]}
         return settings | how | {"heads": heads, "is_masked": mask is not None}, rest
+
+
+def _suits_flash(forward: Node) -> bool:
+    """Whether the call is one that CUDA's flash attention takes, on a card that has it."""
+    query, value = (_torch.arguments(forward)[name] for name in ("query", "value"))
+    is_short = _nodes.value(query).element_size() == 2
+    is_narrow = _sizes(query)[3] == _sizes(value)[3] <= _WIDEST_FLASH
+    return is_short and is_narrow and not ops.short_name(forward).endswith("cpu")
 
 
 def _program(
@@ -195,7 +206,10 @@ def _workspace(operands: Any, heads: int, settings: Any) -> Any:
     size = max(_nodes.value(query).element_size(), 4)
     each = batch * heads * (queries + 2 * keys[2]) * width * size
     mask = _mask_bytes(query, key, settings["tile"]) if settings["is_masked"] else 0
-    return each * (3 if len(settings["orders"]) == 3 else 1) + mask
+    if len(settings["orders"]) < 3:
+        return each + mask
+    spare = SEQUENCE_ROWS * FREE_SEQUENCES * heads * 2 * width * size * settings["has_blocks"]
+    return 3 * each + _work.largest(mask, spare)
 
 
 def _mask_bytes(query: Node, key: Node, tile: int) -> Any:
@@ -236,7 +250,14 @@ def _repeated_from(node: Node) -> Node | None:
         return None
     shared = base.all_input_nodes[0]
     is_alike = same_shape(shape(shared), repeats[:2] + repeats[3:])
-    return shared if is_alike and _torch.surely(_nodes.value(shared).stride(3) == 1) else None
+    return shared if is_alike and _has_whole_rows(_nodes.value(shared)) else None
+
+
+def _has_whole_rows(tensor: Any) -> bool:
+    """Whether a kernel can read `tensor` as it lies. The repeated copy would have hidden that."""
+    starts = (*tensor.stride()[:3], tensor.storage_offset()) if tensor.is_cuda else ()
+    are_aligned = (each * tensor.element_size() % _VECTOR == 0 for each in starts)
+    return all(map(_torch.surely, [tensor.stride(3) == 1, *are_aligned]))
 
 
 def _sum_of_repeats(gradient: Node, shared: Node | None) -> Node | None:
