@@ -236,7 +236,7 @@ def replay(case):
             x = noisy(layer(x), fixed).relu()
         return x.float().sum() / 64
 
-    given = torch.randn(case.pick("rows", [512, 1030]), 64).to("cuda", case.dtype)
+    given = torch.randn(case.pick("length", [512, 1030]), 64).to("cuda", case.dtype)
     step = tightfit.compile(loss, case.spec(), budget="min")
     losses = set()
     for _ in range(2):
@@ -259,7 +259,7 @@ def offload(case):
             x = x + (layer(x.transpose(0, 1)).transpose(0, 1) if is_turned else layer(x))
         return x.float().square().sum() / 4096
 
-    given = torch.randn(2, 4, case.pick("rows", [1024, 1111]), 128).to(case.dtype)
+    given = torch.randn(2, 4, case.pick("length", [1024, 1111]), 128).to(case.dtype)
     remat = {"offload": "auto", "tile": False, "max_recompute": 1}
     report = compare(case, model, loss, given[:, None], "min", **remat)
     assert report.graphs[0].offload.parked_bytes
@@ -399,7 +399,7 @@ def main():
     fixed = {name: vars(options)[name] for name in ("kind", "compiler") if vars(options)[name]}
     start_cublas()
     end, failed = time.monotonic() + options.seconds, []
-    for count, seed in enumerate(itertools.count(options.first_seed), 1):
+    for seed in itertools.count(options.first_seed):
         case, start = Case(seed, **fixed), time.monotonic()
         try:
             check(case)
@@ -409,8 +409,9 @@ def main():
         word = "FAILED" if seed in failed else "ok"
         print(f"{word} {time.monotonic() - start:.0f} s {case.chosen}", flush=True)
         if time.monotonic() > end:
-            print(f"{len(failed)} of {count} programs failed: {failed}")
-            return bool(failed)
+            break
+    print(f"{len(failed)} of {seed - options.first_seed + 1} programs failed: {failed}")
+    return bool(failed)
 
 
 if __name__ == "__main__":

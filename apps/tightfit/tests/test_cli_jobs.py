@@ -222,3 +222,8 @@ def test_an_8b_llama_takes_over_28000_tokens_in_24_gib(folder):  # noqa: F811
     output = subprocess.check_output(arguments, text=True, cwd=folder)
     assert json.JSONDecoder().raw_decode(output)[0]["found"]["length"] >= 28_000
     assert int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) < 2 * MIB
+
+
+@pytest.mark.parametrize(("name", "reported"), [("rtx4090", 23.52), ("l4", 22.03), ("t4", 14.56)])
+def test_a_cards_total_leaves_room_for_the_context_in_what_torch_reports(name, reported):
+    assert 0.5 <= reported - GPUS[name].total / 2**30 <= 1

@@ -1,5 +1,9 @@
 """The allocator's settings, `auto` on a card, and facts that differ from card to card."""
 
+import os
+import platform
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -8,6 +12,7 @@ from cards import ATEN, MIB, assert_holds, mean_of, mlp, peaks
 from torch import nn
 
 import tightfit
+from tightfit_step import _sharing
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cuda")]
 
@@ -32,6 +37,44 @@ def test_a_budget_turns_expandable_segments_on_and_says_so_once(capsys):
     report = tightfit.report(step)
     assert report.allocated_bytes <= report.reserved_bytes == torch.cuda.max_memory_reserved()
     assert "reserved, in expandable segments" in str(report)
+
+
+def test_under_wsl2_segments_stay_fixed(monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    model = mlp(256, 4)
+    report, _ = assert_holds(model, mean_of(model, 11400, 256), ATEN, "100%")
+    assert (report.allocator, settings()["expandable_segments"]) == ("fixed segments", False)
+
+
+def test_where_a_container_forbids_sharing_expandable_segments_a_shared_tensor_moves(monkeypatch):
+    monkeypatch.setattr(_sharing, "_may_take_descriptors", lambda: False)
+    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda storage: storage.data_ptr())
+    _sharing.keep_tensors_shareable.cache_clear()
+    tightfit.compile(mean_of(mlp(64, 1), 8, 64), ATEN, budget="1GiB")()
+
+    def is_expandable(address):
+        segments = torch.cuda.memory_snapshot()
+        (own,) = (s for s in segments if 0 <= address - s["address"] < s["total_size"])
+        return own["is_expandable"]
+
+    tensor = torch.arange(2**20).cuda()
+    assert is_expandable(tensor.data_ptr())
+    shared = tensor.untyped_storage()._share_cuda_()
+    assert shared == tensor.data_ptr() == tensor.untyped_storage()._share_cuda_()
+    assert not is_expandable(shared)
+    assert torch.equal(tensor.cpu(), torch.arange(2**20))
+    assert settings()["expandable_segments"]
+
+
+@pytest.mark.cuda(count=2)
+@pytest.mark.skipif("NULL_GPU" not in os.environ, reason="only the stub lists its contexts")
+def test_a_process_on_card_1_opens_no_context_on_card_0():
+    script = """import ctypes, torch, tightfit
+torch.cuda.set_device(1)
+layer, spec = torch.nn.Linear(64, 64).cuda(), {"compile": {"compiler": "eager"}}
+tightfit.compile(lambda x: layer(x).sum(), spec, budget="1GiB")(layer.weight * 2).backward()
+print(ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "null_contexts").value)"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) == 0b10
 
 
 @pytest.mark.parametrize(

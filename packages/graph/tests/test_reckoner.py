@@ -1,12 +1,15 @@
 """Workspace as it is reckoned for a card that is not here, against a probe on one that is."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from functorch.compile import aot_function, nop
 from splitting import as_traced
 
-from tightfit_graph import Probe, Reckoner, emit, extract, tiled
+from tightfit_graph import Card, Probe, Reckoner, emit, extract, tiled
+from tightfit_graph._extract.card import card_of
 
 
 @pytest.mark.cuda
@@ -41,3 +44,19 @@ def test_attention_is_reckoned_near_what_is_measured(dtype, shared, is_masked):
     assert "tightfit.attention_backward" in sizes
     for target, (measured, reckoned) in sizes.items():
         assert 0.9 * measured - 2**20 <= reckoned <= 1.5 * measured + 2**20, target
+
+
+@pytest.mark.parametrize(
+    ("name", "processors", "megahertz", "teraflops"),
+    [("NVIDIA GeForce RTX 4090", 128, 2520, 165), ("NVIDIA L40S", 142, 2520, 362)],
+)
+def test_a_cards_rate_is_its_makers(monkeypatch, name, processors, megahertz, teraflops):
+    sizes = {"multi_processor_count": processors, "clock_rate": megahertz * 1000}
+    memory = {"memory_clock_rate": 1, "memory_bus_width": 384}
+    found = SimpleNamespace(name=name, major=8, minor=9, **sizes, **memory)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    card, stated = (
+        card_of(torch.device("cuda"), False),
+        Card.nominal(name, 1, teraflops * 1e12, 1, 0),
+    )
+    assert card.half_flops == pytest.approx(stated.half_flops, rel=0.02)

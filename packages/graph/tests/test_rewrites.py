@@ -99,3 +99,20 @@ def test_an_adapter_does_not_make_the_tiles_of_its_layer_tiny(is_adapter_first):
     given, seen = [torch.randn(shape, requires_grad=True) for shape in shapes], []
     rewritten(loss, 0, seen, tiled)(*given)
     assert {op.chunk + 1 for op in seen[-1].ops if op.chunk} == {512 // 128}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.card)])
+def test_a_tiles_share_of_a_16_bit_weights_gradient_is_not_rounded(device, dtype):
+    """Each row has its opposite in another tile, so the shares cancel unless they are rounded."""
+
+    def loss(h, weight, labels):
+        return F.cross_entropy((h @ weight.T).float(), labels, reduction="sum")
+
+    torch.manual_seed(0)
+    h, labels, order = torch.randn(512, 8), torch.randint(4, (512,)), torch.randperm(512)
+    h, labels = torch.cat([h, -h[order]]).to(device, dtype), torch.cat([labels, labels[order]])
+    weight, seen = torch.zeros(256, 8, dtype=dtype, device=device, requires_grad=True), []
+    rewritten(loss, 0, seen)(h, weight, labels.to(device)).backward()
+    assert any(op.target == "tightfit.loop" for op in seen[0].ops)
+    assert weight.grad.abs().max() < 1e-4  # A share is about 10, and rounds by 1e-3 or more.

@@ -6,12 +6,14 @@ blocks of different segments. With expandable segments it does neither.
 
 import ctypes
 import logging
+import platform
 from dataclasses import dataclass
 
 import torch
 
 from tightfit_step import _torch
 from tightfit_step._footprint import Margin
+from tightfit_step._sharing import keep_tensors_shareable
 
 _log = logging.getLogger("tightfit")
 _OFF = "expandable_segments:False"
@@ -74,6 +76,7 @@ def expand_segments(card: torch.device) -> Allocator:
     if _torch.allocator_settings().get("PYTORCH_CUDA_ALLOC_CONF") == "":
         _torch.set_allocator_settings("expandable_segments:True")
         if _driver_takes_them(card):
+            keep_tensors_shareable()
             _log.warning(
                 "tightfit turned on the CUDA allocator's expandable segments, against "
                 "fragmentation. To keep them off, set PYTORCH_CUDA_ALLOC_CONF=%s.",
@@ -134,6 +137,10 @@ class Cap:
 
 def _driver_takes_them(card: torch.device) -> bool:
     """A virtual GPU may refuse such memory, and Triton asks the driver about every pointer."""
+    if (
+        "microsoft" in platform.release().lower()
+    ):  # WSL2 maps a first page, and fails on later ones.
+        return False
     try:
         with _torch.outside_tracing(), torch.cuda.stream(torch.cuda.Stream(card)):
             fresh = torch.empty(1, device=card)  # A new stream has no segment yet.

@@ -42,6 +42,7 @@ def _multiply(card: torch.device) -> None:
 
 
 def _multiply_in_backward(card: torch.device, stream: torch.cuda.Stream) -> None:
+    torch.cuda.set_device(card)  # A new thread is on card 0, and would open a context there.
     with torch.cuda.stream(stream):
         root = torch.zeros((), device=card, requires_grad=True).clone()
         root.register_hook(lambda _: _multiply(card))

@@ -228,6 +228,17 @@ def set_allocator_settings(text: str) -> None:
     torch._C._accelerator_setAllocatorSettings(text)
 
 
+def before_sharing_cuda_storage(prepare: Callable[[Any], None]) -> None:
+    """`torch.multiprocessing` hands every CUDA tensor to another process through this method."""
+    share = torch.UntypedStorage._share_cuda_
+
+    def prepared(storage: Any) -> Any:
+        prepare(storage)
+        return share(storage)
+
+    torch.UntypedStorage._share_cuda_ = prepared  # type: ignore[assignment]
+
+
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 

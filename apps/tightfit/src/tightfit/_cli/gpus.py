@@ -9,7 +9,9 @@ _MIB, _GIB = 2**20, 2**30
 _CHECK_BITS = 1 / 16
 """The share of its memory in which a data-centre card without HBM keeps them."""
 _UNSEEN = 0.02
-"""The share that firmware and the CUDA context take, though at least half a GiB."""
+"""The share that torch does not report, which firmware takes. It is at least half a GiB."""
+_CONTEXT = 0.5
+"""The GiB that a process's CUDA context takes of the rest, before it loads any library."""
 
 
 @dataclass(frozen=True)
@@ -21,17 +23,24 @@ class Gpu:
     half_teraflops: float
     """Of dense products in 16 bits, summed in 32."""
     gigabytes_a_second: int
-    attention: Literal["cudnn", "flash", "efficient"]
-    """The best kernel that torch has for it. One with only the last has no bfloat16 either."""
+    capability: int
+    """Its compute capability, such as 89 for 8.9."""
     has_check_bits: bool = False
     pcie: int = 4
-    """The generation of its sixteen lanes to the host."""
+    """The generation at which sixteen lanes are as fast as its link to the host."""
+
+    @property
+    def attention(self) -> Literal["cudnn", "flash", "efficient"]:
+        """The kernel that torch prefers. A card with only the last has no bfloat16 either."""
+        if self.capability < 80:
+            return "efficient"
+        return "cudnn" if self.capability in (90, 100) else "flash"
 
     @property
     def total(self) -> int:
         """What torch can have of it, in whole quarters of a GiB."""
         size = self.gigabytes * (1 - _CHECK_BITS * self.has_check_bits)
-        return int(4 * (size - max(_UNSEEN * size, 0.5))) * _GIB // 4
+        return int(4 * (size - max(_UNSEEN * size, 0.5) - _CONTEXT)) * _GIB // 4
 
     @property
     def link(self) -> float:
@@ -41,23 +50,40 @@ class Gpu:
     @property
     def blas_workspace(self) -> int:
         """Torch gives cuBLAS more from Hopper on."""
-        return 32 * _MIB if self.attention == "cudnn" else 8 * _MIB + 2**17
+        return 32 * _MIB if self.capability >= 90 else 8 * _MIB + 2**17
 
 
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("t4", 16, 8.1, 65, 320, "efficient", has_check_bits=True, pcie=3),
-        Gpu("l4", 24, 30.3, 121, 300, "flash", has_check_bits=True),
-        Gpu("a10", 24, 31.2, 125, 600, "flash", has_check_bits=True),
-        Gpu("rtx3090", 24, 35.6, 71, 936, "flash"),
-        Gpu("rtx4090", 24, 82.6, 165, 1008, "flash"),
-        Gpu("l40s", 48, 91.6, 362, 864, "flash", has_check_bits=True),
-        Gpu("a100-40gb", 40, 19.5, 312, 1555, "flash"),
-        Gpu("a100", 80, 19.5, 312, 2039, "flash"),
-        Gpu("h100", 80, 67, 989, 3350, "cudnn", pcie=5),
-        Gpu("h200", 141, 67, 989, 4800, "cudnn", pcie=5),
-        Gpu("b200", 180, 75, 2250, 7700, "cudnn", pcie=5),
+        Gpu("v100", 16, 15.7, 125, 900, 70, pcie=3),
+        Gpu("v100-32gb", 32, 15.7, 125, 900, 70, pcie=3),
+        Gpu("t4", 16, 8.1, 65, 320, 75, has_check_bits=True, pcie=3),
+        Gpu("rtx3060", 12, 12.7, 25.5, 360, 86),
+        Gpu("rtx3090", 24, 35.6, 71, 936, 86),
+        Gpu("rtx4060ti-16gb", 16, 22.1, 44.1, 288, 89, pcie=3),
+        Gpu("rtx4070", 12, 29.1, 58.3, 504, 89),
+        Gpu("rtx4080", 16, 48.7, 97.5, 717, 89),
+        Gpu("rtx4090", 24, 82.6, 165, 1008, 89),
+        Gpu("rtx5060ti-16gb", 16, 23.7, 47.4, 448, 120),
+        Gpu("rtx5070", 12, 30.9, 61.7, 672, 120, pcie=5),
+        Gpu("rtx5070ti", 16, 43.9, 87.9, 896, 120, pcie=5),
+        Gpu("rtx5080", 16, 56.3, 112.6, 960, 120, pcie=5),
+        Gpu("rtx5090", 32, 104.8, 209.5, 1792, 120, pcie=5),
+        Gpu("a6000", 48, 38.7, 154.8, 768, 86),
+        Gpu("rtx6000ada", 48, 91.1, 364, 960, 89),
+        Gpu("rtxpro6000", 96, 125, 500, 1792, 120, pcie=5),
+        Gpu("l4", 24, 30.3, 121, 300, 89, has_check_bits=True),
+        Gpu("a10", 24, 31.2, 125, 600, 86, has_check_bits=True),
+        Gpu("a10g", 24, 35, 70, 600, 86, has_check_bits=True),
+        Gpu("a40", 48, 37.4, 149.7, 696, 86, has_check_bits=True),
+        Gpu("l40s", 48, 91.6, 362, 864, 89, has_check_bits=True),
+        Gpu("a100-40gb", 40, 19.5, 312, 1555, 80),
+        Gpu("a100", 80, 19.5, 312, 2039, 80),
+        Gpu("h100-pcie", 80, 51, 756, 2000, 90, pcie=5),
+        Gpu("h100", 80, 67, 989, 3350, 90, pcie=5),
+        Gpu("h200", 141, 67, 989, 4800, 90, pcie=5),
+        Gpu("b200", 180, 75, 2250, 7700, 100, pcie=5),
     )
 }
 

@@ -17,7 +17,7 @@ from tightfit_graph._dump import loader as _dump_loader
 from tightfit_graph._dump.draw import describe
 from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._fx.programs import program_of
+from tightfit_graph._fx.programs import ADD_PRODUCT, program_of
 
 _HEAD = '''"""A graph dumped by tightfit. Run this file to run the graph on the inputs beside it.
 
@@ -141,6 +141,8 @@ class Script:
 
     def _path(self, target: Any) -> str | None:
         """How a new process spells an op or a function."""
+        if target is ADD_PRODUCT:  # Its loop has brought the code along.
+            return "add_product"
         if _torch.is_op(target):
             self._import(_torch.defining_module(target))
             return f"torch.ops.{target}"

@@ -23,6 +23,8 @@ def card_of(device: torch.device, multiplies: bool) -> Card:
     card = torch.cuda.get_device_properties(device)
     known = [key for key in _FLOPS_PER_CLOCK if key <= (card.major, card.minor)]
     single, half = _FLOPS_PER_CLOCK[max(known, default=min(_FLOPS_PER_CLOCK))]
+    if "GeForce" in card.name:  # It sums 16-bit products in 32 bits at half the rate.
+        half //= 2
     clocks = card.multi_processor_count * card.clock_rate * 1e3
     found = Card.nominal(
         name=card.name,

@@ -22,7 +22,7 @@ from tightfit_graph._extract.extract import extract
 from tightfit_graph._extract.trial import Dummy, Reading, Trial
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
-from tightfit_graph._fx.programs import Program, program_of
+from tightfit_graph._fx.programs import ADD_PRODUCT, Program, program_of
 from tightfit_graph._problem import Card, Op, Problem
 from tightfit_graph._sizes import evaluate
 
@@ -114,7 +114,8 @@ class Probe:
         op: Any = node.target
         if program := program_of(node):
             return self._read_program(node, program, args)
-        if not (_torch.is_op(op) and op.namespace == "aten" and _has_no_effect(node)):
+        is_atens = _torch.is_op(op) and op.namespace == "aten"
+        if not (op is ADD_PRODUCT or (is_atens and _has_no_effect(node))):
             return None
         return self._read_call(node, args, kwargs)
 

@@ -17,8 +17,9 @@ from tightfit_graph._extract.probe import Probe
 from tightfit_graph._extract.trial import Reading
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
-from tightfit_graph._fx.programs import Program
+from tightfit_graph._fx.programs import ADD_PRODUCT, Program
 from tightfit_graph._problem import Card, Problem
+from tightfit_graph._runs.attention_kernels import FREE_SEQUENCES, SEQUENCE_ROWS
 
 _SUM = 4
 """Bytes of a number that a kernel sums in. Each sums the queries' gradient so."""
@@ -56,12 +57,16 @@ class Reckoner(Probe):
             size = _mask_bytes(tensors, settings["tile"], self._integer(args[2][2]), _SUM)
         else:
             size = self._tiled_attention(tensors, settings, program.name.endswith("backward"))
+            if settings["has_blocks"]:
+                size = max(size, self._in_blocks(tensors, settings))
         return Reading(self._integer(size), (), None)
 
     def _read_call(
         self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Reading | None:
         name = _nodes.name(node.target)
+        if node.target is ADD_PRODUCT:  # Every card that is listed sums its types into float32.
+            return Reading(self._card.blas_workspace, (), None)
         if name == "aten.addmm" and args[0].dim() == 1:
             return Reading(_WITH_BIAS, (), None)
         if not name.startswith("aten._scaled_dot_product"):
@@ -96,6 +101,25 @@ class Reckoner(Probe):
         masked = self._integer(_mask_bytes(parts, tile, keys, size, heads))
         masked += (each + _SUM * is_backward) * of_queries * tile // queries
         return int(held + max(each * of_queries, masked))
+
+    def _in_blocks(self, tensors: Sequence[Any], settings: Any) -> int:
+        """Flash attention over a mask's blocks, whose calls' results are added up."""
+        query, key, heads, size = *tensors[:2], settings["heads"], tensors[0].element_size()
+        batch, count, queries, width = map(self._integer, query.shape)
+        _, shared, keys, _ = map(self._integer, key.shape)
+        together, is_split = max(heads * shared // count, 1), heads < count
+        of_queries, of_keys = batch * heads * queries * width, batch * together * keys * width
+        held = size * (of_queries + 2 * of_keys * (len(settings["orders"]) == 3)) * (1 + is_split)
+        for each, elements in zip(tensors, (of_queries, of_keys, of_keys), strict=False):
+            step, _, row_step, _ = map(self._integer, each.stride())
+            is_copied = batch > 1 and step != row_step * self._integer(each.size(2))
+            held += size * elements * is_copied
+        if len(settings["orders"]) == 3:
+            held += _SUM * (of_queries + SEQUENCE_ROWS * FREE_SEQUENCES * heads * width)
+            held += 2 * size * of_queries * is_split  # The output and its gradient are packed.
+            held += 2 * size * of_keys * heads // together * (together < heads)
+            held += 2 * _SUM * of_keys * (heads * shared < count)
+        return int(held)
 
 
 def _sums(query: torch.Tensor, is_backward: bool) -> int:

@@ -12,9 +12,10 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
-from tightfit_graph._fx.programs import program_of
+from tightfit_graph._fx.programs import ADD_PRODUCT, program_of
 from tightfit_graph._offload.ops import TRANSFERS
 from tightfit_graph._problem import Card
+from tightfit_graph._runs.loop import WIDENED_PARTS
 
 _IN_ONE_KERNEL = re.compile(
     r"aten\.(_(log_)?softmax(_backward_data)?|nll_loss(2d)?_(forward|backward)|embedding|gather"
@@ -52,6 +53,8 @@ def estimate(node: Node, card: Card | None) -> Any:
     name, inputs = _nodes.name(node.target), _work.operands(node)
     if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
         return _bytes(inputs) + _work.result_bytes(node)
+    if node.target is ADD_PRODUCT:  # On a card without the kernel, each factor may be widened.
+        return _widened_factors(*inputs[1:]) + (card.blas_workspace if card else 0)
     if _work.is_product(node):
         copies = _bytes([tensor for tensor in inputs if not _has_unit_stride(tensor)])
         if card:
@@ -103,6 +106,13 @@ def _reduces_along_rows(node: Node, operand: torch.Tensor) -> bool:
 def _bytes(tensors: list[torch.Tensor]) -> Any:
     """Of dense copies. A slice is copied without the rest of its storage."""
     return sum(map(_work.copy_bytes, tensors))
+
+
+def _widened_factors(left: torch.Tensor, right: torch.Tensor) -> Any:
+    (rows, depth), columns = _work.shape(left), _work.shape(right)[1]
+    larger = _work.largest(rows, columns)
+    sides = rows + columns - larger, larger // WIDENED_PARTS + 1
+    return sum(_work.rounded(torch.float32.itemsize * depth * side, left.device) for side in sides)
 
 
 def _has_unit_stride(tensor: torch.Tensor) -> bool:

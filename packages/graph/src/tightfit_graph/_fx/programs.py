@@ -115,3 +115,10 @@ for _name in _RUNS:
     )
     torch.library.impl(f"tightfit::{_name}", "default", partial(_run, _name))
     torch.library.register_fake(f"tightfit::{_name}", partial(_results, _name))
+
+
+torch.library.define("tightfit::add_product", "(Tensor(a!) total, Tensor left, Tensor right) -> ()")
+torch.library.impl("tightfit::add_product", "default", loop.add_product)
+torch.library.register_fake("tightfit::add_product", lambda *_: None)
+ADD_PRODUCT = torch.ops.tightfit.add_product.default
+"""The op with which a loop's body adds to a 16-bit weight's gradient."""

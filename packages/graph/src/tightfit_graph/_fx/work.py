@@ -27,6 +27,7 @@ _PRODUCTS = {
     "aten.addmm": 1,
     "aten.addmm_": 1,
     "aten.baddbmm": 1,
+    "tightfit.add_product": 1,
 }
 """Matrix products, with the position of the left operand."""
 _CLONE_THEIR_BASE = frozenset(

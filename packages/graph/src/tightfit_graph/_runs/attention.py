@@ -13,6 +13,7 @@ import torch
 
 from tightfit_graph._runs.attention_kernels import (
     FREE_SEQUENCES,
+    Flash,
     Kernel,
     VariableLength,
     aligned,
@@ -72,7 +73,7 @@ def run_attention_backward(
         return [in_order(_without_repeats(parts.pop(0), like), order) for like, order in places]
     of_query, *of_shared = results = attention_results(tensors, sizes, **settings)
     for shared in calls.key_heads():
-        totals = [each[:, shared].zero_().to(_summed_in(query)) for each in of_shared]
+        totals = [each[:, shared].zero_().to(calls.summed_in) for each in of_shared]
         for at, keys, kernel in calls.reading(shared):
             operands = query[at], key[:, shared, keys], value[:, shared, keys]
             saved = output[at], sums[at[:2]][:, :, at[2].start :]
@@ -121,6 +122,10 @@ class _Calls:
         elif blocks and has_flash(operands):
             self._for_all_rows = VariableLength(blocks, window, scale)
         self.only_kernel = self._for_all_rows if is_whole else None
+        # Flash attention sums over a group of heads itself, so one call may give a whole gradient.
+        has_groups = heads * self._key.size(1) >= self._query.size(1)
+        adds_once = has_groups and isinstance(self._for_all_rows, Flash | VariableLength)
+        self.summed_in = self._query.dtype if adds_once else _summed_in(self._query)
 
     def key_heads(self) -> list[slice]:
         count = self._key.size(1)

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+WIDENED_PARTS = 8
+"""Without a kernel that sums into 32 bits, the larger factor is widened in this many parts."""
+
 
 def loop_results(
     tensors: Sequence[torch.Tensor], sizes: Sequence[int], *, dtypes: Sequence[Any], **_: Any
@@ -37,6 +40,25 @@ def run_loop(
         tiles = (_tile(each, start, tile, i < masks) for i, each in enumerate(tensors[:entries]))
         _store(results[totals:], body(*tiles, *whole), start)
     return results
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Adds a product of 16-bit matrices to a float32 one, without rounding it to 16 bits first."""
+    if left.is_cuda and _sums_into_float32(left):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        return
+    if len(total) < total.size(1):
+        total, left, right = total.T, right.T, left.T
+    right = right.float()
+    for sums, rows in zip(total.chunk(WIDENED_PARTS), left.chunk(WIDENED_PARTS), strict=True):
+        sums.addmm_(rows.float(), right)
+
+
+def _sums_into_float32(factor: torch.Tensor) -> bool:
+    """These are the cases that `gemm` in torch's CUDABlas.cpp does not refuse."""
+    if factor.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(factor.device) >= (8, 0)
 
 
 def _tile(matrix: torch.Tensor, start: int, rows: int, is_mask: bool) -> torch.Tensor:

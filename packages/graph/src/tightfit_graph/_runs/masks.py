@@ -3,7 +3,7 @@
 `mask` makes a tile of the additive mask from `operands`, of which the first `tables` are read whole
 and the others broadcast against it. What is found goes into two small tensors on the host:
 
-- The *spans* say, for each tile, how many keys at the start and at the end none of its queries sees.
+- The *spans* give, for each tile, how many keys at either end none of its queries sees.
 - The *blocks* describe the whole mask, if it only pads, packs or sets a window. The first row has
   their count, or 0, and the window. Each other row is a `Block`.
 """

@@ -144,7 +144,8 @@ class Inductor(Compiler):
 def _is_untraced(op: Any) -> bool:
     """Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
     rewritten = torch.ops.aten.addmm_.default, _torch.to_copy
-    return op in rewritten or getattr(op, "wraps_one_op", False)
+    is_ours = str(op) == "tightfit.add_product.default"
+    return op in rewritten or is_ours or getattr(op, "wraps_one_op", False)
 
 
 def _example_inputs(graph: GraphModule) -> list[Any]:

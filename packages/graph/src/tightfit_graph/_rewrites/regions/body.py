@@ -9,6 +9,7 @@ from torch.fx import Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import ADD_PRODUCT
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.region import Region
 from tightfit_graph._rewrites.regions.row_ops import Frame, kind_of, shape
@@ -64,10 +65,8 @@ class Body:
             other = self._entry(matrix if is_left else _transposed(self._outer, matrix), cuts)
         left, right = (piece, other) if is_left else (other, piece)
         left, total = _transposed(write, left), self._total(node, shape(node)[-2:])
-        if summed_in(node) == _nodes.value(node).dtype:
-            write(aten.addmm_.default, total, left, right)
-        else:
-            write(aten.add_.Tensor, total, write(aten.mm.default, left, right))
+        is_widened = summed_in(node) != _nodes.value(node).dtype
+        write(ADD_PRODUCT if is_widened else aten.addmm_.default, total, left, right)
 
     def _total(self, node: Node, sides: Sequence[Any]) -> Node:
         self.totals[node] = self.write.given(_empty(node, sides, summed_in(node)))
