@@ -48,6 +48,10 @@ TEST_ENV = {
     "PYTHONPATH": str(Path("ci").absolute()),
     "PYTEST_PLUGINS": "light_gc",
 }
+NULL_ENV = TEST_ENV | {"NULL_GPU_COUNT": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+VALUES = MEMBERS["tightfit"] / "tests/test_cuda_values.py"
+CudaRun = tuple[Sequence[Path], str, dict[str, str]]
+"""One process on the null GPU: its test files, its marks and its settings."""
 
 
 def manifest(member: Path) -> dict[str, Any]:
@@ -94,27 +98,49 @@ def run_tests(
         python(session, "-m", "pytest", "-q", *PARALLEL, *options, *session.posargs, env=TEST_ENV)
 
 
-def run_cuda_tests(session: nox.Session, torch: str = TORCH, kind: str = "not slow") -> None:
-    members = [each for each in MEMBERS.values() if cuda_test_files(each)]
+def install_null_gpu(session: nox.Session, torch: str = TORCH) -> str:
+    """Installs what the CUDA tests need, and gives the command that runs Python on the null GPU."""
+    members = [each for each in MEMBERS.values() if marked(each, "cuda") or marked(each, "card")]
     needs = {need for member in members for need in test_needs(member)}
     install(session, members, *needs, torch=torch)
     nullgpu = f"{session.env['VIRTUAL_ENV']}/bin/nullgpu"
     if reason := session.run(nullgpu, "-c", "", success_codes=[0, NO_NULL_GPU], silent=True):
         session.skip(str(reason).strip())
-    env = TEST_ENV | {"NULL_GPU_COUNT": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    return nullgpu
 
-    def run(file: Path) -> None:
-        options = "-q", "-m", f"cuda and {kind}", str(file), *session.posargs
-        command = nullgpu, "-m", "pytest", *options
-        session.log(session.run(*command, env=env, silent=True, success_codes=[0, NO_TESTS]))
 
-    files = [file for member in reversed(members) for file in cuda_test_files(member)]
+def run_cuda_tests(session: nox.Session, runs: Sequence[CudaRun], torch: str = TORCH) -> None:
+    nullgpu = install_null_gpu(session, torch)
+
+    def run(paths: Sequence[Path], marks: str, env: dict[str, str]) -> None:
+        command = nullgpu, "-m", "pytest", "-q", "-m", marks, *map(str, paths), *session.posargs
+        codes = [0, NO_TESTS]
+        session.log(session.run(*command, env=NULL_ENV | env, silent=True, success_codes=codes))
+
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, files))
+        list(pool.map(lambda each: run(*each), runs))
 
 
-def cuda_test_files(member: Path) -> list[Path]:
-    return [file for file in sorted(member.glob("tests/test_*")) if "mark.cuda" in file.read_text()]
+def marked(member: Path, mark: str) -> list[Path]:
+    return [f for f in sorted(member.glob("tests/*.py")) if f"mark.{mark}" in f.read_text()]
+
+
+def for_sizes(kind: str) -> list[CudaRun]:
+    """The tests marked `cuda`, a process for each file."""
+    files = [file for member in reversed(MEMBERS.values()) for file in marked(member, "cuda")]
+    return [([file], f"cuda and {kind}", {}) for file in files]
+
+
+def for_values(paths: Sequence[Path], kind: str, capability: str = "90") -> CudaRun:
+    return paths, f"card and {kind}", {"NULL_GPU_VALUES": "1", "NULL_GPU_SM": capability}
+
+
+def default_cuda_runs() -> list[CudaRun]:
+    emulation = MEMBERS["nullgpu"] / "tests/test_values.py"
+    return [
+        *(for_values([each], "not slow") for each in (VALUES, emulation)),
+        *for_sizes("not slow"),
+    ]
 
 
 @nox.session(venv_backend="uv")
@@ -137,8 +163,8 @@ for name, folder in MEMBERS.items():
 
 @nox.session
 def cuda(session: nox.Session) -> None:
-    """The tests marked `cuda`, on the null GPU."""
-    run_cuda_tests(session)
+    """On the null GPU: the tests marked `cuda`, and a quick set of those that need values."""
+    run_cuda_tests(session, default_cuda_runs())
 
 
 @nox.session
@@ -154,7 +180,16 @@ def slow(session: nox.Session) -> None:
     """The longer cases of each kind of test, and those that start processes."""
     run_tests(session, MEMBERS["tightfit"], "-m", "slow")
     run_tests(session, MEMBERS["bench"], "-m", "slow")
-    run_cuda_tests(session, kind="slow")
+    run_cuda_tests(session, for_sizes("slow"))
+
+
+@nox.session(default=False)
+def values(session: nox.Session) -> None:
+    """All the tests marked `card`, with emulated values, and the quick ones on older cards too."""
+    members = [each for each in reversed(MEMBERS.values()) if marked(each, "card")]
+    runs = [for_values([member / "tests"], "not trainers") for member in members]
+    runs += [for_values([VALUES], "not slow", capability) for capability in ("75", "80", "89")]
+    run_cuda_tests(session, runs)
 
 
 @nox.session(default=False)
@@ -233,7 +268,7 @@ def versions(session: nox.Session, torch: str) -> None:
     """The members' default tests, and those on the null GPU, on each supported torch."""
     for member in MEMBERS.values():
         run_tests(session, member, torch=torch)
-    run_cuda_tests(session, torch)
+    run_cuda_tests(session, default_cuda_runs(), torch)
 
 
 @nox.session(default=False)

@@ -72,7 +72,6 @@ def assert_close(got, want, dtype):
 def gradients(model, loss):
     """With the loss, and the most bytes that the step took."""
     model.zero_grad()
-    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     (value := loss()).backward()
@@ -386,6 +385,7 @@ KINDS = {
 
 def check(case):
     torch.compiler.reset()
+    gc.collect()  # Or an earlier program's tensors could be freed in a step, and hide its peak.
     KINDS[case.kind][0](case)
 
 

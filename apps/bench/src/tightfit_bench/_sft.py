@@ -1,9 +1,11 @@
-"""The `sft` command: the main job under TRL, as it comes, as an expert has it, and with a total."""
+"""The `sft` command: the main job under TRL, with a total and with other ways to make it fit."""
 
 import multiprocessing
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -23,6 +25,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "reserved": ("reserved, GiB", lambda size: f"{size / _GIB:.2f}"),
     "first_seconds": ("first update, s", "{:.0f}".format),
     "seconds": ("later, s", "{:.3f}".format),
+    "tokens_a_second": ("tokens a second", "{:,.0f}".format),
     "ratio": ("time / the first's", "{:.3f}".format),
     "gradient_error": ("gradient's distance", "{:.2%}".format),
 }
@@ -30,7 +33,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def sft(
     contenders: Annotated[
-        list[str], typer.Argument(help="trl, expert or a total. The first is the reference.")
+        list[str], typer.Argument(help="trl, liger, expert or a total. The first is the reference.")
     ],
     length: Annotated[
         list[int] | None,
@@ -41,15 +44,20 @@ def sft(
     compiler: Compiler = Compiler.inductor,
     device: Device = "cuda",
     pairs: Pairs = 5,
+    wait_for: Annotated[
+        Path | None, typer.Option(help="Compile, but time nothing until this file exists.")
+    ] = None,
     out: Out = None,
 ) -> None:
     """Fine-tune with SFTTrainer, a process for each contender. Exits with 1 if one fails."""
     from ._sft_script import Script  # TRL takes seconds to import.
 
     script = Script(layers, width, length or [8192] * 2, _WARM_UP + pairs, compiler.value, device)
-    found = _take_turns(contenders, script)
+    found = _take_turns(contenders, script, wait_for)
     whole = {name: updates for name, updates in found.items() if len(updates) == script.updates}
     rows = {name: _figures(updates, next(iter(whole.values()))) for name, updates in whole.items()}
+    for row in rows.values():
+        row["tokens_a_second"] = sum(script.lengths) / row["seconds"]
     write_json(out, rows)
     cells = (
         [name, *(show(row[key]) for key, (_, show) in _COLUMNS.items())]
@@ -61,7 +69,9 @@ def sft(
         raise typer.Exit(1)
 
 
-def _take_turns(contenders: list[str], script: "Script") -> dict[str, list["Update"]]:
+def _take_turns(
+    contenders: list[str], script: "Script", wait_for: Path | None
+) -> dict[str, list["Update"]]:
     """All compile at once. Then only one runs at a time, so that each has the device alone."""
     from ._sft_script import train
 
@@ -75,6 +85,8 @@ def _take_turns(contenders: list[str], script: "Script") -> dict[str, list["Upda
             theirs.close()
         together, alone = [*found], [[name] for name in found]
         for group in [together] * _WARM_UP + alone * (script.updates - _WARM_UP) + [together]:
+            while group is not together and wait_for and not wait_for.exists():
+                time.sleep(1)
             for name in group:
                 with suppress(OSError):  # A contender that has failed leaves the others to go on.
                     pipes[name].send(None)

@@ -48,7 +48,7 @@ def train(pipe: Connection, contender: str, script: Script) -> None:
         tile_mlps(model, max(script.lengths))
         for layer in model.model.layers:
             layer.compile(backend=script.compiler)
-    elif contender != "trl":
+    elif contender not in ("trl", "liger"):
         tightfit.apply(model, {"compile": {"compiler": script.compiler}}, total=contender)
 
     lengths = script.lengths * script.updates
@@ -59,6 +59,7 @@ def train(pipe: Connection, contender: str, script: Script) -> None:
             use_cpu=script.device == "cpu",
             per_device_train_batch_size=1,
             gradient_accumulation_steps=len(script.lengths),
+            use_liger_kernel=contender == "liger",
             max_length=None,
             num_train_epochs=1,
             train_sampling_strategy="sequential",

@@ -49,7 +49,7 @@ class Probe:
         self._compiled, self._bodies = compiled, dict[Any, int]()
         self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
         self._card: Card | None = None
-        self._may_attend: Callable[[int], bool] = lambda _: True
+        self._may_attend: Callable[[str, int, int], bool] = lambda *_: True
         self._readings: dict[str, Reading | None] = {}
         self._thread = ThreadPoolExecutor(1, "tightfit-probe")
 
@@ -64,8 +64,9 @@ class Probe:
 
         A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
         A higher budget only measures more, so one that was found with a budget of 0 still works.
-        Attention's workspace can be several times its values, so its estimate counts too,
-        though not under a fraction, which needs the first problem's real peak.
+        Attention's workspace can be several times its values, so its estimate counts too, unless
+        no problem has a smaller form of it. Under a fraction it does not, since that needs the
+        first problem's real peak.
         """
         least, (problems, again) = math.inf, tee(each.at(self._sizes) for each in problems)
         for problem in problems:
@@ -73,9 +74,11 @@ class Probe:
             if least <= (budget := max(budget, int(fraction * least))):
                 break
         self._limit = min(self._limit, max(budget, least))
-        finest = cache(lambda: min(filter(None, map(_attention_peak, again)), default=0))
+        finest = cache(lambda: _finest_attention(again))
         if not fraction:
-            self._may_attend = lambda held: held <= max(budget, least) or held <= finest()
+            self._may_attend = lambda name, held, estimate: (
+                held + estimate <= max(budget, least) or estimate <= finest().get(name, -1)
+            )
 
     def refine(self, joint: GraphModule, problem: Problem) -> Problem:
         """`problem` at these sizes, with measured figures wherever an op could be run."""
@@ -166,8 +169,8 @@ class Probe:
         held += self._card.blas_workspace if self._card and _work.is_product(node) else 0
         if held > self._limit:
             return None
-        is_attention = _nodes.name(node.target).startswith(_ATTENTION)
-        if is_attention and not self._may_attend(held + self._estimate(node)):
+        name = _nodes.name(node.target)
+        if name.startswith(_ATTENTION) and not self._may_attend(name, held, self._estimate(node)):
             return None
         if trial.cards:
             # No index is valid in an empty tensor, and only torch's own allocator is observed.
@@ -235,9 +238,15 @@ def _least_peak(problem: Problem) -> int:
     return max([_gradient_bytes(problem), *own])
 
 
-def _attention_peak(problem: Problem) -> int:
-    ops = (op for op in problem.ops if op.target.startswith(_ATTENTION))
-    return max((_own_bytes(problem, op) + int(op.workspace) for op in ops), default=0)
+def _finest_attention(problems: Iterable[Problem]) -> dict[str, int]:
+    """The largest estimate of each attention op, in the problem where these are smallest."""
+    found = []
+    for problem in problems:
+        ops = (op for op in problem.ops if op.target.startswith(_ATTENTION))
+        found.append(
+            {op.target: int(op.workspace) for op in sorted(ops, key=lambda op: op.workspace)}
+        )
+    return min(filter(None, found), key=lambda each: max(each.values()), default={})
 
 
 def _own_bytes(problem: Problem, op: Op) -> int:
