@@ -1,20 +1,30 @@
 """Random small training scripts, held to eager's values and to their budgets.
 
 python training_scripts.py MINUTES [FIRST_SEED]
+
+Each seed that fails is printed with what its script did. With 0 minutes only the first seed runs.
 """
 
 import copy
+import gc
 import itertools
+import os
 import random
 import sys
+import tempfile
 import time
 import traceback
 import warnings
+from contextlib import contextmanager
+from unittest import mock
 
+import peft
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import CausalLMOutput
 
 import tightfit
 from tightfit_measure import peak
@@ -34,7 +44,7 @@ BLOCKS = [
     "break",
     "uncompiled",
 ]
-BETWEEN = [
+BEFORE_A_STEP = [
     "nothing",
     "update",
     "hook",
@@ -46,14 +56,29 @@ BETWEEN = [
     "ignore",
     "accumulate",
     "accumulate",
-    "in_backward",
+    "optimizer",
+    "float_attribute",
 ]
+ADAPTERS = ["first", "second", "no_adapter"]
+READS = [
+    "never",
+    "never",
+    "into the loss",
+    "before backward",
+    "after backward",
+    "after the update",
+    "before the next step",
+    "at the end",
+]
+BEFORE_AN_UPDATE = ["clip_norm", "clip_value", "clamp", "rate", "decay", "step_hook"]
+NO_UPDATE = ["skip", "discard", "skip_nan"]
+PLANNERS = ("tightfit._planning", "tightfit_graph", "tightfit_knapsack", "tightfit_remat")
 
 
 class Block(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.linear = kind, nn.Linear(WIDTH, WIDTH)
+        self.kind, self.linear, self.scale = kind, nn.Linear(WIDTH, WIDTH), 0.9
         self.other = {
             "norm": nn.LayerNorm(WIDTH),
             "batch_norm": nn.BatchNorm1d(WIDTH),
@@ -63,7 +88,7 @@ class Block(nn.Module):
         self.linear.requires_grad_(kind not in ("frozen", "teacher"))
 
     def body(self, h):
-        return self.other(self.linear(h + self.shift).tanh())
+        return self.other(self.linear(h + self.shift).tanh() * self.scale)
 
     def forward(self, h):
         if self.kind == "teacher":
@@ -83,29 +108,41 @@ uncompiled = torch.compiler.disable(Block.body)
 
 
 class Model(nn.Module):
-    def __init__(self, rng):
-        super().__init__()
+    def __init__(self, rng, *config):
+        super().__init__(*config)
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
         self.blocks = nn.Sequential(*map(Block, rng.choices(BLOCKS, k=rng.randint(1, 4))))
         if rng.random() < 0.3:
             self.head.weight = self.embed.weight
         self.reduction = rng.choice(["mean", "sum"])
 
-    def forward(self, ids, labels):
-        logits = self.head(self.blocks(self.embed(ids)))
-        return F.cross_entropy(logits, labels, reduction=self.reduction)
+    def forward(self, ids, labels, weight):
+        return self.fields(ids, labels, weight)["loss"]
+
+    def fields(self, ids, labels, weight):
+        hidden = self.blocks(self.embed(ids))[None]
+        logits = self.head(hidden)
+        loss = F.cross_entropy(logits.flatten(0, 1), labels, reduction=self.reduction)
+        return {"loss": loss * weight, "logits": logits, "hidden_states": (hidden,)}
+
+
+class Pretrained(Model, transformers.PreTrainedModel):
+    """Its result has fields that tightfit leaves out until they are read."""
+
+    def forward(self, ids, labels, weight):
+        return CausalLMOutput(**self.fields(ids, labels, weight))
 
 
 def halve(module, args, output):
     return output * 0.5
 
 
-def unsaved(model, ids, labels):
+def unsaved(model, batch):
     """The names of the tensors that eager's backward would not read, which are free to change."""
     twin, saved = copy.deepcopy(model), set()
     note = lambda tensor: saved.add(tensor.untyped_storage()) or tensor  # noqa: E731
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        twin(ids, labels)
+        twin(*batch)
     for block in twin.blocks:
         if block.kind == "checkpoint":
             saved.update(each.untyped_storage() for each in block.state_dict().values())
@@ -115,102 +152,290 @@ def unsaved(model, ids, labels):
     ]
 
 
-def train(seed, prepare, writable):
-    """The values of each step. `prepare` returns what runs a step and checks it."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    model = Model(rng)
-    run, handles, values, rows = prepare(model), [], [], rng.choice(ROWS)
-    stepped = None
-    for index in range(rng.randint(2, 4)):
-        action = rng.choice(BETWEEN) if index else "nothing"
+def clamp(optimizer, *_):
+    for each in optimizer.param_groups[0]["params"]:
+        if each.grad is not None:
+            each.grad.clamp_(-0.01, 0.01)
+
+
+class Script:
+    """One run of a seed's script: in eager, or with tightfit if the `eager` run is given."""
+
+    def __init__(self, seed, eager=None, *, interrupts=False, **options):
+        self.seed, self.eager, self.options, self.interrupts = seed, eager, options, interrupts
+        self.rng = rng = random.Random(seed)
+        self.values, self.story, self.peaks, self.budgets = {}, [], [], []
+        self.writable = eager.writable if eager else []
+        self.held, self.handles = [], []
+        self.optimizer = self.in_backward = None
+        self.has_stepped = self.was_interrupted = False
+        self.before_conflict = None
+        """The values so far, once the script has done what `step_in_backward` may refuse."""
+        torch.manual_seed(seed)
+        is_pretrained, self.has_adapters = rng.random() < 0.5, rng.random() < 0.25
+        self.model = (
+            Pretrained(rng, transformers.PreTrainedConfig()) if is_pretrained else Model(rng)
+        )
+        for name in ADAPTERS[:2] if self.has_adapters else ():
+            lora = peft.LoraConfig(r=2, target_modules=["linear"], init_lora_weights=False)
+            with warnings.catch_warnings(action="ignore"):
+                peft.inject_adapter_in_model(lora, self.model, name)
+            self.model.head.bias.requires_grad_()
+        self.rows, self.weight = rng.choice(ROWS), 0.7
+        self.anneals = rng.random() < 0.3
+        self.story += [type(self.model).__name__, [block.kind for block in self.model.blocks]]
+
+    def run(self):
+        rng = self.rng
+        if self.eager:
+            torch.compiler.reset()
+            tightfit.apply(self.model, {"compile": {"compiler": "eager"}}, **self.options)
+        try:
+            for index in range(rng.randint(2, 4)):
+                self.iterate(index)
+            self.read("before the next step", "at the end")
+            self.drop_optimizer()
+        except Exception as error:
+            if self.before_conflict is None or "step_in_backward" not in str(error):
+                error.add_note(f"The script: {self.options} {self.story}")
+                raise
+            self.values = self.before_conflict
+        return self
+
+    def iterate(self, index):
+        rng = self.rng
+        actions = BEFORE_A_STEP + ADAPTERS * 3 * self.has_adapters
+        action = rng.choice(actions if index else ["nothing", "nothing", "optimizer"])
+        works = BEFORE_AN_UPDATE + NO_UPDATE * self.has_stepped  # Or it is a loop with no step().
+        work = rng.choice(works) if rng.random() < 0.3 else "nothing"
+        when, field = rng.choice(READS), rng.choice(["logits"] * 3 + ["hidden_states"])
+        self.story.append(f"step {index}: {action}")
+        self.change(action)
+        self.read("before the next step")
+        model = self.model
+        if action != "accumulate" or self.optimizer:
+            model.zero_grad()
+        self.weight *= 0.9 if self.anneals else 1
+        torch.manual_seed(self.seed + index)
+        ids, labels = torch.randint(WORDS, (2, self.rows)).unbind()
+        labels[: self.rows if action == "ignore" else rng.randrange(self.rows)] = -100
+        batch = ids, labels, self.weight
+        if not self.eager:
+            self.writable.append(unsaved(model, batch))
+        count = min(rng.randint(0, 3), len(self.writable[index]))
+        names, state = rng.sample(self.writable[index], count), model.state_dict(keep_vars=True)
+        written = [state[k].data if rng.random() < 0.5 else state[k].detach() for k in names]
+        scale = 1 / (labels != -100).sum() if model.reduction == "sum" else torch.tensor(3.0)
+        scale *= torch.nan if self.optimizer and work == "skip_nan" else 1
+        self.story.append(f"weight {self.weight:.2f}, writes {names}, reads {when}")
+        if self.in_backward and (work != "nothing" or not scale.isfinite()):
+            self.before_conflict = self.before_conflict or dict(self.values)
+
+        def step():
+            result = loss = model(*batch)
+            if isinstance(model, Pretrained):
+                self.held.append({"index": index, "result": result, "when": when, "field": field})
+                loss = result.loss
+                loss = sum((x.square().mean() for x in self.read("into the loss")), loss)
+            for tensor in written:
+                self.unsettle()
+                tensor.mul_(HALF)
+            self.read("before backward")
+            loss.backward(scale)
+            self.values[index, "loss"] = loss.detach()
+
+        calls, error = int(10 ** rng.uniform(0, 4.5)), rng.choice([KeyboardInterrupt, MemoryError])
+        if rng.random() < 0.15 and self.interrupts:
+            self.interrupt(batch, calls, error)
+        torch.manual_seed(self.seed + index)
+        reads_inside = isinstance(model, Pretrained) and when in READS[2:4]
+        self.measure(step, is_bounded=not reads_inside)
+        self.read("after backward")
+        if self.optimizer:
+            self.update(work)
+        else:
+            for name, each in model.named_parameters():
+                self.values[index, name, "grad"] = copy.deepcopy(each.grad)
+        self.read("after the update")
+        self.values |= {(index, name): each.clone() for name, each in model.state_dict().items()}
+        self.held = [
+            each for each in self.held if each["when"] != "never" or each["index"] == index
+        ]
+
+    def change(self, action):
+        rng, model = self.rng, self.model
         block = rng.choice(model.blocks)
         if action == "update":
             with torch.no_grad():
                 for each in model.parameters():
                     each -= 0 if each.grad is None else 1e-3 * each.grad.nan_to_num().clamp(-1, 1)
         elif action == "hook":
-            handles.append(block.linear.register_forward_hook(halve))
-        elif action == "unhook" and handles:
-            handles.pop().remove()
+            self.handles.append(block.linear.register_forward_hook(halve))
+        elif action == "unhook" and self.handles:
+            self.handles.pop().remove()
         elif action == "gradient_hook" and block.linear.weight.requires_grad:
-            handles.append(block.linear.weight.register_hook(lambda g: g.clamp(-0.1, 0.1) * 2))
-        elif action == "in_backward" and not stepped:  # with no state, which no budget counts
-            stepped = tightfit.step_in_backward(torch.optim.SGD(model.parameters(), 1e-2))
-        elif action == "in_backward":
-            stepped = stepped.remove()
+            self.handles.append(block.linear.weight.register_hook(lambda g: g.clamp(-0.1, 0.1) * 2))
+        elif action == "optimizer" and not self.optimizer:  # with no state, which no budget counts
+            self.optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+            if rng.random() < 0.7 and self.eager:
+                self.story.append("in backward")
+                self.in_backward = tightfit.step_in_backward(self.optimizer)
+        elif action == "optimizer":
+            self.drop_optimizer()
         elif action == "copy":
-            model, handles, stepped = copy.deepcopy(model), [], None
+            self.drop_optimizer()
+            self.model, self.handles = copy.deepcopy(model), []
         elif action == "freeze":
             rng.choice([block, model.embed]).requires_grad_(rng.random() < 0.3)
             model.head.bias.requires_grad_()
-        rows = rng.choice(ROWS) if action == "resize" else rows
-        if action != "accumulate":
+        elif action == "resize":
+            self.rows = rng.choice(ROWS)
+        elif action == "float_attribute":
+            block.scale *= 0.8
+        elif action in ADAPTERS:
+            self.unsettle()
+            for each in model.blocks:
+                if action != "no_adapter":
+                    each.linear.set_adapter(action)
+                each.linear.enable_adapters(action != "no_adapter")
+
+    def drop_optimizer(self):
+        if self.in_backward:
+            self.in_backward.remove()
+        if self.optimizer:
+            self.optimizer.zero_grad()
+        self.optimizer, self.in_backward, self.has_stepped = None, None, False
+
+    def update(self, work):
+        """Does `work` between backward and `step()`."""
+        self.story.append(f"{work} before step()")
+        model, optimizer = self.model, self.optimizer
+        if work == "clip_norm":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        elif work == "clip_value":
+            nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        elif work == "clamp":
+            clamp(optimizer)
+        elif work == "rate":
+            optimizer.param_groups[0]["lr"] *= 2
+        elif work == "decay":
+            self.unsettle()
+            model.head.bias.data.mul_(0.5)
+        elif work == "step_hook":
+            optimizer.register_step_pre_hook(clamp)
+        elif work == "discard":
             model.zero_grad()
-        torch.manual_seed(seed + index)
-        ids, labels = torch.randint(WORDS, (2, rows)).unbind()
-        labels[: rows if action == "ignore" else rng.randrange(rows)] = -100
-        if index == len(writable):
-            writable.append(unsaved(model, ids, labels))
-        names = rng.sample(writable[index], min(rng.randint(0, 3), len(writable[index])))
-        state = model.state_dict(keep_vars=True)
-        written = [state[k].data if rng.random() < 0.5 else state[k].detach() for k in names]
-        scale = 1 / (labels != -100).sum() if model.reduction == "sum" else torch.tensor(3.0)
+        if work not in ("skip", "skip_nan"):
+            optimizer.step()
+            self.has_stepped = True
 
-        def step(model=model, batch=(ids, labels), written=written, scale=scale, values=values):
-            loss = model(*batch)
-            for tensor in written:
-                tensor.mul_(HALF)
-            loss.backward(scale)
-            values.append(loss.detach())
+    def unsettle(self):
+        """The model changes other than by an update, so a late read may now be refused."""
+        for each in self.held:
+            each["may_refuse"] = True
 
-        torch.manual_seed(seed + index)
-        run(model, step)
-        values += [None if p.grad is None else p.grad.clone() for p in model.parameters()]
-        values += [each.clone() for each in model.state_dict().values()]
-    return values
+    def read(self, *whens):
+        """Reads, and lets go of, the held results whose time has come."""
+        found = []
+        for each in [each for each in self.held if each["when"] in whens]:
+            self.held = [other for other in self.held if other is not each]
+            index, when, field = each["index"], each["when"], each["field"]
+            field = "logits" if when == "into the loss" else field
+            self.story.append(f"reads {field} of step {index} {when}")
+            try:
+                value = getattr(each["result"], field)[0]
+            except RuntimeError as error:
+                may_refuse = field != "logits" or each.get("may_refuse")
+                if not (may_refuse and "outputs=" in str(error)):
+                    raise
+            else:
+                self.values[index, field] = value.detach().clone()
+                found.append(value)
+        return found
+
+    def interrupt(self, batch, calls, error):
+        """Makes a call that `error` cuts short, after that many function calls in planning."""
+        buffers = [(each, each.clone()) for each in self.model.buffers()]
+        left = itertools.count(calls, -1)
+
+        def trace(frame, *_):
+            if frame.f_globals.get("__name__", "").startswith(PLANNERS) and not next(left):
+                self.was_interrupted = True
+                self.story.append(f"{error.__name__} in {frame.f_code.co_qualname}")
+                raise error
+
+        sys.settrace(trace)
+        try:
+            self.model(*batch)
+        except BaseException:
+            if next(left) >= 0:
+                raise
+        finally:
+            sys.settrace(None)
+        for each, before in buffers:
+            each.data.copy_(before)
+
+    def measure(self, step, is_bounded):
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            self.peaks.append(held := peak(step))
+        if self.eager:
+            self.budgets.append(limit := tightfit.report(self.model).budget)
+            assert (limit is None) == (self.options["budget"] is None)
+            if is_bounded and limit is not None and held > limit:
+                assert any("over the budget" in str(each.message) for each in said), (held, limit)
+
+
+@contextmanager
+def no_stored_plans():
+    """So that a seed does not depend on those that ran before it."""
+    with (
+        tempfile.TemporaryDirectory() as new,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=new),
+    ):
+        yield
 
 
 def check(seed):
-    writable, eager_peaks = [], []
-    want = train(seed, lambda _: lambda _, step: eager_peaks.append(peak(step)), writable)
-    rng = random.Random(-seed)
-    budget = rng.choice(["min", None, *(int(rng.uniform(0.3, 1.2) * eager_peaks[0]),) * 3])
-
-    def prepare(model):
-        tightfit.apply(model, {"compile": {"compiler": "eager"}}, budget=budget)
-        return within_budget
-
-    def within_budget(model, step):
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            held = peak(step)
-        limit = tightfit.report(model).budget
-        assert (limit is None) == (budget is None)
-        if limit is not None and held > limit:
-            assert any("over the budget" in str(each.message) for each in said), (held, limit)
-
-    while True:
-        torch.compiler.reset()
-        try:
-            got = train(seed, prepare, writable)
-            break
-        except tightfit.BudgetError as error:
-            assert isinstance(budget, int)
-            budget = max(error.floor, int(1.2 * budget))
-    for ours, theirs in zip(got, want, strict=True):
+    eager, rng = Script(seed).run(), random.Random(f"options {seed}")
+    budget = rng.choice(["min", None, *(int(rng.uniform(0.3, 1.2) * eager.peaks[0]),) * 3])
+    options = {"dynamic": True} if rng.random() < 0.1 else {}
+    with no_stored_plans():
+        while True:
+            try:
+                ours = Script(seed, eager, interrupts=True, budget=budget, **options).run()
+                break
+            except tightfit.BudgetError as error:
+                if not isinstance(budget, int):
+                    raise
+                budget = max(error.floor, int(1.2 * budget))
+    story = f"The script: {ours.options} {ours.story}"
+    for key, value in ours.values.items():
+        theirs = eager.values[key]
         scale = 0 if theirs is None else float(theirs.abs().nan_to_num().max())
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * scale + 1e-6, equal_nan=True)
+        tolerance = {"rtol": 0, "atol": 1e-4 * scale + 1e-6, "equal_nan": True}
+        said = lambda text, key=key: f"{key}: {text}\n{story}"  # noqa: E731
+        torch.testing.assert_close(value, theirs, **tolerance, msg=said)
+    if ours.was_interrupted and budget == "min":  # A spoiled cache shows in the floor.
+        with no_stored_plans():
+            calm = Script(seed, eager, budget=budget, **options).run()
+        assert ours.budgets[-1] <= 1.05 * calm.budgets[-1], (ours.budgets, calm.budgets, story)
 
 
 if __name__ == "__main__":
     minutes, first = map(int, [*sys.argv[1:], 0][:2])
     end, failed = time.monotonic() + 60 * minutes, []
-    for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first)):
+    gc.set_threshold(50_000)
+    for seed in itertools.count(first):
+        gc.collect()
+        gc.freeze()  # Each meter asks for a full collection, which would walk all of torch.
         try:
             check(seed)
         except Exception:
             failed.append(seed)
-            print(f"Seed {seed} fails.", traceback.format_exc(limit=-3), flush=True)
+            last = -3 if minutes else None
+            print(f"Seed {seed} fails.", traceback.format_exc(last, chain=not last), flush=True)
+        if time.monotonic() >= end:
+            break
     print(f"{seed + 1 - first} scripts ran, and these failed: {failed}")
     sys.exit(bool(failed))
