@@ -85,5 +85,6 @@ def check_program(program, slack, spec):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow_after(6)
 def test_a_whole_training_script_matches_eager_and_holds_its_budget(seed):
     training_scripts.check(seed)
