@@ -200,36 +200,6 @@ def test_a_dump_of_a_tiled_graph_runs_with_torch_alone(tmp_path):
     torch.testing.assert_close(names["forward"](*names["load_inputs"](script.parent))[0], value)
 
 
-RUNS = []
-
-
-@torch.library.custom_op("tests::expert", mutates_args=())
-def expert(x: torch.Tensor) -> torch.Tensor:
-    RUNS.append(None)
-    return x * torch.rand_like(x)
-
-
-expert.register_fake(torch.empty_like)
-expert.register_autograd(lambda _, incoming: incoming)
-
-
-@pytest.mark.parametrize("run_once", [[], ["tests::expert"]])
-def test_a_functional_custom_op_is_replayed_unless_it_is_listed(run_once):
-    model = nn.Sequential(*(nn.PReLU() for _ in range(8)))
-
-    def loss(h):
-        for layer in model:
-            h = expert(layer(h))
-        return h.sum()
-
-    x = torch.randn(4096)
-    step = tightfit.compile(loss, EAGER | {"remat": {"run_once": run_once}}, budget="min")
-    assert_like_eager(model, step, loss, x)
-    RUNS.clear()
-    step(x).backward()
-    assert (len(RUNS) == len(model)) == bool(run_once)
-
-
 def test_routing_is_never_decided_twice():
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tightfit_graph._extract.offloading import offloading
     from tightfit_graph._extract.probe import Probe
     from tightfit_graph._extract.reckoner import Reckoner
+    from tightfit_graph._fx.kernels import adopt_kernels
+    from tightfit_graph._fx.nodes import note_checkpointed
     from tightfit_graph._fx.programs import compile_loops
     from tightfit_graph._fx.rereading import note_rereadable
     from tightfit_graph._offload.host import link_to_host, release_host
@@ -44,6 +46,7 @@ __all__ = [
     "Schedule",
     "Storage",
     "Transfer",
+    "adopt_kernels",
     "as_if_traced_at",
     "compile_loops",
     "draw_graph",
@@ -53,6 +56,7 @@ __all__ = [
     "handing_over",
     "link_to_host",
     "load_inputs",
+    "note_checkpointed",
     "note_rereadable",
     "offloading",
     "release_host",
@@ -76,6 +80,7 @@ _HOMES = {
     "Schedule": "_problem",
     "Storage": "_problem",
     "Transfer": "_problem",
+    "adopt_kernels": "_fx.kernels",
     "as_if_traced_at": "_torch",
     "compile_loops": "_fx.programs",
     "draw_graph": "_dump.draw",
@@ -85,6 +90,7 @@ _HOMES = {
     "handing_over": "_extract.handovers",
     "link_to_host": "_offload.host",
     "load_inputs": "_dump.loader",
+    "note_checkpointed": "_fx.nodes",
     "note_rereadable": "_fx.rereading",
     "offloading": "_extract.offloading",
     "release_host": "_offload.host",

@@ -1,6 +1,7 @@
 """Every private torch name that this package uses."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,8 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._functorch._aot_autograd import descriptors
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims import rng_prims
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
@@ -35,6 +37,7 @@ to_copy = torch.ops.aten._to_copy.default
 run_and_save_rng_state = rng_prims.run_and_save_rng_state
 run_with_rng_state = rng_prims.run_with_rng_state
 graphsafe_run_with_rng_state = rng_prims.graphsafe_run_with_rng_state
+triton_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
 
 
 def is_op(target: Any) -> bool:
@@ -393,6 +396,57 @@ def defining_module(op: Any) -> str | None:
     """The module whose import registers a `torch.library.custom_op`."""
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
     return None if definition is None else str(definition._init_fn.__module__)
+
+
+def overloads(value: Any) -> list[Any] | None:
+    """The ops that a call of `value` may run. None if it is no op."""
+    if isinstance(value, torch._library.custom_ops.CustomOpDef):
+        return [value._opoverload]
+    if isinstance(value, OpOverloadPacket):
+        found = [getattr(value, name) for name in value.overloads()]
+        return [op for op in found if not is_mutable(op)] or found  # `out=` asks for the others.
+    return [value] if is_op(value) else None
+
+
+def is_mutable(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def python_kernels(op: Any) -> list[Any]:
+    """The functions behind a `torch.library.custom_op`. Those of any other op are not known."""
+    if (definition := torch._library.custom_ops.OPDEFS.get(op._schema.name)) is None:
+        return []
+    wrappers = map(inspect.unwrap, definition._backend_fns.values())
+    return [definition._init_fn, *(inspect.getclosurevars(w).nonlocals["fn"] for w in wrappers)]
+
+
+def is_tensor_function(value: Any) -> bool:
+    """Whether it is one of the native functions, such as `torch.mm`."""
+    return getattr(torch._C._VariableFunctions, getattr(value, "__name__", ""), is_op) is value
+
+
+def triton_call(launch: Node) -> tuple[Any, dict[str, Any], dict[str, Any], Any, dict[str, Any]]:
+    """Its kernel, constant and other arguments, grids, and the blocks of its tensor descriptors."""
+    given: Any = launch.kwargs
+    table = triton_kernel_wrap.kernel_side_table
+    named = {**table.get_constant_args(given["constant_args_idx"]), **given["kwargs"]}
+    varying = {k: v for k, v in named.items() if any(isinstance(x, Node) for x in tree_leaves(v))}
+    descriptors = given["tma_descriptor_metadata"]
+    return (
+        table.get_kernel(given["kernel_idx"]),
+        {name: value for name, value in named.items() if name not in varying},
+        varying,
+        [tuple(grid) for grid in given["grid"]],
+        {name: tuple(described[1][0]) for name, described in descriptors.items()},
+    )
+
+
+def triton_source(function: Any) -> str:
+    """The definition of a kernel under `triton.jit`, and of all that it uses."""
+    from torch._inductor.codegen import wrapper
+
+    source = wrapper.user_defined_triton_kernel_transitive_closure_source_code(function)
+    return f"@triton.jit\n{source.strip()}\n"
 
 
 def real_tensors() -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tightfit import _torch
+from tightfit._backend.liger import settle_liger
 
 
 class Breaks:
@@ -21,6 +22,8 @@ class Breaks:
         self._model = model
 
     def settle(self, arguments: Mapping[str, Any]) -> None:
+        if self._pretrained:
+            settle_liger()
         for model in self._pretrained:
             for head in _made_by("add_fused_lm_head", vars(model).get("forward")):
                 _torch.trace_only_callees(head)

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 from torch.utils.checkpoint import checkpoint as torchs_checkpoint
 
 from tightfit import _torch
@@ -89,6 +90,12 @@ def in_checkpoints(inputs: Sequence[object]) -> frozenset[int]:
     layers = (module for module in on if sum(each in on for each in module.modules()) == 1)
     weights = {id(weight) for layer in layers for weight in layer.parameters()}
     return frozenset(i for i, each in enumerate(inputs) if id(each) in weights)
+
+
+def from_checkpoints(graph: Graph) -> list[Node]:
+    """The nodes that a checkpoint would run again, had it not been left out."""
+    frame = f", in {_unless_planned.__name__}\n"
+    return [node for node in graph.nodes if frame in (node.meta.get("stack_trace") or "")]
 
 
 def give_back(model: torch.nn.Module) -> None:

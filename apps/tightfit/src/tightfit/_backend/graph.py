@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.agreement import agreeing, refuse
-from tightfit._backend.checkpointing import in_checkpoints
+from tightfit._backend.checkpointing import from_checkpoints, in_checkpoints
 from tightfit._backend.collector import no_full_collections
 from tightfit._backend.features import guarding_features
 from tightfit._backend.plans import Compiled, Plans
@@ -22,7 +22,7 @@ from tightfit._planning.planner import Planned, Planner, as_traced
 from tightfit._planning.resizing import Planners
 from tightfit._progress import PLANNING
 from tightfit._torch.trace import Trace
-from tightfit_graph import Collectives, note_rereadable
+from tightfit_graph import Collectives, adopt_kernels, note_checkpointed, note_rereadable
 from tightfit_remat import BudgetError
 from tightfit_step import PlannedGraph, gated, sharded_inputs
 
@@ -123,6 +123,7 @@ class Graph:
 
         def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
             """A frozen part of a training step takes memory too, though no plan can lower it."""
+            adopt_kernels(graph.graph)
             if stages.tracker.running and stages.spec.remat.limit and not self._is_whole:
                 planned = as_traced(stages.spec, graph, self._may_probe)
                 counted = PlannedGraph(planned.key, planned.plan, needs_gradient=False)
@@ -169,6 +170,7 @@ class Graph:
         stages = self._stages
         if self._planners is None:
             note_rereadable(joint, parameters=self._parameters, checkpointed=self._checkpointed)
+            note_checkpointed(from_checkpoints(joint.graph))
             emptied = _torch.primal_positions(joint, read.sharded)
             settings = {"probed": self._may_probe, "sharded": emptied}
             make = lambda graph: stages.planner(graph, outputs, static, **settings)  # noqa: E731

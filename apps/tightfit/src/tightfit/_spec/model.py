@@ -103,7 +103,7 @@ class RematSpec(_Stage):
     host_budget: values.OptionalSize = None
     """The most that the process may park. Left out, it is at most half of what is free there."""
     run_once: values.Names = ()
-    """Custom ops with hidden effects, such as `mylib.log`. They are never recomputed."""
+    """Ops that are never recomputed, even in a checkpoint: `mylib.log`, `triton.my_kernel`."""
     cost: values.CostModel = "roofline"
     """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
     regather: values.Regather = "auto"

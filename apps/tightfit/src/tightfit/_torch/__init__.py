@@ -14,7 +14,7 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     FailOnRecompileLimitHit,
@@ -23,7 +23,7 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import (
     get_metrics_context,
     guard_failures,
@@ -208,6 +208,11 @@ def trace_only_callees(function: Any) -> None:
     """Dynamo neither inlines nor compiles it, and still compiles what it calls."""
     vars(function)["_torchdynamo_disable"] = True
     skip_code(function.__code__)
+
+
+def never_compile(function: Any) -> None:
+    """Where Dynamo cannot inline it, it compiles no part of it, nor of what it calls."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

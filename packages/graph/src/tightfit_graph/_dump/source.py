@@ -17,7 +17,9 @@ from tightfit_graph._dump import loader as _dump_loader
 from tightfit_graph._dump.draw import describe
 from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.kernels import Launch, launch_of
 from tightfit_graph._fx.programs import ADD_PRODUCT, program_of
+from tightfit_graph._runs.kernel import run_kernel
 
 _HEAD = '''"""A graph dumped by tightfit. Run this file to run the graph on the inputs beside it.
 
@@ -61,6 +63,7 @@ class Script:
         self._imports: set[str] = set()
         self._functions: list[str] = []
         self._bodies: dict[GraphModule, str] = {}
+        self._kernels: dict[str, str] = {}
         self._runs: set[ModuleType] = set()
         self._define("forward", graph)
         imports = "".join(f"import {module}\n" for module in sorted(self._imports))
@@ -102,12 +105,26 @@ class Script:
             self._runs.add(sys.modules[program.run.__module__])
             given = ", ".join(map(self._literal, (program.body, *node.args[1:])))
             return f"{program.run.__name__}({given}, **{self._literal(dict(program.settings))})"
+        if launch := launch_of(node):
+            return self._launch(launch, node)
         arguments = [self._literal(argument) for argument in node.args]
         arguments += (f"{key}={self._literal(value)}" for key, value in node.kwargs.items())
         if node.op == "call_method":
             return f"{arguments[0]}.{node.target}({', '.join(arguments[1:])})"
         target = _nodes.attribute(node) if node.op == "call_module" else node.target
         return f"{self._literal(target)}({', '.join(arguments)})"
+
+    def _launch(self, launch: Launch, node: Node) -> str:
+        self._runs.add(sys.modules[run_kernel.__module__])
+        self._imports |= {"triton", "triton.language as tl"}
+        if (source := _torch.triton_source(launch.function)) not in self._kernels:
+            name = self._kernels[source] = f"triton_kernel_{len(self._kernels)}"
+            wrapped = f"torch.library.wrap_triton({launch.function.fn.__name__})"
+            self._imports.add("torch")
+            self._functions.append(f"{source}\n\n{name} = {wrapped}\n")
+        given = ", ".join(map(self._literal, node.args[1:]))
+        settings = self._literal(dict(launch.untuned_settings))
+        return f"run_kernel({self._kernels[source]}, {given}, **{settings})"
 
     def _literal(self, value: Any, in_annotation: bool = False) -> str:
         if isinstance(value, Node):
@@ -124,6 +141,9 @@ class Script:
             return f"float({str(value)!r})"
         if value is None or type(value) in (bool, int, float, complex, str, *_NAMED):
             return repr(value)
+        if type(value).__module__ == "triton.language.core":  # A dtype or a `constexpr`.
+            is_dtype = type(value).__name__ == "dtype"
+            return repr(value) if is_dtype else self._literal(value.value, in_annotation)
         if isinstance(value, torch.device):
             return f"torch.device({str(value)!r})"
         if isinstance(value, torch.Tensor):

@@ -15,6 +15,7 @@ from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.kernels import label, launch_of
 from tightfit_graph._fx.programs import program_of
 from tightfit_graph._fx.rereading import volatile_roots
 from tightfit_graph._fx.simplify import simplify
@@ -41,7 +42,7 @@ def extract(
 
     `fusion` is a compiler's account of which nodes it fuses. `static_inputs` is AOTAutograd's
     `static_lifetime_input_indices`, and changes nothing here: those may be written to as well.
-    `run_once` names ops, such as `mylib.log`, that have effects which their schemas do not declare.
+    `run_once` names ops, such as `mylib.log`, that must not run again even inside a checkpoint.
     With `card`, a graph that was traced on the CPU is described as if it ran there.
     """
     simplify(joint.graph)
@@ -79,6 +80,8 @@ def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fu
     root = values.roots[rules.root[index]]
     name = root.node.name + "".join(f"[{i}]" for i in root.path)
     inherited = 0 if root.node.name in fused else _work.inherited_bytes(root.node)
+    if launch_of(root.node):  # It keeps the gaps of a slice that it writes to.
+        inherited = _work.rounded(_work.span_bytes(root.value), root.value.device)
     size = _work.storage_bytes(root.value)
     size = _size(size if inherited == 0 else _work.largest(size, inherited))
     if root.node.op != "placeholder":
@@ -94,7 +97,7 @@ def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
     program = program_of(node)
     return Op(
         name=node.name,
-        target=_nodes.name(node.target),
+        target=label(node),
         reads=rules.reads[node],
         makes=rules.makes[node],
         side=rules.side[node],

@@ -10,6 +10,7 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.kernels import label, launch_of
 from tightfit_graph._fx.values import Values
 
 Side = Literal["forward", "backward", "either"]
@@ -126,8 +127,10 @@ class Rules:
             return "it is tagged MUST_SAVE"
         if _nodes.is_random(node) and not _is_replayable(node):
             return "it draws random numbers that cannot be replayed"
-        if _nodes.name(node.target) in self._run_once:
+        if label(node) in self._run_once:
             return "it is listed in run_once"
+        if (why := _nodes.doubt(node)) and not _nodes.is_checkpointed(node):
+            return why
         if _nodes.is_opaque(node) and not _is_replayable(node):
             return "it is opaque, and may not give the same result twice"
         if _chooses(node) and asked != "MUST_RECOMPUTE":
@@ -223,7 +226,14 @@ class Rules:
 
 def _chooses(node: Node) -> bool:
     """As a router does. Backward must follow the forward's choice."""
-    if _nodes.name(node.target) not in _CHOOSING or not _work.operands(node)[0].is_floating_point():
+    if launch_of(node):
+        if _nodes.is_checkpointed(node) or not any(
+            map(torch.is_floating_point, _work.operands(node))
+        ):
+            return False
+    elif (
+        _nodes.name(node.target) not in _CHOOSING or not _work.operands(node)[0].is_floating_point()
+    ):
         return False
     return any(not each.is_floating_point() for each in _work.tensors(_nodes.value(node)))
 

@@ -12,6 +12,7 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.kernels import launch_of
 from tightfit_graph._fx.programs import ADD_PRODUCT, program_of
 from tightfit_graph._offload.ops import TRANSFERS
 from tightfit_graph._problem import Card
@@ -44,6 +45,9 @@ def estimate(node: Node, card: Card | None) -> Any:
         return of_collective
     if node.target in TRANSFERS:
         return 0
+    if launch := launch_of(node):  # An autotuner copies what it must restore between timings.
+        restores = launch.is_tuned and launch.kernel.restore_value
+        return _work.result_bytes(node) if restores else 0
     if program := program_of(node):
         body = program.body.graph.nodes if program.body and program.name == "loop" else ()
         return program.workspace + _all_results(body, card)

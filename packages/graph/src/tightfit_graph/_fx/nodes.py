@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tightfit_graph import _torch
+from tightfit_graph._fx.purity import is_pure
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SEGMENT = "tightfit_segment"
@@ -18,6 +19,9 @@ HANDOVERS = "tightfit_handovers"
 """The key in an output's `meta` for what each segment of a backward gives to autograd."""
 RECOMPUTED = "tightfit_recomputed"
 """The key in `Node.meta` that marks each run of an op after its first."""
+DOUBT = "tightfit_doubt"
+"""The key in `Node.meta` for why a second run of a call might not be like the first, or None."""
+_CHECKPOINTED = "tightfit_checkpointed"
 
 _UNDECLARED_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.lift_fresh"})
 _SIZE_QUERIES = frozenset(
@@ -141,7 +145,31 @@ def is_effect(node: Node) -> bool:
 
 def must_run(node: Node) -> bool:
     """An unread draw still advances the generator, and peers wait for an unread collective."""
-    return is_effect(node) or is_random(node) or is_collective(node)
+    return is_effect(node) or is_random(node) or is_collective(node) or bool(doubt(node))
+
+
+def doubt(node: Node) -> str | None:
+    """Why code that is not torch's may have a state or an effect that its arguments do not show."""
+    if DOUBT not in node.meta and _torch.is_op(node.target) and is_opaque(node):
+        unshown = "it is a custom op that has not been shown to repeat its result"
+        node.meta[DOUBT] = None if is_pure(node.target) else unshown
+    why: str | None = node.meta.get(DOUBT)
+    return why
+
+
+def note_checkpointed(nodes: Iterable[Node]) -> None:
+    """Records that the script put these in a checkpoint, which the trace has left out.
+
+    Eager would run them twice, so a plan may too, even if they are custom ops of unknown effect.
+    """
+    for node in nodes:
+        node.meta[_CHECKPOINTED] = True
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether eager runs it a second time."""
+    is_asked = _CHECKPOINTED in node.meta or _torch.checkpoint_tag(node).endswith("RECOMPUTE")
+    return is_asked and _torch.traced_side(node) == "forward"
 
 
 def is_opaque(node: Node) -> bool:
@@ -226,5 +254,7 @@ def traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
         tagged = _torch.traced_side(node)
         if tagged and not _torch.written(node):
             side = tagged
+        elif not tagged and any(map(is_backward_input, node.all_input_nodes)):
+            side = "backward"
         sides[node] = tagged or side
     return sides

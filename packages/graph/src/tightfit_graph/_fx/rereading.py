@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.kernels import adopt_kernels
 from tightfit_graph._fx.values import Values
 
 _INPUT = "tightfit_rereadable"
@@ -34,6 +35,7 @@ def note_rereadable(
     `x`. `parameters` are the positions of the traced function's arguments that are parameters, and
     `checkpointed` of those that eager reads again in a checkpoint which the trace has left out.
     """
+    adopt_kernels(joint.graph)
     _note(joint, Values(joint.graph), parameters)
     for node in joint.graph.find_nodes(op="placeholder"):
         node.meta[_INPUT] |= _torch.input_position(node) in checkpointed

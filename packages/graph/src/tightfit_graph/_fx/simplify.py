@@ -7,9 +7,11 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.kernels import adopt_kernels
 
 
 def simplify(graph: Graph) -> None:
+    adopt_kernels(graph)
     _drop_dead(graph)
     _merge_equal(graph)
     _drop_dead(graph)
@@ -65,7 +67,7 @@ def _identity(node: Node) -> Hashable | None:
     if not _nodes.is_getitem(node):
         if not _torch.is_op(node.target) or "empty" in _nodes.name(node.target):
             return None
-        if _nodes.is_random(node) or _nodes.is_opaque(node) or _nodes.is_effect(node):
+        if _nodes.must_run(node) or _nodes.is_opaque(node):
             return None
     # Forward and backward stay apart, as do checkpointed regions: sharing would extend a life.
     where = _torch.traced_side(node), _torch.checkpoint_tag(node), _torch.checkpoint_region(node)

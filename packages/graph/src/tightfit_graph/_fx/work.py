@@ -13,6 +13,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.kernels import launch_of
 from tightfit_graph._fx.programs import program_of
 
 _CUDA_BLOCK = 512
@@ -93,10 +94,15 @@ def storage_bytes(tensor: Any) -> Any:
         return 0
     size = dense_bytes(tensor)
     if isinstance(size, int) and size and tensor.layout == torch.strided:
-        strides = map(_torch.expression, tensor.stride())
-        last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
-        size = largest(size, (last + 1) * tensor.element_size())
+        size = largest(size, span_bytes(tensor))
     return rounded(size, tensor.device)
+
+
+def span_bytes(tensor: torch.Tensor) -> Any:
+    """From its first element to its last, with any gaps."""
+    strides = map(_torch.expression, tensor.stride())
+    last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
+    return (last + 1) * tensor.element_size()
 
 
 def copy_bytes(tensor: torch.Tensor) -> Any:
@@ -184,12 +190,13 @@ def scalar_ops(node: Node) -> Any:
         return 0
     touched = results if _picks_elements(name) else [*results, *operands(node)]
     most = largest(*map(elements, touched))
-    if _nodes.is_opaque(node):
+    launch = launch_of(node)
+    if _nodes.is_opaque(node) or (launch and launch.multiplies):
         return _OPAQUE * most
     if _nodes.is_random(node) or "rand" in name:
         return (200 if results[0].is_cpu else 40) * most
     costly = any(word in name for word in _COSTLY) and not any(word in name for word in _CHEAP)
-    return (20 if costly else 4 if "norm" in name or "pool" in name else 1) * most
+    return (20 if costly or launch else 4 if "norm" in name or "pool" in name else 1) * most
 
 
 def traffic(node: Node) -> Any:

@@ -1,0 +1,77 @@
+"""A Llama that Liger has patched with its defaults, the fused linear cross entropy among them."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from cards import ATEN
+from pretrained import labelled, language_model
+from transformers.models.llama import modeling_llama
+
+import tightfit
+
+liger = pytest.importorskip("liger_kernel.transformers")
+
+pytestmark = pytest.mark.usefixtures("cuda")
+SPECS = pytest.mark.parametrize("spec", [ATEN, None], ids=["aten", "inductor"])
+
+
+@pytest.fixture
+def llama(monkeypatch):
+    """Liger patches transformers itself, so that is put back afterwards."""
+    head = modeling_llama.LlamaForCausalLM
+    monkeypatch.setattr(head, "forward", head.forward)
+    with mock.patch.dict(vars(modeling_llama)):
+        liger.apply_liger_kernel_to_llama()
+        yield lambda **sizes: language_model(use_cache=False, **sizes).to("cuda", torch.bfloat16)
+
+
+def on_the_card(*shape):
+    return {name: each.cuda() for name, each in labelled(*shape).items()}
+
+
+def peak_of_training(model, optimizer, batch):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@SPECS
+def test_it_trains_within_the_total_that_checkpointing_takes(llama, spec):
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "vocab_size": 8192}
+    model, batch = llama(num_hidden_layers=3, **sizes), on_the_card(4, 2048)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.gradient_checkpointing_enable()
+    total = peak_of_training(model, optimizer, batch)
+    tightfit.apply(model, spec, total=total)
+    assert peak_of_training(model, optimizer, batch) <= total
+    (graph,) = tightfit.report(model).graphs
+    assert any(row.what.startswith("triton.") for row in graph.decisions)
+
+
+@pytest.mark.card
+@pytest.mark.slow
+@SPECS
+def test_it_has_ligers_own_gradients_at_the_floor(llama, spec):
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "initializer_range": 0.1}
+    model, batch = llama(num_hidden_layers=2, **sizes), on_the_card(1, 24)
+
+    def gradients():
+        model.zero_grad()
+        (model(**batch).loss / 2).backward()
+        return [each.grad.float().cpu() for each in model.parameters()]
+
+    theirs = gradients()
+    tightfit.apply(model, spec, budget="min")
+    for ours, each in zip(gradients(), theirs, strict=True):
+        assert (ours - each).norm() <= 0.02 * each.norm()
+    rows = tightfit.report(model).graphs[0].decisions
+    assert any(row.what.startswith("triton.") and row.action == "recomputed" for row in rows)
