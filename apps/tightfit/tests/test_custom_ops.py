@@ -57,6 +57,12 @@ def logged(x):
 
 
 @as_op
+def unread(x):
+    STATE["log"].append(x.sum())
+    return x.clone()
+
+
+@as_op
 def plain(x):
     return x.cos() * torch.rand_like(x)
 
@@ -100,6 +106,15 @@ def test_an_op_with_a_state_or_an_effect_does_what_it_does_in_eager(op, spec, re
     assert_like_eager(op, spec, restart)
 
 
+@pytest.mark.parametrize("spec", [EAGER, pytest.param(None, marks=pytest.mark.slow)])
+def test_a_call_whose_result_is_not_read_still_happens(spec, restart):
+    def op(x):
+        unread(x)
+        return x.cos()
+
+    assert_like_eager(op, spec, restart)
+
+
 @pytest.mark.parametrize("run_once", [[], ["tests::plain"]])
 def test_a_plain_op_is_replayed_unless_it_is_listed(run_once, restart):
     step = assert_like_eager(plain, EAGER | {"remat": {"run_once": run_once}}, restart)
@@ -127,3 +142,23 @@ def test_a_checkpoint_that_was_taken_over_counts_too(is_checkpointed):
     tightfit.apply(model, EAGER | {"remat": {"tile": False}}, budget="min")
     model(**labelled(2, 64)).loss.backward()
     assert (len(STATE["log"]) > 2) == is_checkpointed
+
+
+def test_a_custom_function_that_returns_a_view_gets_its_gradient():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.flatten().square().view(x.shape)
+
+        @staticmethod
+        def backward(ctx, incoming):
+            return 2 * ctx.saved_tensors[0] * incoming
+
+    def two_views(x):
+        result = Square.apply(x)
+        return result[1:], result
+
+    x = torch.randn(4, 4, requires_grad=True)
+    tightfit.compile(two_views, EAGER)(x)[1].sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x.detach())

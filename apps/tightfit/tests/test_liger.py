@@ -7,6 +7,7 @@ import pytest
 import torch
 from cards import ATEN
 from pretrained import labelled, language_model
+from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 import tightfit
@@ -46,19 +47,37 @@ def peak_of_training(model, optimizer, batch):
 @pytest.mark.slow
 @SPECS
 def test_it_trains_within_the_total_that_checkpointing_takes(llama, spec):
-    sizes = {"hidden_size": 256, "intermediate_size": 896, "vocab_size": 8192}
-    model, batch = llama(num_hidden_layers=3, **sizes), on_the_card(4, 2048)
-    optimizer = torch.optim.AdamW(model.parameters())
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 8192}
+    model = llama(num_hidden_layers=4, num_attention_heads=8, **sizes)
+    batch, optimizer = on_the_card(64, 256), torch.optim.AdamW(model.parameters())
     model.gradient_checkpointing_enable()
-    total = peak_of_training(model, optimizer, batch)
+    # With no values the rows could pass for packed ones, which take a mask.
+    with mock.patch.object(masking_utils, "find_packed_sequence_indices", return_value=None):
+        total = peak_of_training(model, optimizer, batch)
     tightfit.apply(model, spec, total=total)
     assert peak_of_training(model, optimizer, batch) <= total
     (graph,) = tightfit.report(model).graphs
     assert any(row.what.startswith("triton.") for row in graph.decisions)
 
 
+@pytest.fixture
+def typed_floats(monkeypatch):
+    """Triton's interpreter gives a kernel a plain float where a card gives it a `float32`."""
+    from triton import language
+    from triton.runtime import interpreter
+
+    def convert(value, theirs=interpreter._implicit_cvt):
+        if not isinstance(value, float):
+            return theirs(value)
+        data = torch.tensor([value]).numpy()
+        return language.tensor(interpreter.TensorHandle(data, language.float32), language.float32)
+
+    monkeypatch.setattr(interpreter, "_implicit_cvt", convert)
+
+
 @pytest.mark.card
 @pytest.mark.slow
+@pytest.mark.usefixtures("typed_floats")
 @SPECS
 def test_it_has_ligers_own_gradients_at_the_floor(llama, spec):
     sizes = {"hidden_size": 32, "intermediate_size": 128, "initializer_range": 0.1}

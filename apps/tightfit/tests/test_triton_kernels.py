@@ -55,7 +55,8 @@ def test_a_layer_with_a_kernel_has_eagers_gradients_at_the_floor(kind, spec):
 
 
 @pytest.mark.parametrize("spec", [ATEN, WITH_INDUCTOR])
-@pytest.mark.parametrize("kind", ["plain", "autotuned"])
+@pytest.mark.parametrize("kind", ["autotuned", "plain"])
+@pytest.mark.slow_after(1)
 def test_kernels_are_recomputed_to_keep_a_budget_from_the_first_step(kind, spec):
     model, loss = tower(LAYERS[kind], 6)
     x = torch.randn(384, 256, device="cuda")
@@ -108,3 +109,16 @@ def test_a_dump_holds_the_kernels_source(tmp_path):
     names = runpy.run_path(str(script))
     torch.testing.assert_close(names["forward"](*names["load_inputs"](script.parent))[0], value)
     assert "triton_kernel_wrapper" in names["traced"]().code
+
+
+@pytest.mark.slow
+def test_torchs_cache_does_not_skip_a_partitioner_that_registers_kernels():
+    model, loss = tower(LAYERS["on_a_slice"], 2)
+    x = torch.randn(32, 256, device="cuda")
+    counters = torch._dynamo.utils.counters["aot_autograd"]
+    hits = counters["autograd_cache_hit"]
+    for _ in range(2):
+        torch.compiler.reset()
+        step = torch.compile(loss, options={"custom_partitioner_fn": tightfit.partitioner()})
+        assert_close(gradients(model, step(x)), gradients(model, loss(x)))
+    assert counters["autograd_cache_hit"] == hits

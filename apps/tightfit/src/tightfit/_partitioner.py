@@ -55,6 +55,10 @@ class Partitioner(_torch.CustomPartitionerFn):
         planned.guard()
         for side in (planned.forward, planned.backward):
             compile_loops(side, partial(stage.compile, role="forward"), f"stock {is_inductor}")
+            if any(
+                getattr(node.target, "namespace", "") == "tightfit" for node in side.graph.nodes
+            ):
+                _torch.keep_out_of_caches(side)
         return planned.forward, planned.backward
 
     def _sharded_among(self, joint_inputs: Sequence[Any]) -> Collection[int]:

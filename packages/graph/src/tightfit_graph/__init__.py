@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tightfit_graph._extract.probe import Probe
     from tightfit_graph._extract.reckoner import Reckoner
     from tightfit_graph._fx.kernels import adopt_kernels
-    from tightfit_graph._fx.nodes import note_checkpointed
+    from tightfit_graph._fx.nodes import keep_unread_calls, note_checkpointed
     from tightfit_graph._fx.programs import compile_loops
     from tightfit_graph._fx.rereading import note_rereadable
     from tightfit_graph._offload.host import link_to_host, release_host
@@ -54,6 +54,7 @@ __all__ = [
     "emit",
     "extract",
     "handing_over",
+    "keep_unread_calls",
     "link_to_host",
     "load_inputs",
     "note_checkpointed",
@@ -88,6 +89,7 @@ _HOMES = {
     "emit": "_emit.emit",
     "extract": "_extract.extract",
     "handing_over": "_extract.handovers",
+    "keep_unread_calls": "_fx.nodes",
     "link_to_host": "_offload.host",
     "load_inputs": "_dump.loader",
     "note_checkpointed": "_fx.nodes",

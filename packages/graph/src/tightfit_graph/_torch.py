@@ -412,6 +412,11 @@ def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def has_declared_effect(op: Any) -> bool:
+    is_torchs = op.namespace.startswith(("_c10d", "c10d", "_dtensor", "profiler"))
+    return is_torchs or bool(torch._library.utils.is_impure(op, impure_random=False))
+
+
 def python_kernels(op: Any) -> list[Any]:
     """The functions behind a `torch.library.custom_op`. Those of any other op are not known."""
     if (definition := torch._library.custom_ops.OPDEFS.get(op._schema.name)) is None:

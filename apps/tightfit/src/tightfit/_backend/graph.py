@@ -22,7 +22,13 @@ from tightfit._planning.planner import Planned, Planner, as_traced
 from tightfit._planning.resizing import Planners
 from tightfit._progress import PLANNING
 from tightfit._torch.trace import Trace
-from tightfit_graph import Collectives, adopt_kernels, note_checkpointed, note_rereadable
+from tightfit_graph import (
+    Collectives,
+    adopt_kernels,
+    keep_unread_calls,
+    note_checkpointed,
+    note_rereadable,
+)
 from tightfit_remat import BudgetError
 from tightfit_step import PlannedGraph, gated, sharded_inputs
 
@@ -75,6 +81,8 @@ class Graph:
         )
         self._checkpointed = in_checkpoints(inputs)
         self._symbols = _torch.symbol_positions(inputs)
+        _torch.drop_spare_results(graph)
+        keep_unread_calls(graph)
         shield_outputs(graph)
         self._guarded, self._trace = guarding_features(graph), Trace(self._symbols)
         self._planners: Planners | None = None

@@ -37,6 +37,7 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 from torch._guards import CompileContext, Guard, TracingContext
 from torch._inductor import config as inductor_config
+from torch._inductor.codecache import BypassFxGraphCache
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -295,10 +296,47 @@ def as_boxed(run: Any) -> Any:
 
 def backward_bodies(graph: GraphModule) -> Iterator[GraphModule]:
     """The traced backwards of the `autograd.Function`s in a graph from Dynamo."""
+    return (backward for _, _, backward in _custom_functions(graph))
+
+
+def drop_spare_results(graph: GraphModule) -> None:
+    """Has each `autograd.Function` in a graph from Dynamo return only what it does in eager.
+
+    In torch 2.11 it also returns its intermediates. One may be the base of its real result, and
+    AOTAutograd may then send the gradient to that base, where the backward does not look for it.
+    """
+    for call, forward, backward in _custom_functions(graph):
+        output = forward.graph.output_node()
+        results, saved = output.args[0]
+        kept = {user.args[1] for user in call.users} | {*call.kwargs["non_differentiable_idx"]}
+        gradients = enumerate(backward.graph.find_nodes(op="placeholder"))
+        spare = {i for i, node in gradients if node.name.startswith("unused_")} - kept
+        if spare:
+            output.args = (
+                (tuple(None if i in spare else x for i, x in enumerate(results)), saved),
+            )
+            forward.recompile()
+
+
+def _custom_functions(graph: GraphModule) -> Iterator[tuple[Any, Any, GraphModule]]:
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             if getattr(node.target, "__name__", "") == "autograd_function_apply":
-                yield getattr(module, node.args[1].target)
+                forward, backward = (getattr(module, each.target) for each in node.args[:2])
+                yield node, forward, backward
+
+
+class _Uncacheable:
+    def __reduce__(self) -> Any:
+        raise BypassFxGraphCache("it calls ops that tightfit registers while it plans")
+
+    def __deepcopy__(self, _: Any) -> "_Uncacheable":
+        return self
+
+
+def keep_out_of_caches(graph: GraphModule) -> None:
+    """Inductor then stores no code for it, and so AOTAutograd's cache cannot skip a partitioner."""
+    vars(graph)["tightfit_uncacheable"] = _Uncacheable()
 
 
 def was_written(fake: torch.Tensor) -> bool:

@@ -40,6 +40,8 @@ _PURE_HIGHER_ORDER = frozenset(
         "while_loop",
     }
 )
+_KEPT: set[Any] = set()
+"""The custom ops that only `keep_unread_calls` has given an effect. Checkpoints repeat them."""
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -140,7 +142,7 @@ def is_effect(node: Node) -> bool:
         return True
     if any(is_effect(inner) for inner in inner_nodes(node)):
         return True
-    return node.op == "call_function" and _torch.is_impure(node)
+    return node.op == "call_function" and node.target not in _KEPT and _torch.is_impure(node)
 
 
 def must_run(node: Node) -> bool:
@@ -155,6 +157,20 @@ def doubt(node: Node) -> str | None:
         node.meta[DOUBT] = None if is_pure(node.target) else unshown
     why: str | None = node.meta.get(DOUBT)
     return why
+
+
+def keep_unread_calls(graph: GraphModule) -> None:
+    """Stops torch from dropping a custom op's call in Dynamo's graph because nothing reads it.
+
+    The call may be there for its effect. torch takes this for the op, in the whole process.
+    """
+    for module in (each for each in graph.modules() if isinstance(each, GraphModule)):
+        read = reachable([module.graph.output_node()], downstream=False)
+        unread = (node for node in module.graph.nodes if node not in read)
+        for op in (op for node in unread for op in _torch.overloads(node.target) or ()):
+            is_dropped = _is_foreign(op) and not _torch.has_declared_effect(op)
+            if is_dropped and not is_pure(op):
+                _KEPT.add(torch.fx.node.has_side_effect(op))
 
 
 def note_checkpointed(nodes: Iterable[Node]) -> None:
@@ -175,10 +191,14 @@ def is_checkpointed(node: Node) -> bool:
 def is_opaque(node: Node) -> bool:
     """Code that we cannot see into, which may draw random numbers without saying so."""
     if _torch.is_op(node.target):
-        return not name(node.target).startswith(("aten.", "prims.", "tightfit."))
+        return _is_foreign(node.target)
     if name(node.target) in _PURE_HIGHER_ORDER:
         return any(is_random(inner) or is_opaque(inner) for inner in inner_nodes(node))
     return not is_getitem(node) and not isinstance(value(node), SCALARS)
+
+
+def _is_foreign(op: Any) -> bool:
+    return not name(op).startswith(("aten.", "prims.", "tightfit."))
 
 
 def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
