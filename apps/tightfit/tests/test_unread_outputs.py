@@ -419,3 +419,17 @@ def test_on_a_card_a_loop_that_holds_the_result_needs_no_room_for_logits():
             model.zero_grad()
 
     assert peak(train, torch.device("cuda")) <= 64 * 2**20 < 2 * 512 * 32768 * 4
+
+
+@pytest.mark.card
+@pytest.mark.usefixtures("cuda")
+def test_on_a_card_the_head_waits_in_pinned_memory(copies):
+    def train(model):
+        update, batch = stepping(fused=True)(model), labelled(2, 8)
+        with torch.autocast("cuda", torch.bfloat16):
+            result = model(**{key: value.cuda() for key, value in batch.items()})
+        update(result.loss.backward)
+        return result.logits
+
+    torch.testing.assert_close(*map(train, pair(Own().cuda())))
+    assert sum(copies) == (512 * 16 + 512) * 4
