@@ -4,6 +4,7 @@ import pytest
 import torch
 from stack import compiled, rows
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -114,3 +115,21 @@ def test_an_argument_that_is_changed_in_place_is_a_feature():
     loss = compiled(lambda row: body(row.mul_(2)).sum(), "1MiB")(row := body(rows(8)))
     with pytest.raises(RuntimeError, match="only a part"):
         retained(loss + row.sum(), row)
+
+
+def test_a_hook_from_before_a_write_gets_its_whole_gradient():
+    def program(wrap):
+        torch.manual_seed(0)
+        body, seen = nn.Linear(16, 16), []
+        (row := body(rows(8))).register_hook(seen.append)
+        wrap(lambda row: body(row.relu_()).sum())(row).backward()
+        return seen
+
+    torch.testing.assert_close(program(lambda f: compiled(f, "1MiB")), program(lambda f: f))
+
+
+def test_an_argument_that_is_only_read_is_no_feature():
+    body = nn.Linear(16, 16)
+    row = body(rows(8)).mul_(2)
+    loss = compiled(lambda x: checkpoint(body, x, use_reentrant=False).sum(), "1MiB")(row)
+    torch.testing.assert_close(retained(loss, row), body.weight.sum(0).expand(8, 16))
