@@ -1,8 +1,9 @@
 """Fine-tunes a small pretrained model with TRL's SFTTrainer and a LoRA, inside a memory limit.
 
-    python finetune_sft.py [--model NAME] [--total SIZE] [--compiler eager]
+    python finetune_sft.py [--model NAME] [--total SIZE|none] [--compiler eager]
 
 It needs trl and peft, and downloads the model. Every setting that bears on memory is TRL's default.
+With `--total none` it is the plain script, whose losses are the same.
 """
 
 import argparse
@@ -21,24 +22,33 @@ parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--total", default="600MiB", help="all that the job may hold on its device")
 parser.add_argument("--compiler", default="inductor", help="eager starts sooner, and runs slower")
 options = parser.parse_args()
+transformers.set_seed(0)
 
-model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
-tightfit.apply(model, {"compile": {"compiler": options.compiler}}, total=options.total)
+# On a card, transformers would otherwise download kernels too.
+model = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False)
+for module in model.modules():  # A compiler draws other random numbers, so runs would differ.
+    if isinstance(module, torch.nn.Dropout):
+        module.p = 0.0
+if options.total != "none":
+    tightfit.apply(model, {"compile": {"compiler": options.compiler}}, total=options.total)
 
-tables = (" ".join(f"{a} times {b} is {a * b}." for b in range(1, 21)) for a in range(2, 18))
+# Rows of over 512 tokens and of unequal lengths, so that each batch is padded.
+tables = (" ".join(f"{a} times {b} is {a * b}." for b in range(90 + 2 * a)) for a in range(2, 10))
 with tempfile.TemporaryDirectory() as folder:
     trainer = trl.SFTTrainer(
         model,
         trl.SFTConfig(
             folder,
             use_cpu=not torch.cuda.is_available(),
-            per_device_train_batch_size=4,
+            per_device_train_batch_size=2,
             learning_rate=2e-3,
-            logging_steps=4,
+            logging_steps=1,
+            num_train_epochs=1,
         ),
         train_dataset=datasets.Dataset.from_list([{"text": text} for text in tables]),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
     )
     trainer.train()
 
-print(tightfit.report(model))
+if options.total != "none":
+    print(tightfit.report(model))
