@@ -173,7 +173,16 @@ def test_an_incoming_gradient_that_is_not_finite_is_masked_where_eager_masks_it(
     for batch in (ids, labels), (ids, torch.full_like(labels, -100)):
         found = (results(model, call, batch, scales=[scale])[1:] for call in (step, model))
         for got, want in zip(*found, strict=True):
-            # A row that is weighted by 0 turns to NaN, and the ignored rows then follow it.
-            is_exact = name != "weighted_tokens" or (batch[1] == -100).all()
-            assert torch.equal(got.isfinite(), want.isfinite() & (is_exact | got.isfinite()))
+            assert torch.equal(got.isfinite(), want.isfinite())
             assert not got[got.isfinite()].any()
+
+
+@pytest.mark.parametrize("name", ["shifted_logits", "bfloat16", "channels_first", "by_hand"])
+@pytest.mark.slow_after(1)
+def test_a_weight_of_zero_under_an_infinite_gradient_spares_the_ignored_rows(name):
+    model, batch = heads.build(name), heads.batch()
+    model.loss = lambda *given, loss=model.loss: loss(*given) * torch.zeros(())
+    step = compiled(model, ROOMY)
+    found = (results(model, call, batch, scales=[float("inf")])[1:] for call in (step, model))
+    for got, want in zip(*found, strict=True):
+        assert torch.equal(got.isfinite(), want.isfinite())

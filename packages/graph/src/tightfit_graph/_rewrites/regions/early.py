@@ -13,6 +13,7 @@ from torch.fx import Node
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.region import Region
+from tightfit_graph._rewrites.regions.rows import Rows
 from tightfit_graph._rewrites.writer import UnsuitableError, Writer, aten
 
 _SCALES_WITH_FIRST = frozenset(
@@ -65,8 +66,9 @@ def _rewrite(head: Region, scale: Node, inner: list[Node], exits: list[Node]) ->
             copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, arg))
     for node in (node for node in inner if node in exits):
         write.like(node, before=node)
-        pairs = [(copies[entry], entry) for entry in entries if entry < node]
-        first, second = _factors(write, scale, pairs)
+        leaks = [_leaks(write, head, copies[each], each, node) for each in entries if each < node]
+        first, second = _factors(write, scale, leaks)
+        second = write.cast(second, _nodes.value(node).dtype)
         result = write(aten.mul.Tensor, write(aten.mul.Tensor, copies[node], first), second)
         node.replace_all_uses_with(result)
 
@@ -78,25 +80,43 @@ def _entries(head: Region, inner: list[Node]) -> list[Node]:
     return [node for node in inner if node not in after and not after.isdisjoint(node.users)]
 
 
-def _factors(write: Writer, scale: Node, entries: list[tuple[Node, Node]]) -> tuple[Node, Node]:
-    """Two numbers whose product is `scale`. `entries` are each for a scale of 1, and as it is.
+def _leaks(write: Writer, head: Region, unscaled: Node, entry: Node, end: Node) -> Node:
+    """Whether the scale has turned a 0 of `entry` to NaN: for each row, if `end` has rows."""
+    was_zero, is_not = write(aten.eq.Scalar, unscaled, 0), write(aten.ne.Scalar, entry, 0)
+    leaks, wide = write(aten.logical_and.default, was_zero, is_not), head.ends.get(end)
+    users = (each for each in entry.users if each in head.frames)
+    user = next((each for each in users if ops.kind_of(each) in ("map", "along")), None)
+    is_left = ops.kind_of(end) == "product" and wide is end.args[-2]
+    if not (user and wide and is_left and head.frames[wide].axis == -1):
+        return write(aten.any.default, leaks)
+    sides, frame = head.layout(user)
+    if frame.axis is not None and -frame.axis <= len(ops.shape(entry)):
+        leaks = write(aten.any.dim, leaks, frame.axis, True)
+    leaks = write(aten.expand.default, leaks, ops.rows_of(sides, frame.axis))
+    leaks = write.reshape(leaks, [math.prod(ops.shape(leaks)), 1])
+    if frame.cuts != head.frames[wide].cuts:
+        rows = Rows(write, head.root, head.rows, 1)
+        spread = rows.spread(leaks, frame.cuts), rows.are_real(frame.cuts)
+        leaks = rows.cut(write(aten.logical_and.default, *spread), head.frames[wide].cuts)
+    return write.reshape(leaks, [*ops.shape(end)[:-1], 1])
+
+
+def _factors(write: Writer, scale: Node, leaks: list[Node]) -> tuple[Node, Node]:
+    """Two factors whose product is `scale`. If that is finite, the second is 1.
 
     Eager masks the rows that do not count after it has scaled them, so they stay 0 under a scale of
-    inf or NaN. Where that has happened, two huge factors stand in: they leave a 0 alone, and take
+    inf or NaN. Where nothing `leaks`, two huge factors stand in: they leave a 0 alone, and take
     anything else to inf.
     """
-    is_masked = write(aten.ne.Scalar, write(aten.mul.Tensor, scale, 0), 0)
-    for unscaled, scaled in entries:
-        was_zero, is_not = write(aten.eq.Scalar, unscaled, 0), write(aten.ne.Scalar, scaled, 0)
-        leaks = write(aten.any.default, write(aten.logical_and.default, was_zero, is_not))
-        is_masked = write(
-            aten.logical_and.default, is_masked, write(aten.logical_not.default, leaks)
-        )
+    is_wild = write(aten.ne.Scalar, write(aten.mul.Tensor, scale, 0), 0)
     _, exponent = math.frexp(torch.finfo(_nodes.value(scale).dtype).max)
     huge = write.full([], 2.0 ** (exponent - 1), scale)  # A power of two survives bfloat16.
+    second = huge
+    for each in leaks:
+        second = write(aten.where.self, each, scale, second)
     return (
-        write(aten.where.self, is_masked, huge, scale),
-        write(aten.where.self, is_masked, huge, write.full([], 1, scale)),
+        write(aten.where.self, is_wild, huge, scale),
+        write(aten.where.self, is_wild, second, write.full([], 1, scale)),
     )
 
 
