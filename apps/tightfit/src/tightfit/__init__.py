@@ -34,7 +34,6 @@ _HOMES = {
     "SpecError": "tightfit._spec",
     "memory_efficient_fusion": "tightfit._presets",
     "partitioner": "tightfit._partitioner",
-    "step_in_backward": "tightfit_step",
 }
 
 

@@ -17,6 +17,9 @@ from tightfit._backend.sharing import backend_for_options
 from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_sizes
 from tightfit_report import Report
 
+# From here, so that its watch on the parameters' `.data` lies on top of the backend's.
+from tightfit_step import step_in_backward as step_in_backward
+
 
 def backend(spec: SpecSource = None, *, budget: object = None, total: object = None) -> Backend:
     """A backend for `torch.compile`. All the graphs that it compiles share its one budget."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tightfit_graph._fx.kernels import adopt_kernels
     from tightfit_graph._fx.nodes import keep_unread_calls, note_checkpointed
     from tightfit_graph._fx.programs import compile_loops
-    from tightfit_graph._fx.rereading import note_rereadable
+    from tightfit_graph._fx.rereading import SavedByEager, note_rereadable, saved_by_eager
     from tightfit_graph._offload.host import link_to_host, release_host
     from tightfit_graph._problem import (
         Card,
@@ -43,6 +43,7 @@ __all__ = [
     "Probe",
     "Problem",
     "Reckoner",
+    "SavedByEager",
     "Schedule",
     "Storage",
     "Transfer",
@@ -61,6 +62,7 @@ __all__ = [
     "note_rereadable",
     "offloading",
     "release_host",
+    "saved_by_eager",
     "split_loss",
     "tiled",
     "without_square_masks",
@@ -78,6 +80,7 @@ _HOMES = {
     "Probe": "_extract.probe",
     "Problem": "_problem",
     "Reckoner": "_extract.reckoner",
+    "SavedByEager": "_fx.rereading",
     "Schedule": "_problem",
     "Storage": "_problem",
     "Transfer": "_problem",
@@ -96,6 +99,7 @@ _HOMES = {
     "note_rereadable": "_fx.rereading",
     "offloading": "_extract.offloading",
     "release_host": "_offload.host",
+    "saved_by_eager": "_fx.rereading",
     "split_loss": "_rewrites.variants",
     "tiled": "_rewrites.variants",
     "without_square_masks": "_rewrites.variants",

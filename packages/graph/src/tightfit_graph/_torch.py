@@ -151,12 +151,31 @@ def inputs_written_after_forward(graph: Graph) -> set[Node]:
     """The inputs that AOTAutograd itself overwrites once the forward graph has returned."""
     marked = graph.find_nodes(op="placeholder")
     marked = [node for node in marked if node.meta.get("aot_runtime_epilogue_input_mutation")]
-    return {*marked, *_described(graph, "mutated_input").values()}
+    return {*marked, *overwriting_results(graph).values()}
+
+
+def overwriting_results(graph: Graph) -> dict[int, Node]:
+    """For each output position that AOTAutograd copies into an input, that input."""
+    return _described(graph, "mutated_input")
 
 
 def gradient_owners(graph: Graph) -> dict[int, Node]:
     """For each output position that is a gradient, the input that it is the gradient of."""
     return _described(graph, "grad_of")
+
+
+def subclass_results(graph: Graph) -> list[int]:
+    """The positions of the results that are inner tensors of a subclass."""
+    described = enumerate(tree_leaves(graph.output_node().meta.get("desc", [])))
+    return [i for i, each in described if isinstance(each, descriptors.SubclassGetAttrAOTOutput)]
+
+
+def output_position(graph: Graph, position: int) -> int | None:
+    """Which output of the traced function a result is, or is an inner tensor of."""
+    description = tree_leaves(graph.output_node().meta.get("desc", []))[position]
+    while isinstance(description, descriptors.SubclassGetAttrAOTOutput):
+        description = description.base
+    return description.idx if isinstance(description, descriptors.PlainAOTOutput) else None
 
 
 def describe_outputs(output: Node, kept: Sequence[Any], saved: Sequence[Node] = ()) -> None:

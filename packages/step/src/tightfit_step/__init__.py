@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tightfit_step._in_backward import step_in_backward
     from tightfit_step._ledger import Ledger
     from tightfit_step._parameters import Parameters
+    from tightfit_step._torch import with_node
     from tightfit_step._tracker import Tracker
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "sharded_inputs",
     "spell_size",
     "step_in_backward",
+    "with_node",
 ]
 
 # Loaded on first use, so that reading a budget does not import torch.
@@ -51,6 +53,7 @@ _HOMES = {
     "sharded_inputs": "_engines",
     "spell_size": "_budget",
     "step_in_backward": "_in_backward",
+    "with_node": "_torch",
 }
 
 

@@ -29,9 +29,8 @@ def gated(compiled: Callable[..., Any], segments: Sequence[Mapping[str, Any]]) -
                 aliases = _Gate.apply(passage, number, segment["results"], *weights)
                 for place, alias in zip(places, aliases, strict=True):
                     given[place] = alias
-        first_id = _torch.next_node_id()
-        outputs = compiled(*given)
-        if node := _torch.compiled_node(outputs, first_id):
+        outputs, node = _torch.with_node(compiled, given)
+        if node:
             setattr(node, _PASSAGE, passage)
             node.register_prehook(passage.note_mode)
         return outputs

@@ -180,6 +180,13 @@ def compiled_node(outputs: Iterable[Any], first_id: int) -> Any:
     return None
 
 
+def with_node(compiled: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+    """The outputs of a compiled graph's call, and its autograd node or None."""
+    first_id = next_node_id()
+    outputs = compiled(*inputs)
+    return outputs, compiled_node(outputs, first_id)
+
+
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
     """What an autograd node holds, read without running any unpack hook."""
     for field in _saved_fields(type(node)):  # type: ignore[arg-type]

@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from tightfit import _torch
 from tightfit._backend.compilations import Compilations
+from tightfit._backend.functions import break_at_sharing_functions
 from tightfit._backend.graph import Graph
 from tightfit._backend.outputs.marks import without_unread
 from tightfit._backend.stages import Build, Stages
@@ -45,16 +46,22 @@ class Backend:
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.compilations.count()
         self._stages.warm_up()
-        trace_again = partial(torch.compile, backend=self, dynamic=False)
+        _torch.guard_empty_hooks()
 
-        def compile_graph(kept: range) -> Callable[..., Any]:
-            return Graph(self._stages, graph, inputs, trace_again, kept).compile(inputs)
+        def compile_graph(kept: range) -> Any:
+            if break_at_sharing_functions(graph):
+                return self._traced_again(graph, dynamic=None)
+            return Graph(self._stages, graph, inputs, self._traced_again, kept).compile(inputs)
 
         with self.progress.waiting(DIFFERENTIATING):
             run = without_unread(graph, inputs, self.ledger, compile_graph)
         kept = run if isinstance(run, FunctionType) else lambda *given: run(*given)
         vars(kept)["backend"] = self  # It lives as long as Dynamo keeps this graph.
         return kept
+
+    def _traced_again(self, graph: GraphModule, dynamic: bool | None = False) -> Any:
+        compiled = torch.compile(graph, backend=self, dynamic=dynamic)
+        return _torch.compiling_under(compiled, self.compilations.compiling)
 
     def report(self) -> Report:
         latest = self.ledger.latest

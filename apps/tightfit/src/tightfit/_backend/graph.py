@@ -13,9 +13,9 @@ from tightfit import _torch
 from tightfit._backend.agreement import agreeing, refuse
 from tightfit._backend.checkpointing import from_checkpoints, in_checkpoints
 from tightfit._backend.collector import no_full_collections
+from tightfit._backend.data_writes import watching
 from tightfit._backend.features import guarding_features
 from tightfit._backend.plans import Compiled, Plans
-from tightfit._backend.shield import shield_outputs
 from tightfit._backend.stages import HANDOVERS, Stages
 from tightfit._backend.unused import skipping_unused
 from tightfit._planning.planner import Planned, Planner, as_traced
@@ -24,10 +24,12 @@ from tightfit._progress import PLANNING
 from tightfit._torch.trace import Trace
 from tightfit_graph import (
     Collectives,
+    SavedByEager,
     adopt_kernels,
     keep_unread_calls,
     note_checkpointed,
     note_rereadable,
+    saved_by_eager,
 )
 from tightfit_remat import BudgetError
 from tightfit_step import PlannedGraph, gated, sharded_inputs
@@ -57,6 +59,8 @@ class _Partitioned:
     """Whether its backward takes None for an output that did not reach the loss."""
     segments: Sequence[Any] = ()
     """What each segment of its backward hands over, if that has cuts."""
+    saved: SavedByEager | None = None
+    """None if it needs no gradient, or if an engine replaces its weights as it likes."""
 
 
 class Graph:
@@ -83,7 +87,7 @@ class Graph:
         self._symbols = _torch.symbol_positions(inputs)
         _torch.drop_spare_results(graph)
         keep_unread_calls(graph)
-        shield_outputs(graph)
+        self._written = _torch.written_through_data(graph)
         self._guarded, self._trace = guarding_features(graph), Trace(self._symbols)
         self._planners: Planners | None = None
 
@@ -143,14 +147,13 @@ class Graph:
             build = partial(stages.build, role=role)
             return agreeing(side, inputs, build, collectives, role == "backward")
 
+        compile_backward = _torch.outside_autocast(partial(compile_side, "backward"))
         with stages.compiler.tracing(), _torch.like_eager():
             run = through(
                 partition_fn=partition,
                 fw_compiler=partial(compile_side, "forward"),
                 bw_compiler=partial(
-                    skipping_unused,
-                    compile_graph=partial(compile_side, "backward"),
-                    seldom=self._kept,
+                    skipping_unused, compile_graph=compile_backward, seldom=self._kept
                 ),
                 inference_compiler=compile_inference,
             )
@@ -226,6 +229,8 @@ class Graph:
         stages.reports[graph] = report
         may_skip = bool(_torch.optional_tangents(planned.backward))
         found = _Partitioned(graph, static, planned.collectives, ranges, may_skip, segments)
+        if not read.sharded:
+            found = replace(found, saved=saved_by_eager(planned.forward, planned.backward))
         if self._trace.can_repeat and -1 not in ranges:
             return found
         planned.guard()
@@ -241,8 +246,9 @@ class Graph:
             if stages.owes_warning:
                 node.register_prehook(stages.check_something_is_sharded)
 
+        run = gated(run, found.segments) if found.segments else run
         return stages.tracker.counted(
-            self._guarded(gated(run, found.segments) if found.segments else run),
+            self._guarded(watching(run, found.saved, self._written) if found.saved else run),
             found.graph,
             static=found.static,
             on_refusal=partial(refuse, found.collectives),

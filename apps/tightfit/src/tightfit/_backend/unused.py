@@ -10,6 +10,9 @@ from tightfit_graph import without_tangents
 
 CompileGraph = Callable[[GraphModule, Sequence[Any]], Any]
 
+_STAND_INS = "tightfit_stand_ins"
+"""Where `without_tangents` lists its zeros, in the metadata of its output."""
+
 
 def skipping_unused(
     graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, seldom: range
@@ -28,16 +31,24 @@ def skipping_unused(
         if missing not in compiled_for:
             present = [value for i, value in enumerate(inputs) if i not in missing]
             with resume():
-                compiled_for[missing] = compile_graph(without_tangents(graph, missing), present)
+                pruned = without_tangents(graph, missing)
+                stand_ins = pruned.graph.output_node().meta[_STAND_INS]
+                compiled_for[missing] = compile_graph(pruned, present), stand_ins
         return compiled_for[missing]
 
     if _torch.has_symbols(inputs):  # Its guards on the sizes can be installed only now.
-        variant(tuple(i for i, output in optional.items() if output in seldom))
+        variant(tuple(i for parts, output in optional if output in seldom for i in parts))
 
     def run(given: list[Any]) -> Any:
-        missing = tuple(i for i in optional if given[i] is None)
-        for position in reversed(missing):
-            del given[position]
-        return variant(missing)(given)
+        missing: list[int] = []
+        for parts, _ in optional:  # One None stands for all the parts of a subclass.
+            if given[position := parts[0] - len(missing)] is None:
+                del given[position]
+                missing += parts
+        compiled, stand_ins = variant(tuple(missing))
+        results = compiled(given)
+        if stand_ins:
+            _torch.without_gradients_of([results[position] for position in stand_ins])
+        return results
 
     return _torch.as_boxed(run)

@@ -21,9 +21,9 @@ from torch._dynamo.exc import (
     RestartAnalysis,
     SkipFrame,
 )
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import (
     get_metrics_context,
     guard_failures,
@@ -41,8 +41,9 @@ from torch._inductor.codecache import BypassFxGraphCache
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _make_graph_module
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
@@ -60,6 +61,7 @@ __all__ = [
 
 _IN_A_PROCESS = 4096
 """Compilations of one function for all backends: a long sweep, and still an end to a runaway."""
+_SKIP_ALL = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 OptimizedModule = torch._dynamo.OptimizedModule
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 """What a compiler raises to steer Dynamo, not to fail."""
@@ -110,6 +112,19 @@ def with_lazy_bits(run: Any) -> Any:
     return as_boxed(unwatched)
 
 
+def outside_autocast(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles and runs a backward with the dtypes that were traced.
+
+    AOTAutograd turns autocast off for it only if that was on for the forward.
+    """
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*args)
+
+    return lambda *given: as_boxed(partial(call, call(compile_graph, *given)))
+
+
 def donate_nothing() -> None:
     """A backward that runs outside `like_eager` takes an unset list of donations for a full one."""
     context = TracingContext.try_get()
@@ -152,8 +167,7 @@ def compiling_under(
     class CatchErrorsWrapper(convert_frame.CatchErrorsWrapper):  # The tracker knows it by name.
         def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(next(iter(frame.f_locals.values()), None), torch._C._FunctionBase):
-                skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-                return ConvertFrameReturn(skip, apply_to_code=False)
+                return ConvertFrameReturn(_SKIP_ALL, apply_to_code=False)
             known = len(guard_failures.get(frame.f_code, ()))
             with settings(partial(_first_reason, frame.f_code, known)):
                 return super().__call__(frame, *args, **kwargs)
@@ -213,7 +227,7 @@ def trace_only_callees(function: Any) -> None:
 
 def never_compile(function: Any) -> None:
     """Where Dynamo cannot inline it, it compiles no part of it, nor of what it calls."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    set_code_exec_strategy(function.__code__, _SKIP_ALL)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -246,23 +260,50 @@ def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
         install_guard(Guard(GlobalStateSource(), create))
 
 
+def guard_empty_hooks() -> None:
+    """Has a hook that is added to a module of the frame being compiled cause a new trace."""
+    if dynamo_config.skip_nnmodule_hook_guards and (context := TracingContext.try_get()):
+        for guard in list(context.guards_context.dynamo_guards):
+            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def optional_tangents(graph: GraphModule) -> dict[int, int | None]:
-    """Where a backward takes its incoming gradients, if they are several plain tensors.
+def optional_tangents(graph: GraphModule) -> list[tuple[list[int], int | None]]:
+    """Where a backward takes each incoming gradient, if it has several. A subclass has parts.
 
     With each comes the position of its output in the traced function's, if it is one of those.
     """
-    described = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
-    plain = {
-        i: what.output.idx if isinstance(what.output, PlainAOTOutput) else None
-        for i, what in enumerate(described)
-        if isinstance(what, TangentAOTInput)
-    }
-    has_subclass = any(isinstance(what, SubclassGetAttrAOTInput) for what in described)
-    return plain if len(plain) > 1 and not has_subclass else {}
+    found: dict[Any, list[int]] = {}
+    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        described = node.meta.get("desc")
+        while hasattr(described, "base"):
+            described = described.base
+        if isinstance(described, TangentAOTInput):
+            found.setdefault(described.output, []).append(position)
+    pairs = [
+        (parts, x.idx if isinstance(x, PlainAOTOutput) else None) for x, parts in found.items()
+    ]
+    return pairs if len(pairs) > 1 else []
+
+
+def without_gradients_of(zeros: Sequence[torch.Tensor]) -> None:
+    """Has the running autograd node give None for each subclass that it makes of those."""
+    storages = set(map(storage_id, zeros))
+
+    def stands_in(gradient: Any) -> bool:
+        if not hasattr(gradient, "__tensor_flatten__"):
+            return has_storage(gradient) and storage_id(gradient) in storages
+        return any(stands_in(getattr(gradient, name)) for name in gradient.__tensor_flatten__()[0])
+
+    def hook(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+        handle.remove()
+        return tuple(None if stands_in(each) else each for each in gradients)
+
+    handle = torch._C._current_autograd_node().register_hook(hook)
 
 
 def compile_context(autocast: bool = False) -> Callable[[], AbstractContextManager[None]]:
@@ -292,11 +333,6 @@ def has_symbols(values: Iterable[Any]) -> bool:
 def as_boxed(run: Any) -> Any:
     run._boxed_call = True
     return run
-
-
-def backward_bodies(graph: GraphModule) -> Iterator[GraphModule]:
-    """The traced backwards of the `autograd.Function`s in a graph from Dynamo."""
-    return (backward for _, _, backward in _custom_functions(graph))
 
 
 def drop_spare_results(graph: GraphModule) -> None:
@@ -339,8 +375,88 @@ def keep_out_of_caches(graph: GraphModule) -> None:
     vars(graph)["tightfit_uncacheable"] = _Uncacheable()
 
 
+def bodies_of(node: Node) -> list[GraphModule]:
+    """The subgraphs that a node of a graph from Dynamo calls."""
+    owner, names = node.graph.owning_module, (x for x in node.all_input_nodes if x.op == "get_attr")
+    parts = (getattr(owner, str(each.target), None) for each in names)
+    return [each for each in parts if isinstance(each, GraphModule)]
+
+
+def function_parts(node: Node) -> tuple[list[Node], list[Node]] | None:
+    """If it calls an `autograd.Function`: what its forward returns, and what that saves."""
+    if getattr(node.target, "__name__", "") != "autograd_function_apply":
+        return None
+    forward, backward = bodies_of(node)
+    output: Any = forward.graph.output_node()
+    results, saved = output.args[0]
+    inputs = backward.graph.find_nodes(op="placeholder")
+    returned = [each for each in tree_leaves(results) if isinstance(each, Node)]
+    return returned, inputs[len(inputs) - len(saved) :]
+
+
+def written_through_data(graph: GraphModule) -> list[int]:
+    """The positions of the inputs that a graph from Dynamo changes through their `.data`."""
+
+    def writes(user: Node, node: Node) -> bool:
+        name = getattr(user.target, "__name__", "")
+        if name == "_get_data_attr":
+            return was_written(user.meta["example_value"])
+        return name in ("set_", "shallow_copy_data_") and user.args[0] is node
+
+    inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
+    return [i for i, node in inputs if any(writes(user, node) for user in node.users)]
+
+
+def around_data(
+    on_alias: Callable[[torch.Tensor, torch.Tensor], None],
+    before_replacing: Callable[[torch.Tensor, torch.Tensor], None],
+) -> None:
+    """Shows them each `tensor.data` and `tensor.data = new` that the process runs uncompiled."""
+    own = vars(torch._C.TensorBase)["data"]
+
+    class Data:
+        """To `__torch_function__` and to Dynamo it is still torch's own."""
+
+        def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
+            if tensor is None:
+                return own
+            alias = own.__get__(tensor)
+            with torch._C.DisableTorchFunction():
+                on_alias(tensor, alias)
+            return alias
+
+        def __set__(self, tensor: torch.Tensor, new: Any) -> None:
+            if isinstance(new, torch.Tensor):
+                before_replacing(tensor, new)
+            own.__set__(tensor, new)
+
+        __delete__ = own.__delete__
+
+        def __eq__(self, other: object) -> bool:
+            return other is own or other is self
+
+        def __hash__(self) -> int:
+            return hash(own)
+
+    for method in (Data.__get__, Data.__set__):
+        never_compile(method)
+    torch.Tensor.data = Data()  # type: ignore[assignment]
+
+
+def has_storage(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor)
+
+
+def weak_storage(tensor: torch.Tensor) -> object:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 def was_written(fake: torch.Tensor) -> bool:
     return bool(fake._version)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

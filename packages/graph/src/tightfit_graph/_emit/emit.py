@@ -13,6 +13,7 @@ from tightfit_graph._emit.random_replay import RandomReplay
 from tightfit_graph._emit.transfers import Transfers
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.rereading import pass_on_note
 from tightfit_graph._fx.values import Values
 from tightfit_graph._problem import Problem, Schedule
 
@@ -78,6 +79,7 @@ def emit(
     _torch.describe_outputs(
         forward.graph.output((*returned, *saved)), descriptions[:num_fwd_outputs], saved
     )
+    pass_on_note(joint, forward.graph.output_node())
     _torch.describe_outputs(backward.graph.output(tuple(gradients)), descriptions[num_fwd_outputs:])
     if handed:
         handed.append({i: node for i, node in enumerate(last) if isinstance(node, Node)})

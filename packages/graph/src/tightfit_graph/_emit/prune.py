@@ -15,7 +15,11 @@ from tightfit_graph._fx import work as _work
 
 
 def without_tangents(backward: GraphModule, missing: Collection[int]) -> GraphModule:
-    """A copy without the inputs at the `missing` positions and without what only they lead to."""
+    """A copy without the inputs at the `missing` positions and without what only they lead to.
+
+    Such a result is None. If it is a part of a tensor subclass, which cannot be built of None, it
+    is zeros, and the output's metadata has the position under `tightfit_stand_ins`.
+    """
     inputs = backward.graph.find_nodes(op="placeholder")
     absent = {inputs[position] for position in missing}
     flowing = {node for node in inputs if _nodes.is_tangent(node)} - absent
@@ -30,8 +34,11 @@ def without_tangents(backward: GraphModule, missing: Collection[int]) -> GraphMo
     for node in backward.graph.nodes:
         sources = set(node.all_input_nodes)
         if node.op == "output":
-            results = map_arg(node.args[0], lambda n: None if n in absent else copies[n])
-            graph.output(results).meta = dict(node.meta)
+            given, parts = _nodes.results(backward.graph), _torch.subclass_results(backward.graph)
+            zeros = {i: _zeros(graph, given[i], copies) for i in parts if given[i] in absent}
+            kept = map_arg(given, lambda n: None if n in absent else copies[n])
+            results = tuple(zeros.get(i, each) for i, each in enumerate(kept))
+            graph.output(results).meta = node.meta | {"tightfit_stand_ins": tuple(zeros)}
         elif node in absent:
             continue
         elif sources & absent and not sources & flowing and _can_be_absent(node):

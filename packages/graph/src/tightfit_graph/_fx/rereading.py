@@ -11,6 +11,7 @@ refuses a change to it.
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import torch
 from torch.fx import GraphModule, Node
@@ -18,11 +19,13 @@ from torch.fx import GraphModule, Node
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx.kernels import adopt_kernels
+from tightfit_graph._fx.programs import program_of
 from tightfit_graph._fx.values import Values
 
 _INPUT = "tightfit_rereadable"
 _PARAMETER = "tightfit_parameter"
 _OUTPUTS = "tightfit_rereadable_outputs"
+_SAVED_AS_WRITTEN = "tightfit_saved_as_written"
 _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
@@ -39,6 +42,61 @@ def note_rereadable(
     _note(joint, Values(joint.graph), parameters)
     for node in joint.graph.find_nodes(op="placeholder"):
         node.meta[_INPUT] |= _torch.input_position(node) in checkpointed
+
+
+@dataclass(frozen=True)
+class SavedByEager:
+    """Positions among the traced function's arguments and outputs. A tensor is *moved* if the plan
+    reads it in backward for an op that eager runs in forward, or the reverse."""
+
+    inputs: tuple[int, ...]
+    moved_inputs: frozenset[int]
+    moved_outputs: tuple[int, ...]
+
+
+def saved_by_eager(forward: GraphModule, backward: GraphModule) -> SavedByEager:
+    """For the two graphs that `emit` has made."""
+    received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+
+    def is_moved(node: Node) -> bool:
+        while _nodes.is_view(node):
+            node = node.all_input_nodes[0]
+        if (twin := received.get(node.name)) is None:
+            return True
+        return not (_sides_reading(node) <= {"forward"} and _sides_reading(twin) <= {"backward"})
+
+    inputs: dict[int, bool] = {}
+    for node in forward.graph.find_nodes(op="placeholder"):
+        is_saved = node.meta.get(_INPUT) or node.meta.get(_SAVED_AS_WRITTEN)
+        position = _torch.input_position(node)
+        if is_saved and position is not None and isinstance(_nodes.value(node), torch.Tensor):
+            inputs[position] = inputs.get(position) or is_moved(node)
+    outputs = {
+        _torch.output_position(forward.graph, i)
+        for i, node in enumerate(_nodes.results(forward.graph))
+        if i in forward.graph.output_node().meta[_OUTPUTS]
+        and isinstance(node, Node)
+        and isinstance(_nodes.value(node), torch.Tensor)
+        and is_moved(node)
+    }
+    moved = frozenset(position for position in inputs if inputs[position])
+    return SavedByEager(tuple(inputs), moved, tuple(i for i in outputs if i is not None))
+
+
+def pass_on_note(joint: GraphModule, output: Node) -> None:
+    """To the output of a forward graph."""
+    output.meta[_OUTPUTS] = joint.graph.output_node().meta.get(_OUTPUTS, ())
+
+
+def _sides_reading(node: Node) -> set[str | None]:
+    """Where eager runs the ops that read it. None for a tile loop, which may hold ops of both."""
+    sides: set[str | None] = set()
+    for user in node.users:
+        if _nodes.is_view(user) or _nodes.is_getitem(user):
+            sides |= _sides_reading(user)
+        elif user.op != "output" and not _nodes.is_size_query(user):
+            sides.add(None if program_of(user) else _torch.traced_side(user))
+    return sides
 
 
 def is_parameter(placeholder: Node) -> bool:
@@ -65,6 +123,7 @@ def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> No
     casts: defaultdict[int, list[int]] = defaultdict(list)
     sides = _nodes.traced_sides(joint.graph)
     trained = set(_torch.gradient_owners(joint.graph).values())
+    results, overwriting = _nodes.results(joint.graph), _torch.overwriting_results(joint.graph)
     for node in values.calls:
         if _nodes.is_size_query(node):
             continue
@@ -81,6 +140,8 @@ def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> No
         forms = values.made[node]
         forms = [*forms, *(cast for root in forms for cast in casts[root] if is_frozen)]
         node.meta[_INPUT] = is_tangent or not saved.isdisjoint(forms)
-    output = joint.graph.output_node()
-    results = enumerate(_nodes.results(joint.graph))
-    output.meta[_OUTPUTS] = {i for i, node in results if saved.issuperset(values.held_by(node))}
+        contents = [user.args[1:] for user in node.users if _torch.written(user) == [node]]
+        contents += (results[i] for i, target in overwriting.items() if target is node)
+        node.meta[_SAVED_AS_WRITTEN] = not saved.isdisjoint(values.held_by(contents))
+    kept = (i for i, node in enumerate(results) if saved.issuperset(values.held_by(node)))
+    joint.graph.output_node().meta[_OUTPUTS] = set(kept)
