@@ -1,6 +1,7 @@
 """An op that is not torch's runs again only where that is known to be safe."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import tightfit
 
 pytestmark = pytest.mark.usefixtures("fresh")
 STATE = {}
+NUMPYS, TORCHS, PYTHONS = np.random.default_rng(), torch.Generator(), random.Random()
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +24,11 @@ def restart():
         STATE.update(numpy=np.random.default_rng(0), count=itertools.count(), log=[])
         STATE["torch"] = torch.Generator().manual_seed(0)
         torch.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
+        TORCHS.manual_seed(0)
+        PYTHONS.seed(0)
+        globals()["NUMPYS"] = np.random.default_rng(0)
 
     restart()
     return restart
@@ -63,6 +70,16 @@ def unread(x):
 
 
 @as_op
+def from_global_generators(x):
+    return torch.from_numpy(np.random.randn(*x.shape)).float() * random.random() + torch.rand(())
+
+
+@as_op
+def from_named_generators(x):
+    return torch.rand(x.shape, generator=TORCHS) * PYTHONS.random() + NUMPYS.random()
+
+
+@as_op
 def plain(x):
     return x.cos() * torch.rand_like(x)
 
@@ -79,7 +96,7 @@ def tower(op, around=lambda layer, *given: layer(*given)):
             h = around(layer, linear, h)
         return h.square().sum()
 
-    return model, loss, torch.randn(512, 16)
+    return model, loss, torch.randn(2048, 16)
 
 
 def actions(step, op):
@@ -119,6 +136,13 @@ def test_a_call_whose_result_is_not_read_still_happens(spec, restart):
 def test_a_plain_op_is_replayed_unless_it_is_listed(run_once, restart):
     step = assert_like_eager(plain, EAGER | {"remat": {"run_once": run_once}}, restart)
     assert ("recomputed" in actions(step, "plain")) != bool(run_once)
+
+
+@pytest.mark.parametrize("spec", [EAGER, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("op", [from_global_generators, from_named_generators])
+def test_draws_from_generators_that_the_code_names_are_replayed(op, spec, restart):
+    step = assert_like_eager(op, spec, restart)
+    assert "recomputed" in actions(step, op._name)
 
 
 def test_any_op_is_recomputed_inside_the_scripts_checkpoint():

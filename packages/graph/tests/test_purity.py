@@ -12,7 +12,7 @@ from torch import Tensor, cos
 from tightfit_graph._fx.purity import is_pure
 
 LOG, SCALE, NUMBERS = [], 2, itertools.count()
-GENERATOR = torch.Generator()
+GENERATOR = random.SystemRandom()
 
 
 def op_of(function):
@@ -40,12 +40,13 @@ def calls_plain_code(x):
     return INNER(torch.ops.aten.sin(fills_its_result(x)))
 
 
-def draws_from_python(x):
+def seeds_python(x):
+    random.seed(0)
     return x * random.random()
 
 
-def draws_from_its_generator(x):
-    return torch.rand(x.shape, generator=GENERATOR)
+def draws_from_the_system(x):
+    return x * GENERATOR.random()
 
 
 def seeds_itself(x):
@@ -129,7 +130,7 @@ def test_plain_code_is_pure(function):
 @pytest.mark.parametrize(
     "function",
     [
-        *(draws_from_python, draws_from_its_generator, seeds_itself, seeds_torch, reads_a_global),
+        *(seeds_python, draws_from_the_system, seeds_itself, seeds_torch, reads_a_global),
         *(counts, counts_on_itself, logs, logs_in_a_default, prints, imports, calls_other_code),
         *(writes_its_argument, writes_through_a_method, with_a_cell()),
     ],

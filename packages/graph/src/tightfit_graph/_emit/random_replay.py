@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import draws as _draws
+from tightfit_graph._fx import host_draws as _host
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 
@@ -39,13 +40,13 @@ class RandomReplay:
             return None
         device = _work.tensors(_nodes.value(node))[0].device
         args = (node.target, *args)
-        if self._graph_safe and device.type == "cuda":
+        if self._graph_safe and device.type == "cuda" and not _host.state_bytes(node.target):
             kwargs = {**kwargs, "rng_state": self._generator(builder, node, device)}
             return builder.call(node, args, kwargs, _torch.graphsafe_run_with_rng_state)
         if node in self._states:
             state = builder.receive(self._states[node])
             return builder.call(node, (state, *args), kwargs, _draws.redraw)
-        example = _state_like(_work.tensors(_nodes.value(node))[0])
+        example = _state_like(_work.tensors(_nodes.value(node))[0], node.target)
         both = builder.call(node, args, kwargs, _draws.draw, val=(example, _nodes.value(node)))
         self._states[node] = builder.call(node, (both, 0), {}, operator.getitem, val=example)
         self._states[node].meta.pop(_torch.UNCHECKED, None)
@@ -69,5 +70,6 @@ class RandomReplay:
         return generator
 
 
-def _state_like(fake: torch.Tensor) -> torch.Tensor:
-    return fake.new_empty(_draws.state_bytes(fake.device), dtype=torch.uint8, device="cpu")
+def _state_like(fake: torch.Tensor, op: Any) -> torch.Tensor:
+    size = _draws.state_bytes(fake.device) + _host.state_bytes(op)
+    return fake.new_empty(size, dtype=torch.uint8, device="cpu")

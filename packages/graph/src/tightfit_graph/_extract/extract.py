@@ -13,6 +13,7 @@ from tightfit_graph._extract.rules import Rules
 from tightfit_graph._extract.workspace import estimate
 from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import gathers as _gathers
+from tightfit_graph._fx import host_draws as _host
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.kernels import label, launch_of
@@ -59,6 +60,7 @@ def extract(
         card = card_of(device, multiplies=any(map(_work.is_product, values.calls)))
     _gathers.note(joint.graph, rules.gathers)
     epilogue = _epilogue(joint, values, num_fwd_outputs)
+    on_host = max((_host.state_bytes(node.target) for node in rules.random), default=0)
     return Problem(
         storages=tuple(
             _storage(values, rules, i, i in volatile, fused) for i in range(len(rules.root))
@@ -70,7 +72,7 @@ def extract(
         device=device.type,
         epilogue=_size(_work.largest(epilogue, _gathers.room_for_one(rules.gathers))),
         constants=_constants(joint),
-        rng_state=_draws.state_bytes(device) if device.type == "cpu" else 0,
+        rng_state=_draws.state_bytes(device) + on_host if device.type == "cpu" else 0,
         symbols=_symbols(values),
         card=card,
     )

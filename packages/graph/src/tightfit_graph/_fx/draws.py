@@ -9,11 +9,13 @@ whether another thread came between.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from tightfit_graph import _torch
+from tightfit_graph._fx import host_draws as _host
 from tightfit_graph._fx import work as _work
 
 _OFFSET_BYTES = 8
@@ -28,7 +30,7 @@ def state_bytes(device: torch.device) -> int:
 
 
 def as_torch_keeps_it(state: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return state if device.type == "cpu" else state[:-_OFFSET_BYTES]
+    return state[: state_bytes(device) - (0 if device.type == "cpu" else _OFFSET_BYTES)]
 
 
 def _draw(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
@@ -72,13 +74,15 @@ def _redraw(state: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fake_draw(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
-    size = state_bytes(_device(args, kwargs))
+    size = state_bytes(_device(args, kwargs)) + _host.state_bytes(op)
     return torch.empty(size, dtype=torch.uint8, device="cpu"), op(*args, **kwargs)
 
 
-draw = _torch.wrapping_op("tightfit_draw", _draw, _fake_draw)
+draw = _torch.wrapping_op("tightfit_draw", partial(_host.draw, _draw), _fake_draw)
 redraw = _torch.wrapping_op(
-    "tightfit_redraw", _redraw, lambda _, op, *args, **kwargs: op(*args, **kwargs)
+    "tightfit_redraw",
+    partial(_host.redraw, _redraw),
+    lambda _, op, *args, **kwargs: op(*args, **kwargs),
 )
 TORCHS_OWN = {draw: _torch.run_and_save_rng_state, redraw: _torch.run_with_rng_state}
 """What a dump calls in their place, since it may need nothing but torch."""

@@ -11,7 +11,8 @@ import builtins
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -48,16 +49,32 @@ _STATEMENTS = (
     *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return, ast.Delete, ast.Pass),
     *(ast.If, ast.For, ast.While, ast.Break, ast.Continue, ast.With, ast.Assert, ast.Raise),
 )
+_GENERATORS = re.compile(
+    r"torch(\._C)?\.Generator|random\.Random|numpy\.random\..*\.(Generator|RandomState)"
+)
+_FOUND: dict[Any, list[Callable[[], Any]]] = {}
+"""For each op that has been read, a way to look up each generator that its code names."""
 
 
 def is_pure(op: Any) -> bool:
-    """It may still draw from torch's own generator, whose draws can be replayed."""
-    return _Reader().is_plain(op)
+    """It may still draw from torch's default generator, or from `generators_of(op)`."""
+    reader = _Reader()
+    is_plain = reader.is_plain(op)
+    _FOUND[op] = list(reader.generators.values())
+    return is_plain
+
+
+def generators_of(op: Any) -> list[Any]:
+    """Those that its code names, as they are now. NumPy's and Python's global ones count."""
+    if op not in _FOUND:
+        is_pure(op)
+    return [find() for find in _FOUND[op]]
 
 
 class _Reader:
     def __init__(self) -> None:
         self._seen: set[int] = set()
+        self.generators: dict[Any, Callable[[], Any]] = {}
 
     def is_plain(self, value: Any) -> bool:
         if id(value) in self._seen or isinstance(value, torch.dtype):
@@ -74,18 +91,15 @@ class _Reader:
         return bool(kernels) and all(map(self.is_plain, kernels))
 
     def _is_plain_function(self, function: FunctionType) -> bool:
+        code = function.__code__
         try:  # By its code, or a decorator would pass for the function that it wraps.
-            tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
+            tree = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+            scope = _scope(function)
         except (OSError, SyntaxError, ValueError):
             return False
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         if not isinstance(tree, ast.FunctionDef) or not all(map(_is_literal, defaults)):
             return False
-        code = function.__code__
-        scope = (
-            vars(builtins) | function.__globals__ | dict(zip(code.co_freevars, cells, strict=True))
-        )
         body = [node for statement in tree.body for node in ast.walk(statement)]
         own = {*code.co_varnames, *code.co_cellvars}
         inner = {n.id for n in body if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
@@ -94,24 +108,30 @@ class _Reader:
         own |= inner - scope.keys()
         return (
             all(isinstance(node, _STATEMENTS) for node in body if isinstance(node, ast.stmt))
-            and all(self._is_plain_name(path, scope) for path in _paths(body, own))
+            and all(self._is_plain_name(path, function) for path in _paths(body, own))
             and _writes_only_its_own(body, own - {each.arg for each in _parameters(tree)})
         )
 
-    def _is_plain_name(self, path: list[str], scope: dict[str, Any]) -> bool:
-        """`path` is a name from outside the function and its attributes, or None and one."""
+    def _is_plain_name(self, path: list[str], function: FunctionType) -> bool:
+        """`path` is a name from outside the function and its attributes. See `_paths`."""
         first, *rest = path
-        if any(map(_UNSAFE_WORDS.fullmatch, rest)):
-            return False
+        is_safe = not any(map(_UNSAFE_WORDS.fullmatch, rest))
         if not first:
-            return True
-        value = scope.get(first)
+            return is_safe
+        value = _scope(function).get(first)
+        if _is_generator(value):  # The script may bind its name to a new one.
+            self.generators[function, first] = lambda: _scope(function)[first]
+            return all(map(_is_draw, rest))
         module = "builtins" if value is vars(builtins).get(first) else _home(value, first)
         name = first
         while isinstance(value, ModuleType) and rest:
             module, name = value.__name__, rest.pop(0)
             value = getattr(value, name, None)
-        if _UNSAFE_WORDS.fullmatch(name) or _WRITERS.fullmatch(name):
+        if _is_generator(hidden := getattr(value, "__self__", None)):  # As `numpy.random.rand` has.
+            self.generators[hidden] = lambda: hidden
+            is_global = module.partition(".")[0] in ("numpy", "random")
+            return is_global and all(map(_is_draw, (name, *rest)))
+        if not is_safe or _UNSAFE_WORDS.fullmatch(name) or _WRITERS.fullmatch(name):
             return False
         if _torch.overloads(value) is not None or isinstance(value, ModuleType):
             return self.is_plain(value)
@@ -121,13 +141,27 @@ class _Reader:
         return not rest and self.is_plain(value)
 
 
+def _scope(function: FunctionType) -> Mapping[str, Any]:
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    near = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    return ChainMap(near, function.__globals__, vars(builtins))
+
+
+def _is_generator(value: Any) -> bool:
+    return bool(_GENERATORS.fullmatch(f"{type(value).__module__}.{type(value).__name__}"))
+
+
+def _is_draw(method: str) -> bool:
+    return not re.search("seed|state|shuffle|spawn|bit_generator|__", method)
+
+
 def _home(value: Any, name: str) -> str:
     """The module that a function was imported from, if it has kept its name."""
     return getattr(value, "__module__", "") if getattr(value, "__name__", "") == name else ""
 
 
 def _paths(body: list[ast.AST], own: set[str]) -> Iterator[list[str]]:
-    """Each longest dotted name. One that starts in the function itself starts with ``."""
+    """Each longest dotted name. Its first part is empty if it starts from the function's own."""
     inside = {id(node.value) for node in body if isinstance(node, ast.Attribute)}
     for node in body:
         if isinstance(node, ast.Attribute | ast.Name) and id(node) not in inside:
