@@ -11,10 +11,10 @@ from types import FrameType, MethodType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
-from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     FailOnRecompileLimitHit,
