@@ -104,6 +104,14 @@ def test_trainer_on_distilgpt2(tmp_path, tuning, mib):
 
 
 @pytest.mark.trainers
+def test_compile_works_beside_lightning_which_copies_its_arguments():
+    import lightning  # noqa: F401
+
+    model, x = torch.nn.Linear(4, 4), torch.ones(4)
+    torch.testing.assert_close(tightfit.compile(model, EAGER, budget="1MiB")(x), model(x))
+
+
+@pytest.mark.trainers
 def test_lightning():
     import lightning
 

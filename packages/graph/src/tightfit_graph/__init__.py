@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tightfit_graph._emit.collectives import Collectives
     from tightfit_graph._emit.emit import emit
     from tightfit_graph._emit.prune import without_tangents
-    from tightfit_graph._extract.extract import extract
+    from tightfit_graph._extract.extract import extract, note_held_by_caller
     from tightfit_graph._extract.handovers import handing_over
     from tightfit_graph._extract.offloading import offloading
     from tightfit_graph._extract.probe import Probe
@@ -59,6 +59,7 @@ __all__ = [
     "link_to_host",
     "load_inputs",
     "note_checkpointed",
+    "note_held_by_caller",
     "note_rereadable",
     "offloading",
     "release_host",
@@ -96,6 +97,7 @@ _HOMES = {
     "link_to_host": "_offload.host",
     "load_inputs": "_dump.loader",
     "note_checkpointed": "_fx.nodes",
+    "note_held_by_caller": "_extract.extract",
     "note_rereadable": "_fx.rereading",
     "offloading": "_extract.offloading",
     "release_host": "_offload.host",

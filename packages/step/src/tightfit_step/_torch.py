@@ -237,13 +237,13 @@ def set_allocator_settings(text: str) -> None:
 
 def before_sharing_cuda_storage(prepare: Callable[[Any], None]) -> None:
     """`torch.multiprocessing` hands every CUDA tensor to another process through this method."""
-    share = torch.UntypedStorage._share_cuda_
+    share: Any = torch.UntypedStorage._share_cuda_
 
     def prepared(storage: Any) -> Any:
         prepare(storage)
         return share(storage)
 
-    torch.UntypedStorage._share_cuda_ = prepared  # type: ignore[assignment]
+    torch.UntypedStorage._share_cuda_ = prepared  # type: ignore[assignment, method-assign]
 
 
 def is_distributed() -> bool:

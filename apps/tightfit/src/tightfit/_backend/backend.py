@@ -43,15 +43,20 @@ class Backend:
         self.progress = self._stages.progress
         self.compilations = Compilations(spec.remat.limit is not None, self.tracker, self.progress)
 
+    def __deepcopy__(self, _: object) -> "Backend":
+        """Once it is imported, Lightning copies the arguments of every `torch.compile`."""
+        return self
+
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.compilations.count()
         self._stages.warm_up()
         _torch.guard_empty_hooks()
 
-        def compile_graph(kept: range) -> Any:
+        def compile_graph(kept: range, held: int) -> Any:
             if break_at_sharing_functions(graph):
                 return self._traced_again(graph, dynamic=None)
-            return Graph(self._stages, graph, inputs, self._traced_again, kept).compile(inputs)
+            made = Graph(self._stages, graph, inputs, self._traced_again, kept, held)
+            return made.compile(inputs)
 
         with self.progress.waiting(DIFFERENTIATING):
             run = without_unread(graph, inputs, self.ledger, compile_graph)

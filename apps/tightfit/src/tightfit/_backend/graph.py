@@ -28,6 +28,7 @@ from tightfit_graph import (
     adopt_kernels,
     keep_unread_calls,
     note_checkpointed,
+    note_held_by_caller,
     note_rereadable,
     saved_by_eager,
 )
@@ -66,7 +67,8 @@ class _Partitioned:
 class Graph:
     """`trace_again` runs a graph of Dynamo's through the same backend.
 
-    `kept` are the positions of the outputs that seldom get a gradient.
+    `kept` are the positions of the outputs that seldom get a gradient, and `held` the bytes that
+    the caller makes beside each call's results.
     """
 
     def __init__(
@@ -76,8 +78,9 @@ class Graph:
         inputs: Sequence[Any],
         trace_again: Callable[[GraphModule], _Call],
         kept: range,
+        held: int,
     ) -> None:
-        self._kept = kept
+        self._kept, self._held = kept, held
         self._stages, self._graph, self._trace_again = stages, graph, trace_again
         self._is_whole, self._may_probe = stages.tracker.is_whole(graph), stages.may_probe(graph)
         self._parameters = frozenset(
@@ -185,7 +188,8 @@ class Graph:
             emptied = _torch.primal_positions(joint, read.sharded)
             settings = {"probed": self._may_probe, "sharded": emptied}
             make = lambda graph: stages.planner(graph, outputs, static, **settings)  # noqa: E731
-            self._planners = Planners(stages.compiler.prepare(joint), make)
+            note_held_by_caller(joint := stages.compiler.prepare(joint), self._held)
+            self._planners = Planners(joint, make)
         try:
             with stages.progress.waiting(PLANNING):
                 return self._planners.plan(read.sizes, partial(self._plan, read))

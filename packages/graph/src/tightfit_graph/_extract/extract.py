@@ -26,6 +26,7 @@ from tightfit_graph._sizes import Size
 
 Fusion = Mapping[str, Literal["inline", "loop"]]
 
+_HELD_BY_CALLER = "tightfit_held_by_caller"
 _PER_FLOAT = 16
 """Dynamo may wrap a float in a float64 tensor, and hold one copy of that."""
 
@@ -134,13 +135,19 @@ def device_of(values: Values) -> torch.device:
     return min(accelerators, key=str, default=torch.device("cpu"))
 
 
+def note_held_by_caller(joint: GraphModule, size: int) -> None:
+    """Has every plan of `joint` count `size` bytes that its caller holds through the step."""
+    joint.graph.output_node().meta[_HELD_BY_CALLER] = size
+
+
 def _constants(joint: GraphModule) -> int:
     """The graph's own tensors, and room for the one in which Dynamo wraps each float it reads."""
     attributes = {
         node.target: _nodes.attribute(node) for node in joint.graph.find_nodes(op="get_attr")
     }
     floats = sum(isinstance(arg, float) for node in joint.graph.nodes for arg in node.args)
-    return int(sum(map(_work.storage_bytes, attributes.values()))) + _PER_FLOAT * floats
+    held: int = joint.graph.output_node().meta.get(_HELD_BY_CALLER, 0)
+    return int(sum(map(_work.storage_bytes, attributes.values()))) + _PER_FLOAT * floats + held
 
 
 def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:

@@ -19,6 +19,8 @@ from tightfit import _torch
 
 _COLUMNS = 251
 """A prime, so that rows which trade places change the checksum."""
+CHECKSUM_BYTES = 4096
+"""Room for one checksum, and for the sums that it is made from."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -113,7 +115,7 @@ def _span(tensor: torch.Tensor) -> torch.Tensor:
     """Its memory from the first element to the last, as integers."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     flat = tensor.detach().as_strided([last + 1 if tensor.numel() else 0], [1])
-    return flat.view(_INTEGERS.get(tensor.element_size(), torch.int64))
+    return flat.view(_INTEGERS[min(tensor.element_size(), 4)])
 
 
 def _checksum(span: torch.Tensor) -> torch.Tensor:

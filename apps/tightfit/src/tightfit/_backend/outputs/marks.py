@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from tightfit import _torch
 from tightfit._backend.features import feeding
+from tightfit._backend.outputs.kept import CHECKSUM_BYTES
 from tightfit._backend.outputs.late import Field, Late
 from tightfit._backend.outputs.tail import Tails
 from tightfit._backend.writes import storages_of
@@ -38,15 +39,17 @@ def without_unread(
     graph: GraphModule,
     inputs: Sequence[Any],
     ledger: Ledger,
-    compile_graph: Callable[[range], _Call],
+    compile_graph: Callable[[range, int], _Call],
 ) -> _Call:
     """Changes the graph, and has it compiled. The result returns as many values as before.
 
-    `compile_graph` is given the positions of the outputs that only late fields need.
+    `compile_graph` is given the positions of the outputs that only late fields need, and the
+    bytes of those fields' checksums.
     """
     if not graph.graph.find_nodes(op="call_function", target=unread):
-        return compile_graph(range(0))
+        return compile_graph(range(0), 0)
     layout, kept = _leave_out(graph, inputs)
+    checksums = CHECKSUM_BYTES * sum(len(x.exposed) for x in layout if isinstance(x, Field))
     is_first = not ledger.has_calls
 
     def telling(call: _Call, *args: Any) -> Any:
@@ -59,7 +62,7 @@ def without_unread(
     ledger.job.kept_back = sum(tail.made + tail.bytes for tail in expected)  # With its gradient.
     try:  # After a graph break the marks are all that the graph had.
         is_empty = not any(node.op.startswith("call_") for node in graph.graph.nodes)
-        compiled = graph.forward if is_empty else telling(compile_graph, kept)
+        compiled = graph.forward if is_empty else telling(compile_graph, kept, checksums)
     finally:
         ledger.job.kept_back = 0
 
