@@ -65,6 +65,8 @@ def estimate(node: Node, card: Card | None) -> Any:
             return copies + card.blas_workspace
         is_widened = _torch.is_summed_in_float32(product := _nodes.value(node))
         return copies + (4 * math.prod(_work.shape(product)[-2:]) if is_widened else 0)
+    if card and name == "bitsandbytes.gemm_4bit":
+        return _dequantized(node) + card.blas_workspace
     if name == "aten._sparse_coo_tensor_with_dims_and_tensors":  # It only points to its operands.
         return 0
     if card and (on_cuda := _on_cuda(node, inputs)) is not None:
@@ -110,6 +112,16 @@ def _reduces_along_rows(node: Node, operand: torch.Tensor) -> bool:
 def _bytes(tensors: list[torch.Tensor]) -> Any:
     """Of dense copies. A slice is copied without the rest of its storage."""
     return sum(map(_work.copy_bytes, tensors))
+
+
+def _dequantized(product: Node) -> Any:
+    """For many rows it unpacks the whole weight, after the scales of its blocks in two steps."""
+    rows, packed = _work.operands(product)[:2]
+    weights = 2 * _work.dense_bytes(packed)
+    scales = torch.float32.itemsize * weights // _torch.arguments(product)["blocksize"]
+    sizes = weights * rows.element_size(), scales, scales
+    copy = 0 if _torch.surely_contiguous(rows) else _work.copy_bytes(rows)
+    return copy + sum(_work.rounded(size, rows.device) for size in sizes)
 
 
 def _widened_factors(left: torch.Tensor, right: torch.Tensor) -> Any:
