@@ -113,6 +113,26 @@ def test_a_triton_kernel_computes_in_bfloat16():
     torch.testing.assert_close(made.cpu(), (x * x + x).float().sum(1), rtol=1e-2, atol=0.1)
 
 
+@triton.jit
+def _branching(rows, totals, ADDS: tl.constexpr):
+    at = tl.program_id(0) * 8 + tl.arange(0, 8)
+    x = tl.load(rows + at)
+    tl.store(rows + at, x + 1)
+    for _ in range(tl.program_id(0) % 3):
+        tl.store(rows + at, 2 * tl.load(rows + at))
+    if ADDS and tl.program_id(0) > 4:
+        tl.atomic_add(totals + tl.arange(0, 8), tl.cumsum(x, 0))
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_programs_that_part_ways_after_a_store_each_write_once(adds):
+    x = torch.randn(40, 8)
+    rows, totals = x.cuda(), torch.zeros(8, device="cuda")
+    _branching[(40,)](rows, totals, adds)
+    torch.testing.assert_close(rows.cpu(), (x + 1) * 2 ** (torch.arange(40)[:, None] % 3))
+    torch.testing.assert_close(totals.cpu(), x[5:].cumsum(1).sum(0) * adds, atol=1e-4, rtol=0)
+
+
 def test_inductors_kernels_give_the_cpus():
     def program(x, y):
         return nn.functional.gelu(F.layer_norm(x, [300])).log_softmax(-1) * y.amax(0)

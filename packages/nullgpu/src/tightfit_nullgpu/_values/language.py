@@ -1,6 +1,7 @@
 """Adds what Triton's interpreter lacks: bfloat16 arithmetic, libdevice, and quick reductions."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
@@ -14,7 +15,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 Handle = interpreter.TensorHandle
-_BUILDER = interpreter.interpreter_builder
+BUILDER = interpreter.interpreter_builder
 _LIKE_TORCHS = (
     "acos asin atan atan2 ceil cos cosh erf erfc erfinv exp exp2 expm1 floor fmod isinf isnan "
     "lgamma log log10 log1p log2 pow rsqrt signbit sin sinh sqrt tan tanh trunc"
@@ -28,6 +29,14 @@ _LIBDEVICE = {name: getattr(torch, name) for name in _LIKE_TORCHS.split()} | {
 }
 
 
+_REDUCTIONS: dict[str, Any] = {
+    "_sum_combine": np.add,
+    "_elementwise_max": np.fmax,
+    "_elementwise_min": np.fmin,
+}
+"""NumPy's equals of the functions with which `tl.sum`, `tl.max` and `tl.min` combine."""
+
+
 def argument(value: Any) -> Any:
     """A launch's argument as the kernel sees it. A tensor becomes its address."""
     return interpreter._implicit_cvt(value)
@@ -35,12 +44,13 @@ def argument(value: Any) -> Any:
 
 @contextmanager
 def interpreting() -> Iterator[Any]:
-    """A context in which `triton.language` computes. It gives what holds the place in the grid."""
+    """A context in which `triton.language` computes. It undoes the patches that are added."""
     scope = interpreter._patch_lang(argument)
     # Triton 3.6's own calls `int` on an array, which NumPy 2.4 refuses.
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     try:
-        yield _BUILDER
+        with np.errstate(all="ignore"):
+            yield scope
     finally:
         scope.restore()
 
@@ -49,7 +59,7 @@ def install() -> None:
     triton.JITFunction.__call__ = lambda self, *args, **kwargs: _plain(self.fn)(*args, **kwargs)
     for name, function in _LIBDEVICE.items():
         setattr(libdevice, name, wraps(getattr(libdevice, name))(_elementwise(function)))
-    builder, cast = type(_BUILDER), _BUILDER.cast_impl
+    builder, cast = type(BUILDER), BUILDER.cast_impl
     for name in "binary_op", "unary_op", "create_dot", "create_fma", "create_clampf":
         setattr(builder, name, _in_float32(getattr(builder, name)))
     builder.get_bf16 = lambda self, value: _rounded(self.get_fp32(value))
@@ -58,16 +68,13 @@ def install() -> None:
         if wanted.scalar == tl.bfloat16
         else cast(_widened(value), wanted)
     )
-    convert, reduce = builder.create_fp_to_fp, interpreter.ReduceOps.apply_impl
+    convert = builder.create_fp_to_fp
     builder.create_fp_to_fp = lambda self, value, wanted, mode: (
         self.cast_impl(value, wanted)
         if tl.bfloat16 in (value.dtype.scalar, wanted.scalar)
         else convert(self, value, wanted, mode)
     )
-    interpreter.ReduceOps.generic_reduce = _reduce_by_halves
-    interpreter.ReduceOps.apply_impl = lambda self, inputs: (
-        _reduce_by_halves if inputs[0].dtype == tl.bfloat16 else reduce
-    )(self, inputs)
+    interpreter.ReduceOps.apply_impl = _reduce
 
 
 @cache
@@ -102,28 +109,47 @@ def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def call(*args: Any, **_: Any) -> Any:
         given = [interpreter.interpreter_semantic.to_tensor(each) for each in args]
-        like = max(given, key=lambda each: each.handle.data.size)
         made = function(*(torch.tensor(_widened(each.handle).data) for each in given)).numpy()
         dtype = tl.int1 if made.dtype == bool else tl.float64 if made.itemsize == 8 else tl.float32
-        kind = tl.block_type(dtype, list(made.shape)) if like.shape else dtype
-        return tl.tensor(Handle(made.astype(interpreter._get_np_dtype(dtype)), dtype), kind)
+        sides = np.broadcast_shapes(*map(_sides, given))
+        return _tensor(made.astype(interpreter._get_np_dtype(dtype)), dtype, sides)
 
     return call
 
 
-def _reduce_by_halves(self: Any, inputs: Any) -> list[Any]:
+def _reduce(self: Any, values: Any) -> list[Any]:
     """Combines whole halves of a block, where the interpreter would take one element at a time."""
-    rank = inputs[0].handle.data.ndim
-    values, axis = self.unravel(inputs, self.axis)
-    while values[0].handle.data.shape[axis] > 1:
-        halves = [np.split(each.handle.data, 2, axis) for each in values]
-        pairs = [*zip(halves, values, strict=True)]
-        parts = [self.to_tensor(both[half], x.dtype) for half in (0, 1) for both, x in pairs]
+    whole, first = _sides(values[0]), values[0]
+    if self.axis is None:
+        count, axis, kept = math.prod(whole), 0, [1] * len(whole)
+        values = [_reshaped(each, [count]) for each in values]
+    else:
+        axis = self.axis % len(whole)
+        kept = [*whole[:axis], 1, *whole[axis + 1 :]]
+    sides = _sides(values[0])
+    if first.dtype != tl.bfloat16 and (known := _REDUCTIONS.get(self.combine_fn.__name__)):
+        data, sides[axis] = values[0].handle.data, 1
+        values = [_tensor(known.reduce(data, axis, data.dtype, keepdims=True), first.dtype, sides)]
+    while sides[axis] > 1:
+        sides[axis] //= 2
+        halves = [(np.split(each.handle.data, 2, axis), each.dtype) for each in values]
+        parts = (_tensor(both[half], dtype, sides) for half in (0, 1) for both, dtype in halves)
         combined = self.combine_fn(*parts)
         values = combined if isinstance(combined, tuple) else (combined,)
-    made = [each.handle.data.squeeze(axis) for each in values]
-    if self.keep_dims:
-        made = [
-            x.reshape([1] * rank) if self.axis is None else np.expand_dims(x, axis) for x in made
-        ]
-    return [self.to_tensor(data, like.dtype) for data, like in zip(made, inputs, strict=True)]
+    del sides[axis]
+    return [_reshaped(each, kept if self.keep_dims else sides) for each in values]
+
+
+def _sides(value: Any) -> list[int]:
+    return [int(side) for side in value.shape]
+
+
+def _tensor(data: Any, dtype: Any, sides: Sequence[int]) -> Any:
+    """`data` may have one more axis than `sides`, with a lane for each program."""
+    return tl.tensor(Handle(data, dtype), tl.block_type(dtype, [*sides]) if sides else dtype)
+
+
+def _reshaped(value: Any, sides: Sequence[int]) -> Any:
+    data = value.handle.data
+    lanes = [-1] if data.ndim > len(value.shape) or not sides else []
+    return _tensor(data.reshape([*sides, *lanes]), value.dtype, sides)
