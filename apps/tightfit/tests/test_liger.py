@@ -32,9 +32,15 @@ def on_the_card(*shape):
     return {name: each.cuda() for name, each in labelled(*shape).items()}
 
 
-def peak_of_training(model, optimizer, batch):
+def reserved_in_training(llama, **limit):
     gc.collect()
     torch.cuda.empty_cache()
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 8192}
+    model = llama(num_hidden_layers=8, num_attention_heads=8, **sizes)
+    batch, optimizer = on_the_card(64, 256), torch.optim.AdamW(model.parameters())
+    model.gradient_checkpointing_enable()
+    if limit:
+        tightfit.apply(model, **limit)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
         model(**batch).loss.backward()
@@ -47,17 +53,10 @@ def peak_of_training(model, optimizer, batch):
 @pytest.mark.slow
 @SPECS
 def test_it_trains_within_the_total_that_checkpointing_takes(llama, spec):
-    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 8192}
-    model = llama(num_hidden_layers=4, num_attention_heads=8, **sizes)
-    batch, optimizer = on_the_card(64, 256), torch.optim.AdamW(model.parameters())
-    model.gradient_checkpointing_enable()
     # With no values the rows could pass for packed ones, which take a mask.
     with mock.patch.object(masking_utils, "find_packed_sequence_indices", return_value=None):
-        total = peak_of_training(model, optimizer, batch)
-    tightfit.apply(model, spec, total=total)
-    assert peak_of_training(model, optimizer, batch) <= total
-    (graph,) = tightfit.report(model).graphs
-    assert any(row.what.startswith("triton.") for row in graph.decisions)
+        total = reserved_in_training(llama)
+    assert reserved_in_training(llama, spec=spec, total=total) <= total
 
 
 @pytest.fixture

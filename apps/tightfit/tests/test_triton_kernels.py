@@ -12,7 +12,7 @@ import tightfit
 pytest.importorskip("triton")
 from triton_layers import BLOCK, LAYERS, Sine, blocks, sine
 
-pytestmark = [pytest.mark.card, pytest.mark.usefixtures("cuda")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cuda")]
 WITH_INDUCTOR = pytest.param(None, marks=pytest.mark.slow, id="inductor")
 
 
@@ -47,6 +47,7 @@ def actions(step):
 
 @pytest.mark.parametrize("spec", [ATEN, WITH_INDUCTOR])
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.card
 def test_a_layer_with_a_kernel_has_eagers_gradients_at_the_floor(kind, spec):
     model, loss = tower(LAYERS[kind])
     x = torch.randn(32, 256, device="cuda")
@@ -76,6 +77,7 @@ def test_a_kernel_with_atomics_runs_once():
 
 
 @pytest.mark.parametrize("spec", [ATEN, WITH_INDUCTOR])
+@pytest.mark.card
 def test_a_kernel_that_writes_to_a_buffer_does_so_once_a_step(spec):
     state = torch.ones(256, device="cuda")
 
@@ -93,6 +95,7 @@ def test_a_kernel_that_writes_to_a_buffer_does_so_once_a_step(spec):
 
 @pytest.mark.parametrize("spec", [ATEN, WITH_INDUCTOR])
 @pytest.mark.parametrize("kind", ["autotuned", "on_a_slice"])
+@pytest.mark.card
 def test_one_trace_serves_several_sizes(kind, spec):
     model, loss = tower(LAYERS[kind], 3)
     step = tightfit.compile(loss, spec, budget="1GiB", dynamic=True, fullgraph=True)
@@ -101,6 +104,7 @@ def test_one_trace_serves_several_sizes(kind, spec):
         assert_close(gradients(model, step(x)), gradients(model, loss(x)))
 
 
+@pytest.mark.card
 def test_a_dump_holds_the_kernels_source(tmp_path):
     _, loss = tower(lambda h: Sine.apply(h, True), 2)
     spec = ATEN | {"graph": {"dump": str(tmp_path), "dump_inputs": True}}
@@ -112,6 +116,7 @@ def test_a_dump_holds_the_kernels_source(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.card
 def test_torchs_cache_does_not_skip_a_partitioner_that_registers_kernels():
     model, loss = tower(LAYERS["on_a_slice"], 2)
     x = torch.randn(32, 256, device="cuda")

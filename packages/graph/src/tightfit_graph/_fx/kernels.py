@@ -129,7 +129,7 @@ def _adopt(node: Node, sizes: Mapping[Any, Node]) -> None:
     node.meta |= {"val": list(written.values()), _nodes.DOUBT: _KNOWN[key].doubt}
     node.meta.pop("eager_input_vals", None)
     for user in list(node.users):
-        user.args = node, list(written).index(given[user.args[1]])
+        user.args = node, list(written).index(given[str(user.args[1])])
     _drop_unread(sources)
 
 

@@ -34,7 +34,7 @@ def run_kernel(
     values = [*tensors, *numbers, *made]
 
     def filled(positions: Any) -> Any:
-        return map_aggregate(positions, values.__getitem__)
+        return map_aggregate(positions, lambda i: values[i])  # type: ignore[index]
 
     def grid(chosen: Mapping[str, Any]) -> Any:
         return next(filled(sides) for config, sides in grids if config.items() <= chosen.items())
