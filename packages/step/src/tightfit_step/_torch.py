@@ -243,7 +243,7 @@ def before_sharing_cuda_storage(prepare: Callable[[Any], None]) -> None:
         prepare(storage)
         return share(storage)
 
-    torch.UntypedStorage._share_cuda_ = prepared  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage._share_cuda_ = prepared  # type: ignore[method-assign]
 
 
 def is_distributed() -> bool:

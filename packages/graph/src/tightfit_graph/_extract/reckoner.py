@@ -65,7 +65,7 @@ class Reckoner(Probe):
         self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Reading | None:
         name = _nodes.name(node.target)
-        if node.target is ADD_PRODUCT:  # Every card that is listed sums its types into float32.
+        if node.target is ADD_PRODUCT and self._card:  # A card sums its own types into float32.
             return Reading(self._card.blas_workspace, (), None)
         if name == "aten.addmm" and args[0].dim() == 1:
             return Reading(_WITH_BIAS, (), None)

@@ -45,9 +45,7 @@ def unmasked_kernel(
         return OnCpu(None, is_causal, scale)
     if is_whole:
         with torch.enable_grad():
-            chosen = SDPBackend(
-                torch._fused_sdp_choice(*_as_trained(operands), is_causal=is_causal)
-            )
+            chosen = SDPBackend(aten._fused_sdp_choice(*_as_trained(operands), is_causal=is_causal))
         if chosen == SDPBackend.CUDNN_ATTENTION:
             return Cudnn(is_causal, scale)
         if chosen == SDPBackend.EFFICIENT_ATTENTION:
@@ -257,7 +255,7 @@ def _as_one_row(tensor: Tensor) -> Tensor:
 
 
 def _as_batch(tensor: Tensor, batch: int) -> Tensor:
-    return tensor.unflatten(0, (batch, -1)).transpose(1, 2)
+    return torch.unflatten(tensor, 0, (batch, -1)).transpose(1, 2)
 
 
 def _repeated(operands: Sequence[Tensor]) -> list[Tensor]:

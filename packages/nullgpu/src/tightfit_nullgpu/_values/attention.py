@@ -110,15 +110,15 @@ def _flash(results: Any, state: State, **given: Any) -> None:
         _flash_sums(sums, rows).copy_(of_rows)
 
 
-def _flash_backward(results: Any, _: State, **given: Any) -> None:
-    query, sums, state = given["query"], given["logsumexp"], given["rng_state"]
+def _flash_backward(results: Any, state: State, **given: Any) -> None:
+    query, sums = given["query"], given["logsumexp"]
     # `mha_bwd` and `mha_varlen_bwd` pass on only the pointer of the sums.
     is_dense = sums.is_contiguous() and sums.shape == query.transpose(-3, -2).shape[:-1]
     _require(is_dense and sums.dtype == torch.float32, "Flash attention", "dense row sums", sums)
-    state = state if given["dropout_p"] else torch.zeros(2)
-    for rows, keys, attention in _flash_sequences(given, state):
-        saved = _heads_first(given["grad_out"][rows], given["out"][rows])
-        made = _heads_first(*attention.backward(*saved, _flash_sums(sums, rows))[:3])
+    kept = given["rng_state"] if given["dropout_p"] else torch.zeros(2)
+    for rows, keys, attention in _flash_sequences(given, kept):
+        incoming, output = _heads_first(given["grad_out"][rows], given["out"][rows])
+        made = _heads_first(*attention.backward(incoming, output, _flash_sums(sums, rows))[:3])
         results[0][rows], results[1][keys], results[2][keys] = made
 
 
@@ -152,7 +152,7 @@ def _efficient(results: Any, state: State, **given: Any) -> None:
             sums[row].fill_(math.inf)[:, : of_rows.size(1)] = of_rows
 
 
-def _efficient_backward(results: Any, _: State, **given: Any) -> None:
+def _efficient_backward(results: Any, state: State, **given: Any) -> None:
     kernel, output, sums = "The memory-efficient backward", given["out"], given["logsumexp"]
     _batch, count, heads, width = output.shape
     if output.itemsize == 2:  # kernel_backward.h: `kKernelComputesDelta`, and `o_strideM`.
@@ -165,8 +165,8 @@ def _efficient_backward(results: Any, _: State, **given: Any) -> None:
     sums = sums[..., :count].where((padding == math.inf).all(-1, keepdim=True), math.nan)
     attentions = _efficient_rows(given, given["philox_seed"], given["philox_offset"])
     for row, attention in enumerate(attentions):
-        saved = _heads_first(given["grad_out_"][row], output[row])
-        *made, of_bias = attention.backward(*saved, sums[row])
+        incoming, own = _heads_first(given["grad_out_"][row], output[row])
+        *made, of_bias = attention.backward(incoming, own, sums[row])
         results[0][row], results[1][row], results[2][row] = _heads_first(*made)
         if given["bias_requires_grad"]:
             results[3][row] = of_bias
@@ -188,7 +188,7 @@ def _cudnn_rows(given: dict[str, Any], seed: Tensor, offset: Tensor) -> Iterator
 
 
 def _cudnn(results: Any, state: State, **given: Any) -> None:
-    output, sums, seed, offset = *results[:2], *results[6:8]
+    (output, sums), (seed, offset) = results[:2], results[6:8]
     _keep_state(state, seed, offset)
     for row, attention in enumerate(_cudnn_rows(given, seed, offset)):
         output[row], of_rows = attention.forward(empty_sum=0.0)
@@ -196,8 +196,9 @@ def _cudnn(results: Any, state: State, **given: Any) -> None:
             sums[row] = of_rows.view_as(sums[row])
 
 
-def _cudnn_backward(results: Any, _: State, **given: Any) -> None:
-    kernel, query, output, sums = "cuDNN's backward", *map(given.get, ("query", "out", "logsumexp"))
+def _cudnn_backward(results: Any, state: State, **given: Any) -> None:
+    kernel, query = "cuDNN's backward", given["query"]
+    output, sums = given["out"], given["logsumexp"]
     # `MHACacheKeyWrapper` has the strides of the queries, keys and values, and of nothing else.
     # So a cached plan reads these two as its forward laid them out.
     order = sorted(range(4), key=query.stride, reverse=True)

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 import triton
+from torch._compile import _disable_dynamo
 
 from tightfit_nullgpu._values import device, lanes, language
 
 
 def install() -> None:
     language.install()
-    triton.JITFunction.run = torch._disable_dynamo(_launch)
+    triton.JITFunction.run = _disable_dynamo(_launch)
     triton.runtime.Autotuner._bench = lambda *_, **__: [1.0] * 3  # All kernels take the same time.
 
 

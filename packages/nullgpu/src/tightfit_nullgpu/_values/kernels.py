@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tightfit_nullgpu._values import attention, device, twins
@@ -46,7 +47,7 @@ def wrap(namespace: str) -> None:
 def _wrapped(op: Any, real: Any) -> Callable[..., Any]:
     is_sized_by_values = _SIZED_BY_VALUES.fullmatch(op._schema.name)
 
-    @torch._disable_dynamo  # Or Dynamo would trace it, in the code between two graphs.
+    @_disable_dynamo  # Or Dynamo would trace it, in the code between two graphs.
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_sized_by_values:
             return _only_on_cpu(op, args, kwargs)

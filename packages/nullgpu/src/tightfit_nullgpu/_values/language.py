@@ -20,7 +20,7 @@ _LIKE_TORCHS = (
     "acos asin atan atan2 ceil cos cosh erf erfc erfinv exp exp2 expm1 floor fmod isinf isnan "
     "lgamma log log10 log1p log2 pow rsqrt signbit sin sinh sqrt tan tanh trunc"
 )
-_LIBDEVICE = {name: getattr(torch, name) for name in _LIKE_TORCHS.split()} | {
+_LIBDEVICE: dict[str, Any] = {name: getattr(torch, name) for name in _LIKE_TORCHS.split()} | {
     "nearbyint": torch.round,
     "fast_expf": torch.exp,
     "fast_dividef": torch.div,

@@ -201,7 +201,8 @@ class _Memory:
                 whole = operation.inputs[0].get_name()
                 self._parts.setdefault(whole, {})[operation.get_name()] = operation
             elif isinstance(operation, _torch.ir().ExternKernel):
-                self._writers.update(dict.fromkeys(operation.get_mutation_names(), operation))
+                for writer in operation, *operation.mutation_outputs:  # A custom op has the latter.
+                    self._writers.update(dict.fromkeys(writer.get_mutation_names(), operation))
         outer, self._names = self._names, {}  # Each function has names of its own.
         returned = []
         for statement in code.statements(source):
