@@ -136,11 +136,12 @@ def for_values(paths: Sequence[Path], kind: str, capability: str = "90") -> Cuda
 
 
 def default_cuda_runs() -> list[CudaRun]:
-    emulation = MEMBERS["nullgpu"] / "tests/test_values.py"
-    return [
-        *(for_values([each], "not slow") for each in (VALUES, emulation)),
-        *for_sizes("not slow"),
+    app = [
+        VALUES,
+        *(VALUES.with_name(f"test_{x}.py") for x in ("triton_kernels", "unread_outputs")),
     ]
+    quick = app, [MEMBERS["nullgpu"] / "tests"]
+    return [*(for_values(paths, "not slow") for paths in quick), *for_sizes("not slow")]
 
 
 @nox.session(venv_backend="uv")

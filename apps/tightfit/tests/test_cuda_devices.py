@@ -39,6 +39,17 @@ def test_a_budget_turns_expandable_segments_on_and_says_so_once(capsys):
     assert "reserved, in expandable segments" in str(report)
 
 
+def test_a_graph_without_a_bias_takes_no_workspace_that_eager_would_not():
+    """Older torch keeps one for cuBLASLt, on each thread that has added a bias."""
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Tanh()).cuda()
+    loss = mean_of(model, 64, 64)
+    with torch.cuda.stream(torch.cuda.Stream()):  # Each stream has workspaces of its own.
+        loss().backward()
+        before = torch.cuda.memory_allocated()
+        tightfit.compile(loss, ATEN, budget="min")().backward()
+        assert torch.cuda.memory_allocated() == before
+
+
 def test_under_wsl2_segments_stay_fixed(monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
     model = mlp(256, 4)

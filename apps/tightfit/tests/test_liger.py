@@ -59,24 +59,8 @@ def test_it_trains_within_the_total_that_checkpointing_takes(llama, spec):
     assert reserved_in_training(llama, spec=spec, total=total) <= total
 
 
-@pytest.fixture
-def typed_floats(monkeypatch):
-    """Triton's interpreter gives a kernel a plain float where a card gives it a `float32`."""
-    from triton import language
-    from triton.runtime import interpreter
-
-    def convert(value, theirs=interpreter._implicit_cvt):
-        if not isinstance(value, float):
-            return theirs(value)
-        data = torch.tensor([value]).numpy()
-        return language.tensor(interpreter.TensorHandle(data, language.float32), language.float32)
-
-    monkeypatch.setattr(interpreter, "_implicit_cvt", convert)
-
-
 @pytest.mark.card
 @pytest.mark.slow
-@pytest.mark.usefixtures("typed_floats")
 @SPECS
 def test_it_has_ligers_own_gradients_at_the_floor(llama, spec):
     sizes = {"hidden_size": 32, "intermediate_size": 128, "initializer_range": 0.1}

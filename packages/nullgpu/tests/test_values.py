@@ -42,6 +42,7 @@ PROGRAMS = {
     "convolution": lambda x, y: F.conv2d(x.view(1, 2, 8, 32), y.view(64, 2, 2, 2)),
     "softmax": lambda x, y: x.softmax(-1, torch.float32) * y.log_softmax(0),
     "masks": lambda x, y: x[x > 0].mean() * y.index_put((y > 1,), x[0, 0]),
+    "numbers": lambda x, y: 2**x * torch.xlogy(2, y.abs() + 1) * ((x > 0).long() & 1),
     "in place": lambda x, y: x.clone().cumsum_(0).mul_(0.5).add_(y),
 }
 

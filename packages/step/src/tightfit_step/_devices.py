@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tightfit_graph import Problem, Schedule
 from tightfit_remat import simulate
@@ -42,7 +42,8 @@ class Devices:
         )
         if "convolution" in ops:
             warn_of_cudnn_benchmark()
-        started = start_cublas(cards) if re.search(r"mm\b", ops) else 0
+        has_bias = any(map(_may_add_bias, joint.graph.nodes))
+        started = start_cublas(cards, has_bias) if re.search(r"mm\b", ops) else 0
         # An arena is one block, whose waste the runtime's overhead covers.
         return Devices(accelerators, _EXACT if has_arena else allocator, started)
 
@@ -68,6 +69,13 @@ class Devices:
         if self.allocator.is_exact:
             return 0
         return simulate(self.in_blocks(problem), schedule).peak - simulate(problem, schedule).peak
+
+
+def _may_add_bias(node: Node) -> bool:
+    """A compiler may join a product and the addition of a vector into one call."""
+    operands = (each.meta.get("val") for each in node.all_input_nodes)
+    is_addition = str(node.target).startswith("aten.add")
+    return is_addition and any(isinstance(x, torch.Tensor) and x.dim() == 1 for x in operands)
 
 
 def absent_margin(total: int) -> Margin:

@@ -19,10 +19,12 @@ _LEFT_ALONE = re.compile(
     r"|_scaled_dot_product_.*)"
 )
 """These compute nothing, or only call other ops that are wrapped."""
-_SIZED_BY_VALUES = re.compile(
-    r"aten::(nonzero|masked_select|_?unique.*|bincount|equal|repeat_interleave)"
+_ONLY_ON_CPU = re.compile(
+    r"aten::((nonzero|masked_select|_?unique.*|bincount|equal|repeat_interleave|isin)(\..*)?"
+    r"|(pow|searchsorted|bucketize)\.Scalar.*)"
 )
-"""Their host code reads what a kernel has just written, so only the CPU's version runs."""
+"""The host code of the first reads what a kernel has just written. That of the second puts a
+number on the card, in a form that torch cannot hand to a kernel in Python."""
 _SUMMED_IN_FLOAT32 = re.compile(r"aten::.*(mm|mv|dot|_norm|conv|softmax|nll_loss).*")
 """CUDA's kernels widen 16-bit operands, where the CPU's may round as they go, or lack the type."""
 _LIBRARIES: list[torch.library.Library] = []
@@ -45,13 +47,13 @@ def wrap(namespace: str) -> None:
 
 
 def _wrapped(op: Any, real: Any) -> Callable[..., Any]:
-    is_sized_by_values = _SIZED_BY_VALUES.fullmatch(op._schema.name)
+    is_only_on_cpu = _ONLY_ON_CPU.fullmatch(op.name())
 
     @_disable_dynamo  # Or Dynamo would trace it, in the code between two graphs.
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_sized_by_values:
+        if is_only_on_cpu:
             return _only_on_cpu(op, args, kwargs)
-        run = partial(real.call_boxed, keys, *_with_tensors(op, args), **kwargs)
+        run = partial(real.call_boxed, keys, *twins.with_tensors(op, args), **kwargs)
         if getattr(_inside, "is_so", False):  # The outer kernel's emulation covers this one.
             return run()
         named = _named(op, args, kwargs)
@@ -71,17 +73,6 @@ def _wrapped(op: Any, real: Any) -> Callable[..., Any]:
 def _named(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     named = {each.name: each.default_value for each in op._schema.arguments}
     return named | dict(zip(named, args, strict=False)) | dict(kwargs)
-
-
-def _with_tensors(op: Any, args: Any) -> list[Any]:
-    """A Python kernel is handed a number for each tensor that only wraps one."""
-    like: Any = next((each for each in args if isinstance(each, torch.Tensor)), None)
-    return [
-        torch.ones((), dtype=torch.result_type(like, given), device="cpu")
-        if isinstance(given, int | float | complex) and str(declared.type) == "Tensor"
-        else given
-        for given, declared in zip(args, op._schema.arguments, strict=False)
-    ]
 
 
 def _random_state(op: Any, named: dict[str, Any]) -> Callable[[], tuple[int, int]] | None:
@@ -127,7 +118,7 @@ def _store(results: Any, values: Any) -> None:
 
 def _only_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
     torch.cuda.current_stream().synchronize()  # As the real one does, which a capture forbids.
-    out = kwargs.pop("out", None)
+    out, like = kwargs.pop("out", None), next(x for x in args if getattr(x, "is_cuda", False))
     op = op if out is None else op.overloadpacket
     made = device.compute(lambda args, kwargs: op(*args, **kwargs), args, kwargs)
 
@@ -135,7 +126,7 @@ def _only_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         layout = value.shape, value.stride()
-        result = args[0].new_empty_strided(*layout, dtype=value.dtype) if out is None else out
+        result = like.new_empty_strided(*layout, dtype=value.dtype) if out is None else out
         device.compute(torch.Tensor.copy_, result.resize_(value.shape), value)
         return result
 

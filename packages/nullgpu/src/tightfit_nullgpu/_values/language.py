@@ -39,6 +39,8 @@ _REDUCTIONS: dict[str, Any] = {
 
 def argument(value: Any) -> Any:
     """A launch's argument as the kernel sees it. A tensor becomes its address."""
+    if isinstance(value, float):  # The interpreter would leave it a number with no `dtype`.
+        return _tensor(np.array([value], np.float32), tl.float32, [])
     return interpreter._implicit_cvt(value)
 
 

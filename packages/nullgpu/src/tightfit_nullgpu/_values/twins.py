@@ -1,6 +1,6 @@
 """The CPU's version of each op, with stand-ins for those that only CUDA has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ def call(op: Any, named: dict[str, Any]) -> Any:
     arguments = op._schema.arguments
     args = [named[each.name] for each in arguments if not each.kwarg_only]
     kwargs = {each.name: named[each.name] for each in arguments if each.kwarg_only}
+    if not torch._C._should_allow_numbers_as_tensors(name.partition("::")[2]):
+        args = with_tensors(op, args)
     if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
         return op(*args, **kwargs)
     if op not in torch._decomp.decomposition_table:
@@ -31,6 +33,17 @@ def call(op: Any, named: dict[str, Any]) -> Any:
             f"it. Add a stand-in to {__name__}."
         )
     return torch._decomp.decomposition_table[op](*args, **kwargs)
+
+
+def with_tensors(op: Any, args: Sequence[Any]) -> list[Any]:
+    """A kernel in Python is handed a number for each tensor that only wraps one."""
+    like: Any = next((each for each in args if isinstance(each, torch.Tensor)), None)
+    return [
+        torch.tensor(given, device="cpu").to(torch.result_type(like, given))
+        if isinstance(given, int | float | complex) and str(declared.type) == "Tensor"
+        else given
+        for given, declared in zip(args, op._schema.arguments, strict=False)
+    ]
 
 
 def _written(made: Any, named: dict[str, Any]) -> Any:
