@@ -21,6 +21,8 @@ CASES = {
     "random replay": {"kind": "replay", "noise": "attention"},
     "windows": USUAL | {"batches": ["window", "window right", "window left"], "dynamic": 1},
     "wide heads": USUAL | {"widths": (256, 256), "mask": "flag"},
+    "split keys": USUAL
+    | {"heads": (4, 4), "widths": (160, 160), "mask": "none", "length": 577, "dynamic": 1},
     "a float32 mask": USUAL | {"widths": (64, 64), "mask": "prefix", "fill": "float32"},
     "float32": USUAL | {"dtype": SINGLE, "heads": (4, 1)},
     "tile loops": {"kind": "tiles", "autocast": False},

@@ -114,6 +114,15 @@ class Probe:
         return self._integer(_workspace.estimate(node, self._card))
 
     def _read(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reading | None:
+        reading = self._read_op(node, args, kwargs)
+        most = _workspace.split_keys(node)
+        if reading and getattr(most, "free_symbols", None):  # A plan serves smaller sizes too.
+            return replace(reading, workspace=max(reading.workspace, self._integer(most)))
+        return reading
+
+    def _read_op(
+        self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Reading | None:
         op: Any = node.target
         if program := program_of(node):
             return self._read_program(node, program, args)

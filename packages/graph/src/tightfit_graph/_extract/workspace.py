@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -37,6 +38,10 @@ _PER_ELEMENT = 8
 _STAGED = 2**27
 """Across rows, a CUDA reduction stages partial sums: at most 8 bytes for each element, and at most
 half a byte beyond this, which is what it takes to occupy a large card."""
+_FILLING_BLOCKS = 320
+"""With this many blocks of 64 queries, flash attention splits no keys on any card of today."""
+_MOST_SPLIT_ROWS = 12 * 400 * 64
+"""It stops splitting within twelve waves of such blocks over the largest card."""
 
 
 def estimate(node: Node, card: Card | None) -> Any:
@@ -50,13 +55,13 @@ def estimate(node: Node, card: Card | None) -> Any:
         return _work.result_bytes(node) if restores else 0
     if program := program_of(node):
         body = program.body.graph.nodes if program.body and program.name == "loop" else ()
-        return program.workspace + _all_results(body, card)
+        return program.workspace + _all_results(body, card) + split_keys(node)
     if modules := _nodes.subgraphs(node):
         bodies = (_all_results(module.graph.nodes, card) for module in modules)
         return _work.largest(*bodies) + _scores(node)
     name, inputs = _nodes.name(node.target), _work.operands(node)
     if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
-        return _bytes(inputs) + _work.result_bytes(node)
+        return _bytes(inputs) + _work.result_bytes(node) + split_keys(node)
     if node.target is ADD_PRODUCT:  # On a card without the kernel, each factor may be widened.
         return _widened_factors(*inputs[1:]) + (card.blas_workspace if card else 0)
     if _work.is_product(node):
@@ -74,6 +79,33 @@ def estimate(node: Node, card: Card | None) -> Any:
     if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
         return 2 * _bytes(inputs[1:])
     return _work.result_bytes(node)  # It may build its result, then copy it.
+
+
+def split_keys(node: Node) -> Any:
+    """The most that flash attention's forward takes where it has too few queries to fill a card.
+
+    It then splits the keys, with a float32 output for each split. Their number jumps about with the
+    sizes: see `num_splits_heuristic` in torch's flash_api.cpp.
+    """
+    if (program := program_of(node)) and program.name == "attention":
+        query, key = map(_nodes.value, _torch.arguments(node)["tensors"][:2])
+        if not program.settings["has_blocks"] or program.tiles > 1:
+            return 0
+    elif _nodes.name(node.target) == "aten._scaled_dot_product_flash_attention":
+        query, key = (_nodes.value(_torch.arguments(node)[name]) for name in ("query", "key"))
+    else:
+        return 0
+    return _split_bytes(*_work.shape(query), _work.shape(key)[2])
+
+
+@lru_cache(maxsize=256)
+def _split_bytes(batch: Any, heads: Any, queries: Any, width: Any, keys: Any) -> Any:
+    has_few = sympy.Min(1, sympy.Max(0, _FILLING_BLOCKS - batch * heads * ((queries + 63) // 64)))
+    is_narrow = isinstance(width, int) and width <= 128
+    in_a_split = (256 if width <= 64 else 128) if is_narrow else 64
+    splits = (keys + in_a_split - 1) // in_a_split
+    rows = sympy.Min(splits * batch * heads * queries, _MOST_SPLIT_ROWS)
+    return has_few * rows * ((width + 63) // 64 * 64 + 1) * torch.float32.itemsize
 
 
 def cannot_assert(node: Node) -> bool:

@@ -50,7 +50,9 @@ def unmasked_kernel(
             return Cudnn(is_causal, scale)
         if chosen == SDPBackend.EFFICIENT_ATTENTION:
             return Efficient(None, is_causal, scale)
-    return Flash(is_causal, scale) if has_flash(operands) else Efficient(None, is_causal, scale)
+    if has_flash(operands):
+        return Flash(is_causal, scale, is_whole)
+    return Efficient(None, is_causal, scale)
 
 
 def masked_kernel(bias: Tensor, query: Tensor, keys: int, scale: float | None) -> Kernel:
@@ -133,10 +135,22 @@ class Flash:
 
     is_causal: bool
     scale: float | None
+    is_whole: bool
 
     def forward(self, *operands: Tensor) -> Any:
-        kernel = aten._scaled_dot_product_flash_attention
-        return kernel(*operands, 0.0, self.is_causal, scale=self.scale)[:2]
+        if self.is_whole:
+            kernel = aten._scaled_dot_product_flash_attention
+            return kernel(*operands, 0.0, self.is_causal, scale=self.scale)[:2]
+        # With few heads that kernel would split the keys, into several float32 outputs. The one
+        # for sequences does not.
+        batch, lengths = len(operands[0]), [each.size(2) for each in operands[:2]]
+        steps = torch.arange(batch + 1, dtype=torch.int32, device=operands[0].device)
+        output, sums = aten._flash_attention_forward(
+            *map(_as_one_row, operands),
+            *(steps * lengths[0], steps * lengths[1], *lengths, 0.0, self.is_causal, False),
+            scale=self.scale,
+        )[:2]
+        return _as_batch(output, batch), _sums_as_batch(sums, batch)
 
     def backward(self, incoming: Tensor, operands: Sequence[Tensor], *saved: Tensor) -> Any:
         (output, sums), (queries, keys) = saved, (each.size(2) for each in operands[:2])
@@ -196,7 +210,7 @@ class VariableLength:
             sums[:, rows].clamp_(max=of_part)
             del part, of_part
         batch = len(operands[0])
-        return _as_batch(output, batch), sums.unflatten(1, (batch, -1)).transpose(0, 1)
+        return _as_batch(output, batch), _sums_as_batch(sums, batch)
 
     def backward(self, incoming: Tensor, operands: Sequence[Tensor], *saved: Tensor) -> Any:
         batch, _, queries, _ = incoming.shape
@@ -256,6 +270,10 @@ def _as_one_row(tensor: Tensor) -> Tensor:
 
 def _as_batch(tensor: Tensor, batch: int) -> Tensor:
     return torch.unflatten(tensor, 0, (batch, -1)).transpose(1, 2)
+
+
+def _sums_as_batch(sums: Tensor, batch: int) -> Tensor:
+    return torch.unflatten(sums, 1, (batch, -1)).transpose(0, 1)
 
 
 def _repeated(operands: Sequence[Tensor]) -> list[Tensor]:
