@@ -56,9 +56,9 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
+        Gpu("t4", 16, 8.1, 65, 320, 75, has_check_bits=True, pcie=3),
         Gpu("v100", 16, 15.7, 125, 900, 70, pcie=3),
         Gpu("v100-32gb", 32, 15.7, 125, 900, 70, pcie=3),
-        Gpu("t4", 16, 8.1, 65, 320, 75, has_check_bits=True, pcie=3),
         Gpu("rtx3060", 12, 12.7, 25.5, 360, 86),
         Gpu("rtx3090", 24, 35.6, 71, 936, 86),
         Gpu("rtx4060ti-16gb", 16, 22.1, 44.1, 288, 89, pcie=3),
