@@ -265,7 +265,7 @@ class Script:
     def change(self, action):
         rng, model = self.rng, self.model
         block = rng.choice(model.blocks)
-        if action == "update":
+        if action == "update" and not self.optimizer:  # An optimizer has used the gradients up.
             with torch.no_grad():
                 for each in model.parameters():
                     each -= 0 if each.grad is None else 1e-3 * each.grad.nan_to_num().clamp(-1, 1)

@@ -146,6 +146,8 @@ def _constants(joint: GraphModule) -> int:
         node.target: _nodes.attribute(node) for node in joint.graph.find_nodes(op="get_attr")
     }
     floats = sum(isinstance(arg, float) for node in joint.graph.nodes for arg in node.args)
+    inputs = _work.tensors([_nodes.value(n) for n in joint.graph.find_nodes(op="placeholder")])
+    floats += sum(each.dtype == torch.float64 and not each.dim() for each in inputs)
     held: int = joint.graph.output_node().meta.get(_HELD_BY_CALLER, 0)
     return int(sum(map(_work.storage_bytes, attributes.values()))) + _PER_FLOAT * floats + held
 
