@@ -1,9 +1,9 @@
 """Fine-tunes a small pretrained model with TRL's SFTTrainer and a LoRA, inside a memory limit.
 
-    python finetune_sft.py [--model NAME] [--total SIZE|none] [--compiler eager]
+    python finetune_sft.py [--model NAME] [--total SIZE|none] [--compiler eager] [--epochs N]
 
-It needs trl and peft, and downloads the model. Every setting that bears on memory is TRL's default.
-With `--total none` it is the plain script, whose losses are the same.
+It needs trl and peft, and downloads the model. On a card, every setting that bears on memory is
+TRL's default. With `--total none` it is the plain script, whose losses are the same.
 """
 
 import argparse
@@ -21,6 +21,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--total", default="600MiB", help="all that the job may hold on its device")
 parser.add_argument("--compiler", default="inductor", help="eager starts sooner, and runs slower")
+parser.add_argument("--epochs", type=int, default=1)
 options = parser.parse_args()
 transformers.set_seed(0)
 
@@ -40,10 +41,11 @@ with tempfile.TemporaryDirectory() as folder:
         trl.SFTConfig(
             folder,
             use_cpu=not torch.cuda.is_available(),
+            bf16=torch.cuda.is_available(),  # Many CPUs are very slow in bfloat16.
             per_device_train_batch_size=2,
             learning_rate=2e-3,
             logging_steps=1,
-            num_train_epochs=1,
+            num_train_epochs=options.epochs,
         ),
         train_dataset=datasets.Dataset.from_list([{"text": text} for text in tables]),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),

@@ -65,11 +65,16 @@ def test_the_lightning_loop_runs(run):
 @pytest.mark.trainers
 @pytest.mark.usefixtures("fresh")
 def test_the_fine_tuning_example_learns_within_its_total(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["finetune_sft.py", "--compiler", "eager"])
-    names = runpy.run_path(str(DOCS.parent / "examples" / "finetune_sft.py"))
-    first, *_, last = (log["loss"] for log in names["trainer"].state.log_history if "loss" in log)
-    report = tightfit.report(names["model"])
-    assert last < 0.9 * first
+    def run(*options):
+        monkeypatch.setattr(sys, "argv", ["finetune_sft.py", "--epochs", "2", *options])
+        names = runpy.run_path(str(DOCS.parent / "examples" / "finetune_sft.py"))
+        logs = names["trainer"].state.log_history
+        return [log["loss"] for log in logs if "loss" in log], names["model"]
+
+    (plain, _), (losses, model) = run("--total", "none"), run("--compiler", "eager")
+    report = tightfit.report(model)
+    assert losses == pytest.approx(plain, rel=1e-3)
+    assert losses[-1] < 0.9 * losses[0]
     assert report.predicted_peak <= report.budget < 300 * 2**20
 
 
