@@ -66,7 +66,7 @@ def test_the_lightning_loop_runs(run):
 @pytest.mark.usefixtures("fresh")
 def test_the_fine_tuning_example_learns_within_its_total(monkeypatch):
     def run(*options):
-        monkeypatch.setattr(sys, "argv", ["finetune_sft.py", "--epochs", "2", *options])
+        monkeypatch.setattr("sys.argv", ["finetune_sft.py", "--epochs", "2", *options])
         names = runpy.run_path(str(DOCS.parent / "examples" / "finetune_sft.py"))
         logs = names["trainer"].state.log_history
         return [log["loss"] for log in logs if "loss" in log], names["model"]
