@@ -134,6 +134,19 @@ def test_programs_that_part_ways_after_a_store_each_write_once(adds):
     torch.testing.assert_close(totals.cpu(), x[5:].cumsum(1).sum(0) * adds, atol=1e-4, rtol=0)
 
 
+@triton.jit
+def _tally(source, totals):
+    at = tl.program_id(0) * 8 + tl.arange(0, 8)
+    tl.atomic_add(totals + at % 3, tl.load(source + at), tl.program_id(0) + tl.arange(0, 1) < 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_atomics_add_numbers_of_each_type(dtype):
+    totals = torch.ones(3, dtype=dtype, device="cuda")
+    _tally[(3,)](torch.arange(24.0).to("cuda", dtype), totals)
+    assert totals.tolist() == [1 + sum(range(first, 16, 3)) for first in range(3)]
+
+
 def test_inductors_kernels_give_the_cpus():
     def program(x, y):
         return nn.functional.gelu(F.layer_norm(x, [300])).log_softmax(-1) * y.amax(0)

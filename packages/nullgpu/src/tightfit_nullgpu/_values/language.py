@@ -76,6 +76,12 @@ def install() -> None:
         if tl.bfloat16 in (value.dtype.scalar, wanted.scalar)
         else convert(self, value, wanted, mode)
     )
+    atomic = builder.create_atomic_rmw
+    builder.create_atomic_rmw = lambda self, op, at, value, mask, *rest: (
+        _add_atomically(at, value, mask)
+        if _is_bfloat16(value)  # Triton has no other atomic for it.
+        else atomic(self, op, *map(_dense, (at, value, mask)), *rest)
+    )
     interpreter.ReduceOps.apply_impl = _reduce
 
 
@@ -106,6 +112,28 @@ def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
         return _rounded(made) if _is_bfloat16(last) and made.data.dtype == np.float32 else made
 
     return call
+
+
+def _dense(value: Any) -> Any:
+    """The interpreter's atomics read no strides, and so would read past a broadcast value."""
+    return Handle(value.data.copy(), value.dtype)
+
+
+def _add_atomically(at: Any, value: Any, mask: Any) -> Any:
+    """The interpreter would add the bits as integers. Gives what the addresses held before."""
+    memory = interpreter._interpreter
+
+    def load(addresses: Any, is_read: Any) -> Any:
+        zeros = np.zeros(addresses.shape, np.uint16)
+        return Handle(memory.load(addresses, is_read, zeros, zeros.dtype), tl.bfloat16)
+
+    before = load(at.data.copy(), mask.data.copy())
+    addresses, places = np.unique(at.data[mask.data], return_inverse=True)
+    every = np.ones(addresses.shape, bool)
+    sums = _widened(load(addresses, every))
+    np.add.at(sums.data, places, _widened(value).data[mask.data])
+    memory.store(addresses, _rounded(sums).data, every)
+    return before
 
 
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
