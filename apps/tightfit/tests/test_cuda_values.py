@@ -1,6 +1,7 @@
 """CUDA's own paths give eager's values, and call the kernels that they should."""
 
 import collections
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from cuda_sweep import Case, assert_close, check
 from torch.profiler import ProfilerActivity, profile
 
 import tightfit
+from tightfit_graph._runs import attention_kernels
 
 pytestmark = [pytest.mark.card, pytest.mark.usefixtures("cuda")]
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -92,3 +94,20 @@ def test_padded_and_packed_rows_go_to_flash_attention_as_sequences(batch):
             f"aten::_flash_attention_{way}": calls for way in ("forward", "backward")
         }
         assert_close(got, kernels_of(attend, x, *given)[0], HALF)
+
+
+@pytest.mark.slow
+def test_without_the_kernel_for_sequences_rows_go_in_tiles_and_a_warning_says_so(batch):
+    def missing(*_, **__):
+        raise NotImplementedError
+
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no flash attention")
+    (x, at), asked = batch, attention_kernels.has_sequences
+    with mock.patch.object(torch.ops.aten, "_flash_attention_forward", missing):
+        asked.cache_clear()
+        with pytest.warns(UserWarning, match="go in tiles"):
+            got, kernels = kernels_of(tightfit.compile(attend, ATEN), x, at // 200, at >= 0)
+    asked.cache_clear()
+    assert {*kernels} == {f"aten::_efficient_attention_{way}" for way in ("forward", "backward")}
+    assert_close(got, kernels_of(attend, x, at // 200, at >= 0)[0], HALF)

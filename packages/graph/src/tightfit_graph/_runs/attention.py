@@ -18,6 +18,7 @@ from tightfit_graph._runs.attention_kernels import (
     VariableLength,
     aligned,
     has_flash,
+    has_sequences,
     in_order,
     masked_kernel,
     unmasked_kernel,
@@ -119,7 +120,7 @@ class _Calls:
         if mask is None or self._spans[0][0] == CAUSAL or assumed == "causal":
             is_causal = is_causal or mask is not None
             self._for_all_rows = unmasked_kernel(operands, is_causal, scale, is_whole)
-        elif blocks and has_flash(operands):
+        elif blocks and has_flash(operands) and has_sequences(self._query.device):
             self._for_all_rows = VariableLength(blocks, window, scale)
         self.only_kernel = self._for_all_rows if is_whole else None
         # Flash attention sums over a group of heads itself, so one call may give a whole gradient.

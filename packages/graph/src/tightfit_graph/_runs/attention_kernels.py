@@ -8,8 +8,10 @@ Paths in the comments are under `aten/src/ATen/native` in torch's source.
 """
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -51,7 +53,7 @@ def unmasked_kernel(
         if chosen == SDPBackend.EFFICIENT_ATTENTION:
             return Efficient(None, is_causal, scale)
     if has_flash(operands):
-        return Flash(is_causal, scale, is_whole)
+        return Flash(is_causal, scale, is_whole or not has_sequences(operands[0].device))
     return Efficient(None, is_causal, scale)
 
 
@@ -73,6 +75,23 @@ def has_flash(operands: Sequence[Tensor]) -> bool:
     with torch.enable_grad():
         asked = cuda.SDPAParams(query, key, value, None, 0.0, False, False)
         return query.size(3) % 8 == 0 and cuda.can_use_flash_attention(asked)
+
+
+@cache
+def has_sequences(device: torch.device) -> bool:
+    """Whether flash attention takes sequences of variable length here. torch has no way to ask."""
+    token = torch.zeros(2, 1, 8, dtype=torch.float16, device=device)
+    bounds = torch.arange(0, 3, 2, dtype=torch.int32, device=device)
+    try:
+        aten._flash_attention_forward(token, token, token, bounds, bounds, 2, 2, 0.0, True, False)
+    except NotImplementedError:
+        warnings.warn(
+            f"Flash attention on {device} takes no sequences of variable length, so padded and "
+            "packed rows go in tiles, which is slower.",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def aligned(count: int) -> int:
@@ -135,10 +154,11 @@ class Flash:
 
     is_causal: bool
     scale: float | None
-    is_whole: bool
+    is_dense: bool
+    """Whether its forward is the plain kernel, and not the one for sequences."""
 
     def forward(self, *operands: Tensor) -> Any:
-        if self.is_whole:
+        if self.is_dense:
             kernel = aten._scaled_dot_product_flash_attention
             return kernel(*operands, 0.0, self.is_causal, scale=self.scale)[:2]
         # With few heads that kernel would split the keys, into several float32 outputs. The one
