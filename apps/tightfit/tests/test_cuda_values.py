@@ -27,6 +27,8 @@ CASES = {
     | {"heads": (4, 4), "widths": (160, 160), "mask": "none", "length": 577, "dynamic": 1},
     "a float32 mask": USUAL | {"widths": (64, 64), "mask": "prefix", "fill": "float32"},
     "float32": USUAL | {"dtype": SINGLE, "heads": (4, 1)},
+    "a replayed seed": {"kind": "replay", "noise": "attention"}
+    | {"dtype": SINGLE, "compiler": "inductor"},
     "tile loops": {"kind": "tiles", "autocast": False},
     "offload": {"kind": "offload"},
     "a padded llama": LLAMA | {"dtype": BRAIN},

@@ -241,6 +241,26 @@ def leave_to_aten(ops: Iterable[Any]) -> None:
     for op in ops:
         if op not in lowering.lowerings:
             lowering.make_fallback(op, warn=False, override_decomp=True)
+            if getattr(op, "wraps_one_op", False):
+                lowering.lowerings[op] = _with_aligned_results(lowering.lowerings[op])
+
+
+def _with_aligned_results(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """For a replayed random op, whose results are new tensors.
+
+    Its generator's state is on the CPU, so Inductor would take them for unaligned. It would then
+    copy attention's seed in a kernel, though that too is on the CPU, which its fake does not say.
+    """
+    from torch._inductor.virtualized import V
+
+    @functools.wraps(lower)
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        before = set(V.graph.unaligned_buffers)
+        results = lower(*args, **kwargs)
+        V.graph.unaligned_buffers &= before
+        return results
+
+    return lowered
 
 
 @functools.cache
