@@ -127,16 +127,19 @@ def test_inductor_lowers_a_small_part_of_a_deep_model_and_little_for_another_len
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_a_model_in_pieces_has_eagers_gradients_and_the_predicted_peak(kind, lowered):
+@pytest.mark.parametrize("outputs", [["loss"], None], ids=str)
+def test_a_model_in_pieces_has_eagers_gradients_and_the_predicted_peak(kind, outputs, lowered):
+    unused = 0 if outputs else 4 * 128 * 64 * 4  # Room for the gradient of a late read.
     off = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} if kind == "gpt2" else {}
     model, eager = (language_model(kind, num_hidden_layers=5, hidden_size=64, **off) for _ in "ab")
-    tightfit.apply(model, budget="min")
+    tightfit.apply(model, budget="min", outputs=outputs)
     for batch in 2 * [labelled(4, 128)] + [labelled(4, 96)]:
         for each in (model, eager):
             each.zero_grad()
         held = peak(lambda b=batch: model(**b).loss.backward())
         eager(**batch).loss.backward()
-        assert held == pytest.approx(tightfit.report(model).predicted_peak, rel=0.01)
+        predicted = tightfit.report(model).predicted_peak
+        assert 0.99 * (predicted - unused) <= held <= 1.01 * predicted
         torch.testing.assert_close(grads(model), grads(eager))
     assert max(lowered) < 150
 

@@ -103,6 +103,17 @@ def test_real_heads_give_eagers_logits_and_gradients(name):
     torch.testing.assert_close(*(read_late(m, labelled(2, 8)) for m in pair(MODELS[name]())))
 
 
+@pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow_after(1)
+def test_logits_stay_out_when_the_length_changes(name):
+    model, _ = pair(MODELS[name]())
+    for length in 8, 12:
+        result = model(**labelled(2, length))
+    assert "logits" not in vars(result)
+    assert result.logits.shape == (2, 12, 512)
+
+
 def in_place(model, h):
     logits = model.head(h)
     logits /= 3

@@ -18,7 +18,8 @@ from tightfit._backend.writes import name_of, storages_of, tensors_of, written_b
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "einsum", "conv1d", "conv2d", "conv3d"}
 _LIGHT = {
-    *("float", "half", "bfloat16", "double", "type", "type_as", "item", "size", "getattr"),
+    *("float", "half", "bfloat16", "double", "type", "type_as", "item", "size", "Size"),
+    *("getattr", "slice"),
     *("cat", "stack", "pad", "interpolate", "softmax", "log_softmax", "normalize", "fill", "copy"),
 }
 """These give the same result each time, as do Python's operators, pointwise ops and views."""
