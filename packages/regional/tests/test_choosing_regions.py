@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import annotate
 
-from tightfit_regional import _torch, compiler
+from tightfit_regional import SettingsError, _torch, compiler
 from tightfit_regional._regional import builder as _region_builder
 
 
@@ -142,7 +142,7 @@ def test_an_earlier_rule_wins_and_a_rules_settings_win_over_the_compilers(pieces
     ],
 )
 def test_a_pattern_that_matches_nothing_is_an_error(pieces, rule, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SettingsError, match=message):
         run(Model(), regions=[rule])
 
 
@@ -171,7 +171,7 @@ def test_a_pattern_may_match_only_after_a_graph_break(pieces):
     ],
 )
 def test_bad_options_are_refused_before_tracing(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SettingsError, match=message):
         compiler("regional", **options)
 
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.profiler import profile
 
-from tightfit_regional import compiler
+from tightfit_regional import SettingsError, compiler
 
 ROWS, WIDTH = 512, 32
 BLOCK = ROWS * WIDTH * 4
@@ -77,13 +77,13 @@ def test_pointwise_ops_and_reductions_fuse_but_products_do_not():
 def test_a_missing_cpp_compiler_names_the_way_out():
     with (
         config.patch({"cpp.cxx": ("no-such-compiler",)}),
-        pytest.raises(RuntimeError, match=r"C\+\+ compiler.*compiler: eager"),
+        pytest.raises(SettingsError, match=r"C\+\+ compiler.*compiler: eager"),
     ):
         compiler("inductor").prepare(graphs()[0])
 
 
 def test_an_unknown_setting_gets_its_nearest_match():
-    with pytest.raises(ValueError, match="Did you mean 'max_autotune'"):
+    with pytest.raises(SettingsError, match="Did you mean 'max_autotune'"):
         compiler("inductor", inductor_configs={"max_autotun": True})
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from aot_harness import compiled, leaf, step
 
-from tightfit_regional import Compiler, _registry, compiler
+from tightfit_regional import Compiler, SettingsError, _registry, compiler
 
 
 @pytest.mark.parametrize("name", _registry.BUILT_IN)
@@ -32,8 +32,15 @@ def test_an_installed_package_adds_its_own(tmp_path, monkeypatch):
 
 
 def test_an_unknown_name_gets_near_matches():
-    with pytest.raises(ValueError, match="Did you mean 'regional'"):
+    with pytest.raises(SettingsError, match="Did you mean 'regional'"):
         compiler("regonal")
+
+
+def test_an_unknown_option_lists_the_known_ones():
+    with pytest.raises(SettingsError, match=r"'region'.*takes regions, inductor_configs"):
+        compiler("regional", region=[])
+    with pytest.raises(SettingsError, match="takes no options"):
+        compiler("eager", stock=True)
 
 
 def test_print_shows_both_graphs_and_runs_them(capsys):

@@ -66,6 +66,23 @@ class Compiler(ABC):
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         """Compiles `graph`, which it may change. The result has `_boxed_call` set."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Starts slow preparations in the background, for a caller that will `compile` soon."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Builds the kernels that would otherwise be built at the first call of a graph."""
+
+    @property
+    def status(self) -> str:
+        """A few words on what is being compiled now, for a progress line. Empty when idle."""
+        return ""
+
+    def check_patterns(self) -> None:  # noqa: B027
+        """Raises `SettingsError` if a pattern in the options has matched nothing.
+
+        Call it once every graph of a step is traced, since a pattern may match in any of them.
+        """
+
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Boxed:
         names = (node.name for node in graph.graph.find_nodes(op="placeholder"))
         is_backward = any(name.startswith("tangents") for name in names)

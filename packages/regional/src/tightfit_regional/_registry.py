@@ -1,10 +1,12 @@
 """Finds a compiler by name."""
 
 import difflib
+import inspect
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from tightfit_regional._compiler import Compiler
+from tightfit_regional._errors import SettingsError
 
 GROUP = "tightfit.compilers"
 
@@ -25,11 +27,20 @@ def compiler(name: str, **options: Any) -> Compiler:
     if name not in known:
         near = difflib.get_close_matches(name, known)
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-        raise ValueError(
+        raise SettingsError(
             f"There is no compiler named {name!r}.{hint} Use one of {', '.join(sorted(known))}, "
             f"or install a package that adds yours to the entry-point group {GROUP!r}."
         )
-    made: Compiler = known[name].load()(**options)
+    build = known[name].load()
+    signature = inspect.signature(build)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise SettingsError(
+            f"The options of the compiler {name!r} are wrong: {error}. "
+            f"It takes {', '.join(signature.parameters) or 'no options'}."
+        ) from None
+    made: Compiler = build(**options)
     return made
 
 

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
+from tightfit_regional._errors import MissingToolError
 from tightfit_regional._inductor import fusion as _inductor_fusion
 from tightfit_regional._inductor.pieces import is_in_pieces, mark_if_repetitive, pieces_of
 from tightfit_regional._inductor.placement import placeable
@@ -73,7 +74,7 @@ class Inductor(Compiler):
         values = [node.meta.get("val") for node in joint.graph.nodes]
         on_cpu = {value.is_cpu for value in values if isinstance(value, torch.Tensor)}
         if on_cpu == {True} and not _torch.has_cpp_compiler():
-            raise RuntimeError(
+            raise MissingToolError(
                 "Inductor needs a C++ compiler for CPU kernels, and none was found. Install g++ or "
                 "clang++ (or point CXX at one), or put `compiler: eager` in the spec's `compile` "
                 "section."
@@ -119,16 +120,13 @@ class Inductor(Compiler):
         return _torch.boxed(graph)
 
     def warm_up(self) -> None:
-        """For a caller that will have kernels built, once it has traced and planned."""
         self._warm_up.start()
 
     def finish(self) -> None:
-        """Builds now what would otherwise be built when it is first called."""
         self._pieces.build()
 
     @property
     def status(self) -> str:
-        """How far the running compilation is."""
         return self._pieces.status
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph
 
 from tightfit_regional import _torch
+from tightfit_regional._errors import SettingsError
 
 _UNTIMED = {
     "deterministic": True,  # One configuration for each reduction.
@@ -60,7 +61,7 @@ def needs_whole_graphs(given: Mapping[str, Any]) -> bool:
 
 def check_keys(configs: Mapping[str, Any], owner: object) -> None:
     if not isinstance(configs, Mapping):
-        raise ValueError(
+        raise SettingsError(
             f"The inductor_configs of {owner} are {reprlib.repr(configs)}, but must map "
             "settings to values, as in {'max_autotune': True}."
         )
@@ -72,7 +73,7 @@ def check_keys(configs: Mapping[str, Any], owner: object) -> None:
         ]
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         named = " or ".join(repr(str(key)[:100]) for key in unknown[:3])
-        raise ValueError(
+        raise SettingsError(
             f"Inductor has no setting {named}, given in the "
             f"inductor_configs of {owner}.{hint} Use the names of torch._inductor.config."
         )

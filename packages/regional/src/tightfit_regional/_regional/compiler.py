@@ -67,7 +67,6 @@ class Regional(Compiler):
         return joint
 
     def check_patterns(self) -> None:
-        """Call it once every graph of a step is traced: a pattern may match in any of them."""
         self._matcher.check()
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from tightfit_regional._errors import SettingsError
+
 ANNOTATION = "compile_with_inductor"
 
 
@@ -58,7 +60,7 @@ def merged(marks: Iterable[Mark]) -> dict[str, Any]:
     for mark in marks:
         for key, value in mark.configs.items():
             if configs.setdefault(key, value) != value:
-                raise ValueError(
+                raise SettingsError(
                     f"The inductor_configs of {mark} conflict: {key!r} is both {configs[key]!r} "
                     f"and {value!r}. A region is compiled with one value of each setting; make "
                     "them agree, or give the two parts different region names."

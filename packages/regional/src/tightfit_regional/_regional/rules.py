@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from tightfit_regional._errors import SettingsError
 from tightfit_regional._inductor.settings import check_keys
 from tightfit_regional._nodes import nested
 from tightfit_regional._regional.marks import Mark, mark_of, merged, set_mark
@@ -28,10 +29,12 @@ class Rule:
     def parse(given: Mapping[str, Any], where: str) -> "Rule":
         keys = [key.name for key in fields(Rule)]
         if not isinstance(given, Mapping) or set(given) - set(keys):
-            raise ValueError(f"{where} is {given!r}, but must be a mapping with keys from {keys}.")
+            raise SettingsError(
+                f"{where} is {given!r}, but must be a mapping with keys from {keys}."
+            )
         modules, ops = (_patterns(given.get(key), f"{where}.{key}") for key in ("modules", "ops"))
         if not modules and not ops:
-            raise ValueError(
+            raise SettingsError(
                 f"{where} chooses nothing. Give it modules, such as ['model.layers.*'], or ops, "
                 "such as ['softmax']."
             )
@@ -80,7 +83,7 @@ class Matcher:
     def check(self) -> None:
         """Raises for the patterns that have matched nothing in any graph so far."""
         if self._unused:
-            raise ValueError("\n".join(self._complaint(*unused) for unused in self._unused))
+            raise SettingsError("\n".join(self._complaint(*unused) for unused in self._unused))
 
     def _choose(self, paths: Sequence[str], names: frozenset[str]) -> Mark | None:
         marks = []
@@ -119,7 +122,7 @@ def _patterns(given: Any, where: str) -> tuple[str, ...]:
     if given is None:
         return ()
     if not isinstance(given, list | tuple) or not all(isinstance(item, str) for item in given):
-        raise ValueError(f"{where} is {given!r}, but must be a list of strings.")
+        raise SettingsError(f"{where} is {given!r}, but must be a list of strings.")
     return tuple(given)
 
 

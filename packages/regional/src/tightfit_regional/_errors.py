@@ -1,0 +1,9 @@
+"""The error for a fault that the user can mend."""
+
+
+class SettingsError(ValueError):
+    """The compiler's settings are wrong, or this machine lacks a tool that they need."""
+
+
+class MissingToolError(SettingsError, RuntimeError):
+    """A program that the compiler runs, such as a C++ compiler, is not installed."""
