@@ -97,7 +97,7 @@ def test_symbolic_sizes_round_trip_and_evaluate():
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"version": 2', '"version": 9', "format 9"), ('"4*s', '"len(s0)*s', "plain arithmetic")],
+    [('"version": 3', '"version": 2', "format 2"), ('"4*s', '"len(s0)*s', "plain arithmetic")],
 )
 def test_a_foreign_problem_is_refused(old, new, message):
     text = traced(torch.sin, leaf(5), dynamic=True).problem.to_json()

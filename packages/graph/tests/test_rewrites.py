@@ -6,18 +6,18 @@ import torch.nn.functional as F
 from functorch.compile import aot_function, nop
 from splitting import as_traced
 
-from tightfit_graph import emit, extract, split_loss, tiled
+from tightfit_graph import emit, extract, tiled
 
 ROWS, WIDTH, WORDS = 13, 4, 64
 
 
-def rewritten(function, index, seen, rewrite=split_loss):
+def rewritten(function, index, seen):
     """`function` run as its variant of that index, or as traced if it has none."""
 
     def partition(joint, _, *, num_fwd_outputs, **__):
         outputs = {"num_fwd_outputs": num_fwd_outputs}
         extract(joint, **outputs)
-        variants = [*rewrite(joint, on_refusal=seen.append, **outputs)]
+        variants = [*tiled(joint, on_refusal=seen.append, **outputs)]
         joint = variants[index] if variants else joint
         seen.append(problem := extract(joint, **outputs))
         return emit(joint, problem, as_traced(problem), **outputs)
@@ -84,7 +84,7 @@ def test_a_region_may_open_with_a_mean_of_rows_that_are_made_outside_it():
         return (normed @ weight).roll(1, 0).square().mean()
 
     given, seen = [torch.randn(rows, 64, requires_grad=True) for rows in (2026, 64)], []
-    got, want = (run(*given) for run in (rewritten(loss, -1, seen, tiled), loss))
+    got, want = (run(*given) for run in (rewritten(loss, -1, seen), loss))
     torch.testing.assert_close(*((x, torch.autograd.grad(x, given)) for x in (got, want)))
     assert "tightfit.loop" in {op.target for op in seen[-1].ops}
 
@@ -97,7 +97,7 @@ def test_an_adapter_does_not_make_the_tiles_of_its_layer_tiny(is_adapter_first):
 
     shapes = (2048, 128), (128, 512), (512, 128), (128, 2), (2, 512)
     given, seen = [torch.randn(shape, requires_grad=True) for shape in shapes], []
-    rewritten(loss, 0, seen, tiled)(*given)
+    rewritten(loss, 0, seen)(*given)
     assert {op.chunk + 1 for op in seen[-1].ops if op.chunk} == {512 // 128}
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from tightfit_graph._sizes import Size, evaluate
 
-_FORMAT = 2
+_FORMAT = 3
 _REACHED = 0.6
 """The share of its nominal rate that a kernel is taken to reach. No card has confirmed it."""
 _OP_SIZES = ("flops", "scalar_ops", "traffic", "workspace", "gathers", "launches")
@@ -218,11 +218,11 @@ class Problem:
                 f"This problem is stored in format {version!r}, and this release reads {_FORMAT}. "
                 "Extract it again."
             )
-        for field, kind in ("storages", Storage), ("ops", Op), ("symbols", Symbol):
+        lists = {"storages": Storage, "ops": Op, "symbols": Symbol, "handovers": Handover}
+        for field, kind in lists.items():
             data[field] = [kind(**_with_tuples(item)) for item in data[field]]
-        data["handovers"] = [Handover(**item) for item in data.get("handovers", ())]
         data["card"] = data["card"] and Card(**data["card"])
-        data["link"] = data.get("link") and Link(**data["link"])
+        data["link"] = data["link"] and Link(**data["link"])
         return Problem(**_with_tuples(data))
 
 

@@ -15,15 +15,15 @@ from tightfit_graph._problem import Handover, Problem
 
 
 def handing_over(
-    joint: GraphModule, problem: Problem, takers: Mapping[int, tuple[int, bool]]
+    joint: GraphModule, problem: Problem, early_gradients: Mapping[int, tuple[int, bool]]
 ) -> Problem:
-    """`problem`, which has integer sizes, with the handovers that are wanted and possible.
+    """Returns `problem`, which must have integer sizes, with every wanted and possible handover.
 
-    `takers` has, by position among the traced function's arguments, the `workspace` and `stays` of
-    each that wants its gradient early. A gradient waits for the end if it shares its memory, or if
-    its weight does: the backward may still read that through another input.
+    `early_gradients` maps the position of each argument that wants its gradient early to that
+    `Handover`'s `workspace` and `stays`. A gradient waits for the end of the backward if it shares
+    its memory, or if its weight does: the backward may still read the weight through another input.
     """
-    if not takers:
+    if not early_gradients:
         return problem
     values, results = Values(joint.graph), _nodes.results(joint.graph)
     owners = _torch.gradient_owners(joint.graph)
@@ -31,12 +31,12 @@ def handing_over(
     holders = Counter(values.held_by([results, inputs]))
     sharers = Counter(map(_storage, inputs))
     latest = {problem.storages[index].name: index for index in problem.gradients}
-    found, at_the_end = [], max(workspace for workspace, _ in takers.values())
+    found, at_the_end = [], max(workspace for workspace, _ in early_gradients.values())
     for position, owner in owners.items() if _can_pause(joint, values, problem) else ():
-        result, taker = results[position], takers.get(_torch.input_position(owner) or 0)
-        if not (taker and isinstance(result, Node) and len(values.needs[result]) == 1):
+        result, wanted = results[position], early_gradients.get(_torch.input_position(owner) or 0)
+        if not (wanted and isinstance(result, Node) and len(values.needs[result]) == 1):
             continue
-        (root,), (weight,), (workspace, stays) = values.needs[result], values.made[owner], taker
+        (root,), (weight,), (workspace, stays) = values.needs[result], values.made[owner], wanted
         is_alone = holders[root] == 1 and sharers[_storage(owner)] == 1
         if is_alone and _nodes.value(result).layout == torch.strided:
             size = int(problem.storages[weight].bytes)
@@ -44,7 +44,7 @@ def handing_over(
             is_adopted &= _work.same_strides(_nodes.value(result), _nodes.value(owner))
             gradient = latest[problem.storages[root].name]
             found.append(Handover(gradient, weight, workspace + size * (not is_adopted), stays))
-    epilogue = int(problem.epilogue) + at_the_end * (len(found) < len(takers))
+    epilogue = int(problem.epilogue) + at_the_end * (len(found) < len(early_gradients))
     return replace(problem, handovers=tuple(found), epilogue=epilogue)
 
 

@@ -29,19 +29,6 @@ _MOST_HEADS = 8
 """Each candidate costs a copy of the graph, and they are tried from the largest down."""
 
 
-def split_loss(
-    joint: GraphModule, *, num_fwd_outputs: int, on_refusal: Telling = lambda _: None
-) -> Iterator[GraphModule]:
-    """Rewritten copies of `joint`: none if it has no loss head, or else a fast and a small one.
-
-    The first forms the head's gradients in forward, so that nothing is projected twice. The second
-    has finer tiles, and holds no large gradient of the head's weight twice. `on_refusal` is told
-    why each head that stays whole does.
-    """
-    tiler = _Tiler(joint, num_fwd_outputs, lambda _: {}, on_refusal)
-    return (tiler.module(tiler.copy(graph)) for graph in tiler.heads())
-
-
 def tiled(
     joint: GraphModule,
     *,
@@ -51,9 +38,14 @@ def tiled(
     may_wait: bool = True,
     on_refusal: Telling = lambda _: None,
 ) -> Iterator[GraphModule]:
-    """Those of `split_loss`, if `heads`. Then one with its MLPs in tiles too, and one with finer
-    tiles that also takes in norms, projections and attention's heads.
+    """Yields rewritten copies of `joint`, each with more of its work in tiles.
 
+    If `heads` is set and there is a loss head, two forms of it come first. The fast form computes
+    the head's gradients in forward, so that nothing is projected twice. The small form has finer
+    tiles, and never holds a large gradient of the head's weight twice. The next copy also tiles
+    the MLPs. The last has finer tiles, and adds norms, projections and attention's heads.
+
+    `on_refusal` is called with the reason for each tile region that stays whole.
     `fusion` is as for `extract`, and `may_wait` as for `without_square_masks`.
     """
     tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal), joint.graph
