@@ -37,7 +37,7 @@ def draw(
 
 
 def picture(results: Sequence[Series]) -> "Figure":
-    """A row of times, unless nothing was timed, above a row of FLOPs."""
+    """Returns a figure with a row of time plots, if anything was timed, above a row of FLOPs."""
     from matplotlib.figure import Figure  # Slow to import, and no other command needs it.
 
     rows: dict[str, Callable[[Series, Point], float | None]] = {}

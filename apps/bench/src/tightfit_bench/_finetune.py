@@ -13,7 +13,7 @@ from ._options import Compiler, Device, Out, write_json
 from ._recipes import llama_8b, lora
 
 _STEPS = 3
-"""The first plans, the second has the optimizer's state beside it, and the third is typical."""
+"""Three steps: the first plans, the second has the optimizer's state, the third is typical."""
 
 
 def finetune(

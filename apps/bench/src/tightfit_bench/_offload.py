@@ -1,4 +1,4 @@
-"""The `offload` command: parking values, beside transformers' checkpointing that does."""
+"""The `offload` command: tightfit's offload beside transformers' offloaded checkpointing."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -63,7 +63,7 @@ def offload(
 
 
 def _blocking(run: _Run) -> _Run:
-    """The same plan, which now waits for each copy as soon as it has started it."""
+    """Returns `run` patched to wait for each copy as soon as it starts, so that none overlaps."""
     start = _Parked.start
 
     def waiting(parked: Any, *given: Any, **named: Any) -> None:

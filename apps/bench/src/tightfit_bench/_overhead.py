@@ -13,7 +13,7 @@ from tightfit_regional import compiler
 
 _SPEC = {"remat": {"budget": "1MiB"}, "compile": {"compiler": "eager"}}
 _STEPS = 500
-"""In each timed run, so that it lasts far longer than the clock's grain."""
+"""Steps in each timed run, so that it lasts far longer than the clock's resolution."""
 
 
 def _one_graph(x: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ Dtype = enum.StrEnum("Dtype", ["bfloat16", "float32"])
 
 @dataclass(frozen=True, kw_only=True)
 class Peaks:
-    """In bytes. Reserved ones are None on the CPU."""
+    """One workload's peaks, in bytes. The reserved ones are None on the CPU."""
 
     workload: str
     eager: int

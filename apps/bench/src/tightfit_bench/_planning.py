@@ -29,7 +29,7 @@ from ._table import table
 from ._torch import Partition, fresh_dynamo, partitioning_backend, stock_partition
 
 STOCK_RATIO = 0.3
-"""Low enough that torch's partitioner runs its knapsack."""
+"""An `activation_memory_budget` low enough that torch's partitioner runs its knapsack."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Effort:
     seconds: float
     processor_seconds: float
     extra_bytes: int
-    """How far it raised the process's peak resident memory."""
+    """How far the call raised the process's peak resident memory."""
 
 
 @dataclass(frozen=True)

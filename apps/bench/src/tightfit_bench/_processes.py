@@ -1,4 +1,4 @@
-"""A contender in a new process with an empty cache, so that it pays for all that a user's would."""
+"""Runs a contender in a new process with an empty cache, so that it pays a user's full startup."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ Answering = Callable[..., Any]
 
 @contextmanager
 def in_process(make: Callable[..., Answering], name: str, *more: Any) -> Iterator[Answering]:
-    """What `make(name, *more)` gives there, as a function here."""
+    """Calls `make(name, *more)` in a new process, and yields a proxy for its result."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
 

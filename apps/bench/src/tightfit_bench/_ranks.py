@@ -56,7 +56,7 @@ class _Chain(nn.Module):
         self.shards = nn.ParameterList(distribute_tensor(w, mesh, [Shard(0)]) for w in weights)
 
     def loss_function(self, tagged: bool = False) -> Loss:
-        """A checkpoint around a gather tags it for recomputation."""
+        """Returns the loss. If `tagged`, each gather is in a checkpoint, and so is recomputed."""
         gather: Callable[[DTensor], torch.Tensor] = _gather
         if tagged:
             gather = partial(checkpoint, _gather, use_reentrant=False)

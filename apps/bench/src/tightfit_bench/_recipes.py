@@ -16,7 +16,7 @@ _LOSS_CHUNKS, _MLP_TILES = 16, 8
 _LONG = 4
 """The expert tiles the MLPs where a row has this many times the model's width in tokens."""
 _HEAD_WIDTH = 128
-"""Llama 3.1's."""
+"""The width of an attention head in Llama 3.1."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ SHAPES = {
 
 
 class Job:
-    """Each recipe changes the model, so each takes a job of its own."""
+    """A model and its batch. Each recipe changes the model, so each needs a job of its own."""
 
     def __init__(self, shape: Shape, device: str) -> None:
         import transformers
@@ -62,7 +62,7 @@ class Job:
         return self.plain()
 
     def expert(self) -> Callable[[], None]:
-        """Checkpoints, a loss in chunks, MLPs in tiles, and the update in backward if it may be."""
+        """Checkpoints, chunks the loss, tiles MLPs, and updates in backward if it can."""
         self.model.gradient_checkpointing_enable()
         tile_mlps(self.model, self._shape.length)
         if self._shape.micro_batches > 1:
@@ -107,7 +107,7 @@ class Job:
 
 
 def llama_8b(layers: int, width: int, device: str) -> Any:
-    """In bfloat16. Its other sizes keep the proportions that they have at a width of 4,096."""
+    """Returns a bfloat16 Llama whose other sizes scale from Llama 8B's at a width of 4,096."""
     import transformers
 
     heads = max(width // _HEAD_WIDTH, 1)

@@ -1,4 +1,4 @@
-"""The `regions` command: a Llama with each layer as a region, beside the `inductor` compiler.
+"""The `regions` command: each Llama layer as a compiled region, beside the `inductor` compiler.
 
 Each contender lives in a new process with an empty cache, so its first step pays for everything
 that a user's would: tracing, planning, probing the C++ compiler and building kernels. Only one
@@ -46,7 +46,7 @@ class Result:
 
 
 def _stepper(name: str, layers: int) -> Callable[[], tuple[float, float]]:
-    """Each step answers with its seconds and its loss."""
+    """Returns a function that runs one step, and returns its seconds and its loss."""
     torch.manual_seed(0)
     workload = llama(layers)
     loss = CONTENDERS[name](workload.loss_function())

@@ -24,7 +24,7 @@ from ._torch import fresh_dynamo
 
 LAUNCHES = "launches"
 _SETTLING_STEPS = 4
-"""A warm-up, a recording, and two replays."""
+"""Steps before timing: a warm-up, a recording, and two replays."""
 
 Step = Callable[[], None]
 
@@ -34,7 +34,7 @@ class Figures:
     workload: str
     runtime: str
     peak: int
-    """From before the first step, so with whatever the runtime keeps."""
+    """The peak from before the first step, so it includes whatever the runtime keeps."""
     seconds: float
     time_vs_direct: float
     host_seconds_per_graph: float | None
@@ -59,7 +59,7 @@ def _load(name: str, device: str) -> Workload:
 
 
 def compare(workload: Workload, compiler: str, budget: str | None, pairs: int) -> list[Figures]:
-    """Each runtime is timed in pairs with the direct one; so is that itself, as a control."""
+    """Times each runtime in pairs with the direct one, and that against itself as a control."""
     device = workload.device
 
     def ours(kind: str) -> Any:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ._sft_script import Script, Update
 
 _WARM_UP = 2
-"""Updates that are not timed: the second is the first beside the optimizer's state."""
+"""The untimed updates. The second is the first one that runs with the optimizer's state."""
 _GIB = 2**30
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "allocated": ("allocated, GiB", lambda size: f"{size / _GIB:.2f}"),
@@ -72,7 +72,7 @@ def sft(
 def _take_turns(
     contenders: list[str], script: "Script", wait_for: Path | None
 ) -> dict[str, list["Update"]]:
-    """All compile at once. Then only one runs at a time, so that each has the device alone."""
+    """Runs the contenders: all compile at once, then each has the device alone for its updates."""
     from ._sft_script import train
 
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []

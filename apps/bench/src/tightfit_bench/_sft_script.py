@@ -24,7 +24,7 @@ class Script:
     layers: int
     width: int
     lengths: list[int]
-    """Of the rows of one update, each a micro-batch."""
+    """The length of each row of one update. Each row is a micro-batch."""
     updates: int
     compiler: str
     device: str
@@ -35,14 +35,14 @@ class Update:
     seconds: float
     loss: float
     allocated: int
-    """The most since the process began, like `reserved`. Both are 0 on a CPU."""
+    """The peak since the process began, as is `reserved`. Both are 0 on a CPU."""
     reserved: int
     gradient: NDArray[np.float32] | None = field(repr=False)
-    """Of the first update only, when all contenders have the same weights."""
+    """The gradient of the first update only, when all contenders have the same weights."""
 
 
 def train(pipe: Connection, contender: str, script: Script) -> None:
-    """Waits for a word on the pipe before each update, and answers with an `Update`."""
+    """Trains, waiting for a message on `pipe` before each update and replying with an `Update`."""
     model = llama_8b(script.layers, script.width, script.device)
     if contender == "expert":
         tile_mlps(model, max(script.lengths))
@@ -79,7 +79,7 @@ def train(pipe: Connection, contender: str, script: Script) -> None:
 
 
 def _tokenizer() -> Any:
-    """The rows are tokens already, so it only names the padding."""
+    """Returns a tokenizer that only defines the padding, since the rows are tokens already."""
     words = tokenizers.models.WordLevel({"<eos>": 0}, unk_token="<eos>")
     core = tokenizers.Tokenizer(words)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
@@ -100,7 +100,7 @@ class _Turns(transformers.TrainerCallback):  # type: ignore[misc]
             self._gradient = torch.cat([p.grad.cpu().float().flatten() for p in trained]).numpy()
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        """Reading the loss has waited for the card."""
+        """Reports the update. The trainer has read the loss, so the GPU has finished."""
         if "loss" in logs:
             seconds = time.perf_counter() - self._start
             stats = torch.cuda.memory_stats(self._device) if self._device.type == "cuda" else {}
@@ -110,5 +110,5 @@ class _Turns(transformers.TrainerCallback):  # type: ignore[misc]
             self._gradient = None
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """The process must not be ending while another is timed."""
+        """Waits, so that this process does not exit while another is being timed."""
         self._pipe.recv()

@@ -22,7 +22,7 @@ from ._table import table
 from ._torch import STOCK_RESOLUTION, stock_solver
 
 CAPACITY = 0.3
-"""Of the total weight: low enough that the choice of items matters."""
+"""The capacity as a share of the total weight: low enough that the choice of items matters."""
 SOLVERS = ("dp", "hirschberg", "greedy", "ilp")
 
 Pick = Callable[[list[float], list[float]], Sequence[int]]
@@ -49,7 +49,7 @@ class Score:
 
 
 def generate(items: int, seed: int) -> Instance:
-    """Sizes spread like tensors'. Odd seeds tie value to weight, which is the harder family."""
+    """Draws tensor-like sizes. Odd seeds tie value to weight, which is the harder family."""
     rng = random.Random(seed)
     sizes = [rng.lognormvariate(0, 1) for _ in range(items)]
     values = [size + 0.1 if seed % 2 else rng.lognormvariate(0, 1) for size in sizes]

@@ -29,7 +29,7 @@ FORMAT = 1
 LENGTHS = 128, 120, 200
 _ROWS, _VOCABULARY = 8, 256
 _FOR_A_LAYER = 3 * 2**19
-"""The budget, which is under half of what eager needs at the first length."""
+"""The budget for each layer, which is under half of what eager needs at the first length."""
 
 
 def _blocks(model: Any, loss: Any) -> Any:
@@ -54,7 +54,7 @@ CONTENDERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def stepper(name: str, layers: int) -> Callable[[int], tuple[float, float, float]]:
-    """From a length to a step's CPU seconds, seconds and loss."""
+    """Returns a step function, from a length to the step's CPU seconds, seconds and loss."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
     config = transformers.LlamaConfig(

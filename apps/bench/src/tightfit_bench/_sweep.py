@@ -25,7 +25,7 @@ class Sweep:
     compiler: str
     dials: Sequence[float]
     cost: str | None
-    """None prices ops by FLOPs where FLOPs are compared, and by roofline elsewhere."""
+    """The cost model. None uses FLOPs where FLOPs are compared, and roofline elsewhere."""
     pairs: int
     """Alternating pairs of steps behind each time. Zero skips timing."""
 
@@ -124,7 +124,7 @@ def _observe(
 
 
 def _logged(error: Exception, workload: Workload) -> str:
-    """One crash should not cost the rest of a long run: show it, clean up, and go on."""
+    """Prints and cleans up after a crash, so that a long run can go on. Returns its message."""
     traceback.print_exception(error)
     workload.model.zero_grad(set_to_none=True)
     return f"{type(error).__name__}: {error}"

@@ -62,7 +62,7 @@ def over_budget(point: Point) -> bool:
 
 
 def broken(series: Series) -> bool:
-    """Whether tightfit crashed, went over a budget or had nothing to run. Refusing is allowed."""
+    """True if tightfit crashed, went over a budget or had nothing to run. Refusing is allowed."""
     crashed = any(f.method == "tightfit" and f.floor is None for f in series.failures)
     return crashed or not series.points or any(map(over_budget, series.points))
 

@@ -27,7 +27,7 @@ class Storage:
     volatile: bool = False
     """An input or output that may be written after forward. Backward gets a snapshot of it."""
     movable: bool = False
-    """Whether it may be parked on the host."""
+    """True if the value may be offloaded to the host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Op:
     reads: tuple[int, ...]
     makes: tuple[int, ...]
     side: Literal["forward", "backward", "either"]
-    """Where it first runs. A forward op may run again in backward, never the other way round."""
+    """Where the op first runs. A forward op may run again in backward, but not the reverse."""
     overwrites: tuple[int, ...] = ()
     flops: Size = 0
     """Arithmetic in matrix products, convolutions and fused attention."""
@@ -53,28 +53,28 @@ class Op:
     workspace: Size = 0
     """Bytes held while it runs, above its inputs and outputs."""
     half: bool = False
-    """Whether it computes in 16 bits or fewer."""
+    """True if the op computes in 16 bits or fewer."""
     seconds: float | None = None
-    """Its time on its device, if it has been profiled."""
+    """The op's time on its device, if it has been profiled."""
     fusion: Literal["inline", "loop"] | None = None
     """Consecutive fusible ops are one kernel, in which an `inline` result needs no memory."""
     once: str | None = None
-    """Why it must run exactly once, in its traced order among such ops."""
+    """Why the op must run exactly once, in traced order among such ops. None if it may repeat."""
     random: bool = False
-    """It draws from the global generator. Its first run keeps its order; later ones replay it."""
+    """True if the op uses the global generator. First runs keep their order; others are replays."""
     tag: Literal["save", "recompute"] | None = None
     """What the user's checkpointing asks for its results."""
     module: str = ""
     source: str = ""
     gathers: Size = 0
-    """Bytes of a sharded parameter that it gathers from the ranks."""
+    """Bytes of a sharded parameter that the op gathers from the ranks."""
     collective: bool = False
     chunk: int | None = None
-    """The last chunk, counted from 0, of the rows or heads that it works on, if it is tiled."""
+    """For a tiled op, the index of its last tile of rows or heads."""
     feeds_checkpoint: bool = False
-    """A checkpointed region starts from its result, which eager would therefore keep."""
+    """True if its result is an input of a checkpointed region, which eager would save."""
     launches: Size = 1
-    """The kernels that it starts. A loop over tiles starts many."""
+    """The number of kernels that the op launches. A loop over tiles launches many."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ class Symbol:
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """The GPU that a step runs on. Rates are what a large kernel reaches in a second."""
+    """The GPU that a step runs on. Rates are per second, as a large kernel reaches them."""
 
     name: str
     flops: float
@@ -96,9 +96,9 @@ class Card:
     scalar_ops: float
     bytes: float
     blas_workspace: int = 0
-    """What cuBLAS allocates in each matrix product. It is 0 where torch keeps one for good."""
+    """Bytes that cuBLAS allocates in each matmul, or 0 if torch keeps a permanent workspace."""
     link: float = 0.0
-    """Bytes to the host or from it, for a card that is not here. That of any other is measured."""
+    """Bytes per second to or from the host, for a GPU that is absent. A present one is measured."""
 
     @staticmethod
     def nominal(
@@ -109,7 +109,7 @@ class Card:
         blas_workspace: int,
         link: float = 0.0,
     ) -> "Card":
-        """From the rates that its maker gives, in which a multiply-add counts as two FLOPs."""
+        """Returns a card from its data sheet's rates, in which a multiply-add is two FLOPs."""
         flops, half_flops, bytes = (_REACHED * rate for rate in (flops, half_flops, bytes))
         return Card(name, flops, half_flops, flops / 2, bytes, blas_workspace, _REACHED * link)
 
@@ -124,21 +124,21 @@ class Handover:
     gradient: int
     weight: int
     workspace: int = 0
-    """What autograd and the hooks hold while they take it."""
+    """Bytes that autograd and the hooks allocate while they take the gradient."""
     stays: bool = False
-    """Whether it becomes the weight's `.grad`. If not, it is added to that or used up."""
+    """True if the gradient becomes the weight's `.grad`, and is not accumulated or consumed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """The way to the host's memory, which all transfers share."""
+    """The connection to the host's memory, which all offload transfers share."""
 
     speed: float
-    """Bytes in a second."""
+    """Bytes per second."""
     limit: int
     """The most bytes that may be parked there."""
     taken: int = 0
-    """Those that other graphs have parked."""
+    """Bytes that other graphs have parked."""
 
     @property
     def room(self) -> int:
@@ -147,11 +147,11 @@ class Link:
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """One stay of a value on the host. Each moment is a number of ops that have run before it.
+    """One value's trip to the host and back. Each time is the number of ops that have run before.
 
-    Its copy out starts at `sent`, and its memory is `freed` once that is done. Its memory is taken
-    again when it is `fetched`, and that copy is waited for where it is `needed`. At the boundary,
-    the first two happen in forward and the others in backward.
+    The copy to the host starts at `sent`, and device memory is released at `freed`. The copy back
+    allocates and starts at `fetched`, and is waited for at `needed`. At the boundary, the first two
+    happen in forward and the other two in backward.
     """
 
     storage: int
@@ -163,17 +163,17 @@ class Transfer:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """`ops` is a valid order with no recomputation; its first `boundary` ops are the forward."""
+    """A training step. `ops` is a valid order with no recomputation, split at `boundary`."""
 
     storages: tuple[Storage, ...]
     ops: tuple[Op, ...]
     boundary: int
     outputs: tuple[int, ...]
-    """What forward returns. The caller is taken to hold it until the step ends."""
+    """The storages that forward returns. The caller is assumed to hold them until the step ends."""
     gradients: tuple[int, ...]
     device: str = "cpu"
     epilogue: Size = 0
-    """Bytes that autograd adds when it copies the gradients that it cannot adopt."""
+    """Bytes of the copies that autograd makes of gradients that it cannot use as `.grad`."""
     constants: int = 0
     """Bytes that tracing leaves behind, and that so count against the first step."""
     rng_state: int = 0
@@ -182,10 +182,10 @@ class Problem:
     card: Card | None = None
     handovers: tuple[Handover, ...] = ()
     link: Link | None = None
-    """None if nothing may be parked."""
+    """The link for offload, or None if nothing may be offloaded."""
 
     def at(self, sizes: Mapping[str, int] | None = None) -> "Problem":
-        """The same problem with integers for sizes. A symbol not given takes its default."""
+        """Returns the problem with integer sizes. A symbol not given takes its default."""
         if not self.symbols:
             return self
         values = self.sizes() | dict(sizes or {})
@@ -202,12 +202,12 @@ class Problem:
         )
 
     def sizes(self) -> dict[str, int]:
-        """Each symbol's traced value, or a data-dependent one's upper bound, if it has one."""
+        """Returns each symbol's traced value, or the upper bound of a data-dependent one."""
         known = {s.name: s.most if s.hint is None else s.hint for s in self.symbols}
         return {name: value for name, value in known.items() if value is not None}
 
     def to_json(self) -> str:
-        """An internal format: only the same release is sure to read it."""
+        """Returns the problem in an internal format, which only this release is sure to read."""
         return json.dumps({"version": _FORMAT, **asdict(self)})
 
     @staticmethod

@@ -49,7 +49,7 @@ def tags(node: Node) -> Sequence[torch.Tag]:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An op's arguments by name, defaults included."""
+    """Returns an op's arguments by name, defaults included."""
     return named_arguments(node.target, node.args, node.kwargs)
 
 
@@ -72,7 +72,7 @@ def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any
 
 
 def written(node: Node) -> list[Node]:
-    """The arguments that the op changes in place."""
+    """Returns the arguments that the op mutates."""
     if not is_op(node.target) or not _written_names(node.target):
         return []
     changed = written_values(node.target, node.args, node.kwargs)
@@ -103,7 +103,7 @@ def is_erased(node: Node) -> bool:
 
 
 def binds_symbols(node: Node) -> bool:
-    """Its result has a size or value that only the data decides."""
+    """True if the node's result has a data-dependent size or value: an unbacked symbol."""
     return bool(node.meta.get("unbacked_bindings"))
 
 
@@ -114,7 +114,7 @@ def traced_side(node: Node) -> Literal["forward", "backward"] | None:
 
 
 def checkpoint_tag(node: Node) -> str:
-    """The name of the node's `CheckpointPolicy`, or nothing."""
+    """Returns the name of the node's `CheckpointPolicy`, or an empty string."""
     return getattr(node.meta.get("recompute"), "name", "")
 
 
@@ -124,7 +124,7 @@ def checkpoint_region(node: Node) -> int | None:
 
 
 def input_position(placeholder: Node) -> int | None:
-    """Which argument of the traced function the placeholder is, or is an inner tensor of."""
+    """Returns the index of the function's argument that the placeholder is, or is a part of."""
     description = placeholder.meta.get("desc")
     while isinstance(description, descriptors.SubclassGetAttrAOTInput):
         description = description.base
@@ -132,7 +132,7 @@ def input_position(placeholder: Node) -> int | None:
 
 
 def is_plain_input(placeholder: Node) -> bool:
-    """Whether it is an argument or an incoming gradient as it is: no subclass's part, no token."""
+    """True for a plain argument or incoming gradient: no subclass's part or effect token."""
     plain = descriptors.PlainAOTInput, descriptors.TangentAOTInput
     return isinstance(placeholder.meta.get("desc"), plain)
 
@@ -171,7 +171,7 @@ def subclass_results(graph: Graph) -> list[int]:
 
 
 def output_position(graph: Graph, position: int) -> int | None:
-    """Which output of the traced function a result is, or is an inner tensor of."""
+    """Returns the index of the function's output that a result is, or is a part of."""
     description = tree_leaves(graph.output_node().meta.get("desc", []))[position]
     while isinstance(description, descriptors.SubclassGetAttrAOTOutput):
         description = description.base
@@ -199,7 +199,7 @@ def copy_of(graph: GraphModule) -> GraphModule:
 
 
 def without_values(graph: GraphModule) -> GraphModule:
-    """A copy that keeps no fake tensor, and so no compilation, alive."""
+    """Returns a copy without metadata, so that it keeps no fake tensor or compilation alive."""
     bare = copy.deepcopy(graph.graph)
     for node in bare.nodes:
         node.meta = {}
@@ -280,7 +280,7 @@ def surely(condition: Any) -> bool:
 
 
 def surely_contiguous(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
-    """With its axes in that `order`, if one is given."""
+    """True if the tensor is provably contiguous, with its axes in `order` if that is given."""
     if tensor.layout != torch.strided:
         return False
     step: Any = 1
@@ -293,7 +293,7 @@ def surely_contiguous(tensor: torch.Tensor, order: Sequence[int] | None = None) 
 
 
 def traced_size(size: Any) -> Any:
-    """What a size was when traced, found without a guard. None if the data decides it."""
+    """Returns a size's traced value without adding a guard, or None if it is data-dependent."""
     if not isinstance(size, torch.SymInt):
         return size
     if size.node.hint is None or not _AS_IF.get():
@@ -304,7 +304,7 @@ def traced_size(size: Any) -> Any:
 
 @contextmanager
 def as_if_traced_at(sizes: Mapping[str, int]) -> Iterator[None]:
-    """Rewrites and extraction then take these for the values of the symbols."""
+    """A context in which rewrites and extraction take `sizes` as the symbols' traced values."""
     token = _AS_IF.set(sizes)
     try:
         yield
@@ -337,7 +337,7 @@ def uses_tf32() -> bool:
 
 
 def wrapping_op(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`torch.ops.higher_order.<name>`, which takes an op and its arguments, and calls it once."""
+    """Defines the higher-order op `name`, which takes an op and arguments and calls it once."""
 
     class Wrapping(HigherOrderOperator):
         wraps_one_op = True  # Tells a compiler to call it as it is.
@@ -360,7 +360,7 @@ def _in(mode: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def with_generator_argument(op: Any) -> Any:
-    """The overload of `op` that differs at most by taking a generator; or None."""
+    """Returns the overload of `op` that differs at most by taking a generator, or None."""
     return _with_generator_argument(op) if is_op(op) else None
 
 
@@ -376,7 +376,7 @@ def _with_generator_argument(op: Any) -> Any:
 
 @contextmanager
 def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
-    """`with mode` would also set flags that the whole process shares."""
+    """Activates `mode` on this thread only. `with mode` would also set process-wide flags."""
     torch._C._push_on_torch_dispatch_stack(mode)
     try:
         yield
@@ -385,7 +385,7 @@ def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
 
 
 def call_cpu_kernel(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Goes past the active dispatch mode, which so sees the ops that the kernel calls."""
+    """Calls the CPU kernel directly, so the active dispatch mode sees the ops that it calls."""
     return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
@@ -394,7 +394,7 @@ def cuda_generator(index: int) -> torch.Generator:
 
 
 def allocations(call: Callable[[], Any]) -> tuple[Any, list[int]]:
-    """The result of `call`, and the signed sizes of what this thread allocated and freed in it."""
+    """Returns `call()`, and the signed size of each allocation and free that this thread made."""
     autograd: Any = torch.autograd
     settings = (False, True, False, False, False, torch._C._profiler._ExperimentalConfig())
     autograd._enable_profiler_legacy(autograd.ProfilerConfig(autograd.ProfilerState.CPU, *settings))
@@ -407,7 +407,7 @@ def allocations(call: Callable[[], Any]) -> tuple[Any, list[int]]:
 
 
 def symbols_bound_by(scalar: Any) -> set[sympy.Symbol]:
-    """The symbols that a symbolic scalar simply is."""
+    """Returns the symbols that a symbolic scalar equals, before and after replacements."""
     return {form for form in (scalar.node.expr, scalar.node._expr) if form.is_Symbol}
 
 
@@ -418,7 +418,7 @@ def defining_module(op: Any) -> str | None:
 
 
 def overloads(value: Any) -> list[Any] | None:
-    """The ops that a call of `value` may run. None if it is no op."""
+    """Returns the overloads that calling `value` may run, or None if `value` is not an op."""
     if isinstance(value, torch._library.custom_ops.CustomOpDef):
         return [value._opoverload]
     if isinstance(value, OpOverloadPacket):
@@ -437,7 +437,7 @@ def has_declared_effect(op: Any) -> bool:
 
 
 def python_kernels(op: Any) -> list[Any]:
-    """The functions behind a `torch.library.custom_op`. Those of any other op are not known."""
+    """Returns the functions behind a `torch.library.custom_op`, or nothing for any other op."""
     if (definition := torch._library.custom_ops.OPDEFS.get(op._schema.name)) is None:
         return []
     wrappers = map(inspect.unwrap, definition._backend_fns.values())
@@ -445,12 +445,12 @@ def python_kernels(op: Any) -> list[Any]:
 
 
 def is_tensor_function(value: Any) -> bool:
-    """Whether it is one of the native functions, such as `torch.mm`."""
+    """True if `value` is one of torch's native functions, such as `torch.mm`."""
     return getattr(torch._C._VariableFunctions, getattr(value, "__name__", ""), is_op) is value
 
 
 def triton_call(launch: Node) -> tuple[Any, dict[str, Any], dict[str, Any], Any, dict[str, Any]]:
-    """Its kernel, constant and other arguments, grids, and the blocks of its tensor descriptors."""
+    """Returns a launch's kernel, constant and traced arguments, grids, and descriptor blocks."""
     given: Any = launch.kwargs
     table = triton_kernel_wrap.kernel_side_table
     named = {**table.get_constant_args(given["constant_args_idx"]), **given["kwargs"]}
@@ -493,13 +493,13 @@ def size_node(graph: Graph, size: Any, known: Mapping[sympy.Expr, Node]) -> Node
 
 
 def outermost_first(tensor: torch.Tensor) -> list[int]:
-    """Its axes by falling stride, found without a guard."""
+    """Returns the tensor's axes by falling stride, without adding a guard."""
     strides = [sympy.sympify(expression(step)) for step in tensor.stride()]
     typical = [step.subs(dict.fromkeys(step.free_symbols, 64)) for step in strides]
     return sorted(range(tensor.dim()), key=lambda axis: -typical[axis])
 
 
 def is_summed_in_float32(product: torch.Tensor) -> bool:
-    """oneDNN does so, in a copy of each matrix, where AVX-512 has no bfloat16 instructions."""
+    """True if oneDNN computes this bfloat16 matmul in a float32 copy, for lack of AVX-512 BF16."""
     is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return product.dtype == torch.bfloat16 and product.device.type == "cpu" and is_emulated

@@ -16,7 +16,7 @@ Cluster = tuple[tuple[int, int], ...]
 
 
 class Arguments:
-    """Takes over the caller's list, which a boxed callable must empty."""
+    """The inputs of one call. Building it empties the caller's list, as a boxed callable must."""
 
     def __init__(self, inputs: list[Any]) -> None:
         self.values = values = inputs.copy()
@@ -54,7 +54,7 @@ class Arguments:
         return values
 
     def release(self, positions: Iterable[int], arena: Arena) -> dict[int, Lease]:
-        """Drops inputs that live in the arena. Their bytes stay; unshared leases end."""
+        """Drops the inputs in the arena. That ends unshared leases, but keeps the data."""
         leases = {}
         for position in positions:
             tensor = self.values[position]
@@ -83,7 +83,7 @@ class Arguments:
 def clusters(
     addresses: Sequence[int], spans: dict[int, int], written: Collection[int]
 ) -> frozenset[Cluster]:
-    """The groups of overlapping inputs in which a write to one can show in another."""
+    """Returns the groups of overlapping inputs in which a write to one can change another."""
     groups: list[list[int]] = []
     reach = 0
     for position in sorted(spans, key=addresses.__getitem__):

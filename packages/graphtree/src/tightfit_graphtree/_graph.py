@@ -13,7 +13,7 @@ Role = Literal["forward", "backward", "inference"]
 
 
 class UncapturedWarning(UserWarning):
-    """A callable runs as it is, with no replay. Its results are still right."""
+    """Warns that a callable runs directly, with no replay. Its results are still right."""
 
 
 class Graph:
@@ -41,7 +41,7 @@ class Graph:
 def _allocate(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """Goes through the dispatcher, where a warm-up notes the buffer and a capture places it."""
+    """Allocates through the dispatcher, so a warm-up records the buffer and a capture places it."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     return torch.empty_strided(shape, stride, dtype=dtype, device=device)

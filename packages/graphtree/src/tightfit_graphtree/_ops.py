@@ -50,7 +50,7 @@ def changes_metadata(op: Op) -> bool:
 
 @functools.cache
 def launches_nothing(op: Op) -> bool:
-    """Whether `op` touches no tensor's data, so that it may run during a capture."""
+    """True if `op` touches no tensor's data, so that it may run during a capture."""
     if op.namespace == "profiler" or changes_metadata(op) or name(op) == "_unsafe_view":
         return True
     # A composite such as `reshape` is declared a view, and may copy.
@@ -63,7 +63,7 @@ def launches_nothing(op: Op) -> bool:
 
 
 def objection(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    """Why a replay could not stand in for this call, or None."""
+    """Returns why this call cannot be recorded and replayed, or None if it can."""
     tags = _tags(op)
     if torch.Tag.data_dependent_output in tags or name(op) in _HOST_READS | _HOST_CONTROL_FLOW:
         return f"{op} makes the host wait for a tensor's value"
@@ -87,7 +87,7 @@ def _sized_by_data(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def written(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The arguments whose data `op` may overwrite."""
+    """Returns the arguments whose data `op` may overwrite."""
     schema = _torch.schema(op)
     if schema is None:
         return _torch.tensors_in((args, kwargs)) if "mutation" in name(op) else []
@@ -115,7 +115,7 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def into(
     op: Op, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[torch.Tensor]
 ) -> Launch | None:
-    """A call that computes the results of `op` straight into `targets`, if torch has one."""
+    """Returns a call that writes the results of `op` straight into `targets`, if torch has one."""
     if _is_copy(op):
         return torch.ops.aten.copy_.default, (targets[0], args[0]), {}
     found = _out_variant(op)
@@ -131,7 +131,7 @@ def has_destination(op: Op) -> bool:
 
 
 def allocates(op: Op) -> bool:
-    """Whether a recording must let `op` allocate its results, and then copy them."""
+    """True if a recording must let `op` allocate its results, and then copy them to the arena."""
     return not (launches_nothing(op) or is_uninitialised(op) or has_destination(op))
 
 
@@ -141,7 +141,7 @@ def _is_copy(op: Op) -> bool:
 
 @functools.cache
 def _out_variant(op: Op) -> tuple[Op, list[str], set[str]] | None:
-    """Only where one kernel serves both overloads: elsewhere `out=` may behave differently."""
+    """Returns the `out=` overload, but only if it shares `op`'s kernel and so behaves the same."""
     schema = _torch.schema(op)
     if schema is None or op.namespace != "aten" or schema.is_mutable:
         return None

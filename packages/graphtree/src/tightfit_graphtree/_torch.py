@@ -52,7 +52,7 @@ class Interceptor(TorchDispatchMode):
 
 @contextmanager
 def _lazy_bits_honoured() -> Iterator[None]:
-    """Inside a dispatch mode torch ignores lazy conjugation, which kernels such as `pinv` use."""
+    """Re-enables lazy conjugation, which a dispatch mode turns off and kernels like `pinv` use."""
     keys = torch._C.DispatchKey
     with (
         torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
@@ -77,7 +77,7 @@ def is_intercepted() -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether operators are being faked or written into a graph, rather than run."""
+    """True if operators are being faked or traced into a graph, rather than run."""
     return under_dispatch_mode() and any(
         mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
     )
@@ -88,7 +88,7 @@ def under_dispatch_mode() -> bool:
 
 
 def in_backward() -> bool:
-    """Whether autograd's engine is running on this thread."""
+    """True if autograd's engine is running on this thread."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -106,7 +106,7 @@ def storage_at(address: int, nbytes: int, device: torch.device) -> torch.Untyped
 storage_slice: Callable[[torch.UntypedStorage, slice], torch.UntypedStorage] = (
     torch._C.StorageBase.__getitem__  # type: ignore[misc]
 )
-"""Indexing, in a third of the time: a replay does it for each output."""
+"""Slices a storage in a third of the time of indexing. A replay does so for each output."""
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -130,7 +130,7 @@ def has_kernel(op: Op, key: str) -> bool:
 
 
 def unwrapped(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run` without the Python frame that an operator object adds to each call."""
+    """Returns `run` without the Python frame that an operator object adds to each call."""
     return run._op if type(run) is OpOverload else run
 
 

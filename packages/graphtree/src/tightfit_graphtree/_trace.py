@@ -25,7 +25,7 @@ class Clock:
     outputs: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
     """The outputs of warm-ups that a recording would have left in the arena."""
     inputs: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
-    """What came from outside to the warm-up of a forward."""
+    """The storages that a forward's warm-up received from outside the tree."""
 
     def tick(self) -> int:
         self.now += 1
@@ -33,7 +33,7 @@ class Clock:
 
 
 class Lifetime:
-    """The ticks from `born` up to, and without, `died`, during which a storage exists."""
+    """The ticks during which a storage exists: from `born`, up to but not including `died`."""
 
     __slots__ = ("__weakref__", "born", "died", "nbytes", "storage")
 

@@ -1,4 +1,4 @@
-"""The public face of the runtime, and the choice made at each call."""
+"""The runtime's public API, and the choice at each call to warm up, record or replay."""
 
 import threading
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _NOT_RUN = object()
 
 @dataclass(frozen=True)
 class Counters:
-    """Each call adds to exactly one of the first four."""
+    """A tree's statistics. Each call adds to exactly one of the first four."""
 
     warmups: int = 0
     recordings: int = 0
@@ -63,7 +63,7 @@ class Tree:
 
     @property
     def max_bytes(self) -> int | None:
-        """May be set later. It applies to recordings made from then on."""
+        """The byte limit. A new value applies to the recordings made from then on."""
         return self._limits.max_bytes
 
     @max_bytes.setter
@@ -80,7 +80,7 @@ class Tree:
 
     @staticmethod
     def copies_results(op: object) -> bool:
-        """Whether `op` makes its results outside the arena, so that they count twice for a time."""
+        """True if `op` allocates its results outside the arena, so they briefly count twice."""
         return isinstance(op, _torch.Op) and _ops.allocates(op)
 
     def mark_step(self) -> None:
@@ -138,7 +138,7 @@ class Tree:
             self._decline(graph, walk, reason)
             return _NOT_RUN
         hint = walk.take_hint(shape.owner)
-        # A mode is no bar to warming up, and AOTAutograd puts one around every first call.
+        # A warm-up may run under a dispatch mode: AOTAutograd puts one around every first call.
         is_watched = _torch.under_dispatch_mode()
         candidates = [] if is_watched else shape.recordings
         for recording in sorted(candidates, key=lambda each: each.parent != walk.parent):
@@ -161,7 +161,7 @@ class Tree:
                 if not recording.admits(arguments):
                     raise RuntimeError(f"A new recording of {graph.name} overlaps a live tensor.")
                 return self._replay(recording, shape, arguments, walk)
-        # Watching a call is slow, so where shapes abound each must first show that it recurs.
+        # A warm-up is slow, so if there are many shapes, only one that recurs is warmed up.
         is_novel = shape.calls == 1 and len(shapes.states) > self._limits.max_shapes
         borrower = self._borrower(arguments, walk)
         if reason is None and not is_novel and (walk.is_warming or not shape.is_warm):
@@ -245,7 +245,7 @@ def wrap(
     name: str | None = None,
     opaque: bool | None = None,
 ) -> Wrapped:
-    """`function`, which takes one list of inputs, as a callable that records and replays it.
+    """Wraps `function`, which takes one list of inputs, so that it is recorded and replayed.
 
     Callables given one `tree` share its arena; by default each has its own, as `.tree`. `role`
     helps to find where steps begin. `opaque` says whether `function` runs kernels that torch's

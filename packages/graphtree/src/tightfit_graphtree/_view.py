@@ -19,7 +19,7 @@ class View:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, origin: int = 0) -> Self:
-        """Where `tensor` lies, counted from byte `origin` of its storage."""
+        """Returns the view of `tensor`, with its offset counted from storage byte `origin`."""
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset(tensor) - origin)
 
     @property
@@ -36,7 +36,7 @@ class View:
         return blank.set_(storage, first, self.shape, self.stride)
 
     def beside(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This view, counted from the first element of `tensor`, as an alias of it."""
+        """Returns this view as an alias of `tensor`, offset from that tensor's first element."""
         if self.dtype != tensor.dtype:
             return self.on(tensor.untyped_storage(), offset(tensor))
         if not self.offset and self.shape == tensor.shape and self.stride == tensor.stride():
@@ -50,7 +50,7 @@ def offset(tensor: torch.Tensor) -> int:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a `View` and the bytes under it say all there is to say about `tensor`."""
+    """True if a `View` and the bytes under it describe `tensor` completely."""
     return (
         type(tensor) in PLAIN
         and tensor.layout is torch.strided
@@ -59,12 +59,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def is_loss_like(value: Any) -> bool:
-    """Callers keep such outputs for logging, so they are handed out as copies."""
+    """True for a float scalar. Callers keep those for logging, so they get a copy."""
     return isinstance(value, torch.Tensor) and not value.dim() and value.is_floating_point()
 
 
 def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` without its broadcast dimensions, which `copy_` refuses to write to."""
+    """Returns `tensor` without its broadcast dimensions, which `copy_` refuses to write to."""
     stride = tensor.stride()
     if 0 not in stride:
         return tensor
@@ -77,7 +77,7 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def by_address(tensor: torch.Tensor) -> torch.Tensor:
-    """The same view, which keeps no memory alive."""
+    """Returns a tensor at the same address that does not keep the memory alive."""
     storage = tensor.untyped_storage()
     return View.of(tensor).on(
         _torch.storage_at(storage.data_ptr(), storage.nbytes(), tensor.device)

@@ -13,10 +13,10 @@ from torch.nn import functional
 from tightfit_measure import _torch
 
 Kernel = Literal["cudnn", "flash", "efficient"]
-"""The best that a card has. It has the later ones too."""
+"""The best attention kernel that a GPU has. It also has those later in this list."""
 
 _WIDEST = 256
-"""The widest head that the first two can train."""
+"""The widest head that cuDNN and flash attention can train."""
 _ALIGNMENT = 8
 """The kernels read this many 16-bit numbers at once."""
 
@@ -33,7 +33,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The arguments after `best` are those of `scaled_dot_product_attention`."""
+    """Runs `scaled_dot_product_attention` with the kernel that a GPU with `best` would choose."""
     operands, how = (query, key, value), (dropout_p, is_causal)
     kernel, mask = _chosen(best, *operands, attn_mask, dropout_p), attn_mask
     if mask is not None and mask.dtype == torch.bool:

@@ -14,10 +14,10 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The blocks in the model's order, or nothing if no module repeats."""
+    """Returns the blocks in the model's order, or an empty list if no module repeats."""
     everything = list(model.modules())
     containers = [module for module in everything if isinstance(module, (*_LISTS, nn.Sequential))]
-    # Each later reading is looser: blocks held as attributes, then blocks of a single matrix.
+    # Each later attempt is looser: blocks held as attributes, then blocks of a single matrix.
     for parents, least in ((containers, 2), (everything, 2), (everything, 1)):
         if blocks := _outermost(model, _repeated_kinds(parents, least)):
             return list(dict.fromkeys(blocks))
@@ -52,7 +52,7 @@ def _is_stage(module: nn.Module, inner: list[nn.Module]) -> bool:
 
 
 def _kind(module: nn.Module) -> object:
-    """A plain ``Sequential`` is known by what it holds."""
+    """Returns the module's type, or for a plain ``Sequential`` the kinds of its children."""
     if type(module) is nn.Sequential:
         return tuple(_kind(child) for child in module)
     return type(module)

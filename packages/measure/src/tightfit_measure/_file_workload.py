@@ -48,7 +48,7 @@ def from_file(file: str, function: str) -> tuple[torch.nn.Module, Any]:
 
 
 def _import(path: Path) -> ModuleType:
-    """As for a script, the file's folder joins ``sys.path``, so it can import its neighbours."""
+    """Imports the file with its folder on ``sys.path``, so it can import its neighbours."""
     name = f"tightfit_workload_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

@@ -42,7 +42,7 @@ def executed_flops(events: Iterable[Any]) -> int:
 
 
 def op_flops(op: str, shapes: Shapes, arguments: Sequence[Any]) -> int:
-    """``shapes`` and ``arguments`` both follow the order of the op's schema."""
+    """Returns one op's FLOPs. ``shapes`` and ``arguments`` follow the order of its schema."""
     match op:
         case "mm" | "bmm" | "_int_mm" | "_scaled_mm":
             return 2 * math.prod(shapes[0]) * shapes[1][-1]

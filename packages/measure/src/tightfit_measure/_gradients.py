@@ -59,7 +59,7 @@ def check_gradients(workload: Workload, loss: Loss) -> GradientCheck | None:
 
 
 def _gradients(workload: Workload, loss: Loss) -> tuple[Gradients, bool]:
-    """The gradients, on the CPU, and whether the step drew random numbers."""
+    """Returns the gradients, on the CPU, and whether the step drew random numbers."""
     model = workload.model
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     before = _random_state(workload.device)
@@ -104,7 +104,7 @@ def _norm(tensor: torch.Tensor) -> float:
 
 @contextmanager
 def _dropout_off(model: torch.nn.Module) -> Iterator[None]:
-    """Evaluation mode, but batch norm keeps using the batch, and cuDNN's RNNs their backward."""
+    """Switches to eval mode, except batch norm and RNNs, whose cuDNN backward needs train mode."""
     with ExitStack() as undo:
         for module in model.modules():
             if isinstance(module, torch.nn.RNNBase):

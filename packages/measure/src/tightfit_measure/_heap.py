@@ -19,7 +19,7 @@ import torch
 _OP_CALL = type(torch.ops.aten.mm.default).__call__.__code__
 
 _LETTING_GO = 0.01
-"""Seconds for gloo's thread, which drops its buffers only after it has reported them done."""
+"""Seconds to wait for gloo's thread, which frees its buffers only after reporting completion."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,6 @@ def heap_peak(step: Callable[[], object]) -> HeapReading:
 
 
 def _is_pythons(function: object) -> bool:
-    """A reading takes a while, so none is made after calls such as `len` and `dict.get`."""
+    """True for builtins such as `len` and `dict.get`. Sampling is slow, so it skips those."""
     owner = getattr(function, "__self__", None)
     return owner is builtins or isinstance(owner, dict | list | set | tuple | str)

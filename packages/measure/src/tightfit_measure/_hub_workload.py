@@ -74,7 +74,7 @@ def _peft() -> Any:
 
 
 def _with_adapters(peft: Any, model: torch.nn.Module, head: str, rank: int) -> Any:
-    """As a fine-tuning script adds them: peft keeps them in float32, and trains a classifier."""
+    """Adds LoRA as a script would: peft keeps it in float32, and also trains a classifier head."""
     task = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}.get(head)
     config = peft.LoraConfig(r=rank, target_modules="all-linear", task_type=task)
     try:
@@ -122,7 +122,7 @@ def _head(config: Any, source: str) -> str:
 
 
 def _longest(model: torch.nn.Module, config: Any) -> int:
-    """Negative if there is no limit. RoBERTa and its like number positions from their padding's."""
+    """Returns the longest input, or -1. RoBERTa's positions start after its padding index."""
     longest: int = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
     for name, table in model.named_modules():
         if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):

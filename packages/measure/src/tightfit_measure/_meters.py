@@ -55,7 +55,7 @@ def read(step: Step, device: Device = "cpu") -> Reading:
 
 
 def peak(steps: Step, device: Device = "cpu") -> int:
-    """The peak alone. Wrap the first calls in it to count warm-up and memory kept between steps."""
+    """Returns the peak of `steps`. Pass the first steps to count warm-up and cached memory too."""
     device = _supported(device)
     if device.type == "cpu":
         return _cpu_peak(_profile(steps, shapes=False))

@@ -38,7 +38,7 @@ def shapes_only(attention: _attention.Kernel | None = None) -> Iterator[None]:
 def _keeping_schedules(
     fake: _torch.Dispatch, op: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    """Models read their layers' settings out of a short ``linspace``, so that keeps its values."""
+    """Runs an op on fake tensors, but keeps a short ``linspace`` real: models read its values."""
     kwargs = kwargs or {}
     given = _tensors((args, kwargs))
     is_known = all(not isinstance(x, _torch.FakeTensor) and _is_small(x) for x in given)

@@ -27,9 +27,9 @@ ATTENTION = {
     "math": torch.ops.aten._scaled_dot_product_attention_math.default,
 }
 EFFICIENT_SHARES_HEADS = torch.__version__ >= "2.16"
-"""Whether that kernel takes fewer heads of keys than of queries."""
+"""True if the memory-efficient kernel takes fewer key heads than query heads."""
 CUDNN_DROPS_ANY_SHARE = torch.__version__ < "2.13"
-"""Later, torch gives that kernel only a dropout in whole sixteenths."""
+"""True if cuDNN attention takes any dropout rate. Later versions need a multiple of 1/16."""
 
 
 def raw_events(run: profile) -> list[Any]:
@@ -67,7 +67,7 @@ def stock_backend(compiler: str, dial: float) -> Backend:
 
 @contextmanager
 def cpu_attention(kernel: Dispatch) -> Iterator[None]:
-    """Has `kernel` stand for `scaled_dot_product_attention` on the CPU, whoever calls that."""
+    """Replaces `scaled_dot_product_attention` on the CPU with `kernel`, for every caller."""
     # Tracing remembers which kernel each key led to, and is not told of a change.
     remembered = torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache
     with torch.library._scoped_library("aten", "IMPL") as library:

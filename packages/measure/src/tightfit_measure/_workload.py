@@ -20,10 +20,10 @@ class Batches:
     """The batch of a workload that can make one of any size."""
 
     make: Callable[[int, Any], Mapping[str, torch.Tensor]]
-    """From the rows and their length."""
+    """Makes a batch from a number of rows and their length."""
     rows: int
     length: int | None
-    """None for images."""
+    """The tokens in a row, or None for images."""
     longest: int | None = None
     """The most tokens that the model takes in a row."""
 
@@ -47,14 +47,14 @@ class Workload:
         return next(self.model.parameters()).device
 
     def resized(self, rows: int, length: int | None) -> "Workload":
-        """The same model with another batch. Only for a workload that has ``batches``."""
+        """Returns the same model with a batch of another size. It needs ``batches``."""
         if self.batches is None:
             raise WorkloadError(f"{self.name} brings its own batch. Use an hf: workload.")
         batch = {key: x.to(self.device) for key, x in self.batches.make(rows, length).items()}
         return replace(self, batch=batch, batches=replace(self.batches, rows=rows, length=length))
 
     def loss_function(self) -> Loss:
-        """A new function from the batch to the loss alone, to be compiled.
+        """Returns a new function from the batch to the loss alone, ready to be compiled.
 
         A compiled graph that also returned logits would pay for their gradient.
         """
@@ -79,7 +79,7 @@ class Workload:
         return value.detach()
 
     def step(self, loss: Loss) -> Callable[[], None]:
-        """One forward and backward that leaves no gradient behind, as the meters expect."""
+        """Returns a step of forward and backward that drops its gradients, as the meters expect."""
 
         def step() -> None:
             self.backward(loss)
@@ -89,7 +89,7 @@ class Workload:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Around an uncompiled run: any error but a lack of memory becomes ``WorkloadError``."""
+        """Turns any error of an uncompiled run, except out of memory, into ``WorkloadError``."""
         try:
             yield
         except (WorkloadError, torch.OutOfMemoryError):

@@ -25,7 +25,7 @@ class BuildError(RuntimeError):
 
 
 def build() -> Path:
-    """The folder that holds the stub, which is compiled once for each installation of torch."""
+    """Returns the stub's folder. The stub is compiled once for each installation of torch."""
     site = Path(sysconfig.get_path("purelib"))
     headers = site / "nvidia/cu13/include"
     if not (headers.is_dir() and (site / "triton").is_dir()):

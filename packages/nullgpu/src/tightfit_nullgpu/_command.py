@@ -22,7 +22,7 @@ for the compilers' caches."""
 
 
 def has_values() -> bool:
-    """Whether this process is on the null GPU, with values."""
+    """True if this process runs on the null GPU, with emulated values."""
     return RUNNING in os.environ and os.environ.get(VALUES) == "1"
 
 

@@ -14,7 +14,7 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 
 ORIGIN = "tightfit_origin"
-"""The meta key for a node's name in the joint graph, which a copy of it may not have kept."""
+"""The meta key for a node's name in the joint graph. A copy of the node may be renamed."""
 
 _COLOURS = {"saved": "#9ecae1", "recomputed": "#fdae6b"}
 
@@ -27,11 +27,11 @@ def draw_graph(
     details: bool = True,
     program: str = "dot",
 ) -> Path:
-    """Writes `graph` in the format of `path`'s extension, or as SVG if it has none.
+    """Draws `graph` in the format of `path`'s extension, or as SVG if the path has none.
 
-    `backward` is the backward half of the same step, which may be `graph` itself: what it receives
-    is marked as saved, and the forward ops that it runs as recomputed. `details` adds types and
-    source lines. Every format but `.dot` needs the Graphviz layout `program`.
+    `backward` is the backward graph of the same step, and may be `graph` itself. Its inputs are
+    marked as saved, and the forward ops that it runs as recomputed. `details` adds types and source
+    lines. Every format but `.dot` needs the Graphviz layout `program`.
     """
     path = Path(path) if Path(path).suffix else Path(path).with_suffix(".svg")
     source = "\n".join(_dot(graph, backward, details)) + "\n"
@@ -45,7 +45,7 @@ def draw_graph(
 
 
 def describe(value: Any) -> str:
-    """A traced value's type, as in `float32[8, s0]`."""
+    """Returns a traced value's type as text, such as `float32[8, s0]`."""
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, list | tuple):

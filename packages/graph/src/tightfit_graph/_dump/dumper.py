@@ -49,7 +49,7 @@ class Dumper:
         self._steps: dict[str, _Step] = {}
 
     def joint(self, joint: GraphModule) -> GraphModule:
-        """Dumps a joint graph on its way to a partitioner. Its halves will be dumped beside it."""
+        """Dumps a joint graph before it is partitioned. Its forward and backward go beside it."""
         step = _Step(self._claim(), joint)
         self._steps[str(step.folder)] = step
         for node in joint.graph.nodes:
@@ -58,7 +58,7 @@ class Dumper:
         return joint
 
     def compiler(self, role: str, then: Compile | None = None) -> Compile:
-        """An AOTAutograd compiler that dumps a graph as `role`, then passes it on or runs it."""
+        """Returns a compiler that dumps a graph as `role`, then calls `then` or interprets it."""
 
         def compile(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             step = self._step_of(graph)
@@ -78,7 +78,7 @@ class Dumper:
         return _Step(self._claim(), None)
 
     def _claim(self) -> Path:
-        """Making the folder is the claim, so that ranks and reruns can share one parent."""
+        """Creates the next numbered folder. That is atomic, so processes can share a parent."""
         self._folder.mkdir(parents=True, exist_ok=True)
         for number in itertools.count():
             try:

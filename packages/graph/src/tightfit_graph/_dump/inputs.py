@@ -1,4 +1,4 @@
-"""Writes a graph's inputs: JSON for what they are, and raw bytes for what they hold."""
+"""Writes a graph's inputs: their shapes and types as JSON, and their values as raw bytes."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import nodes as _nodes
 
 _UNKNOWN_SIZE = 8
-"""For a size that the data decides: small, but not 0 or 1, which torch treats apart."""
+"""The example for a data-dependent size: small, but not 0 or 1, which torch specializes."""
 
 
 def write_metadata(graph: GraphModule, constants: Mapping[str, Any], folder: Path) -> None:
@@ -33,7 +33,7 @@ def write_metadata(graph: GraphModule, constants: Mapping[str, Any], folder: Pat
 
 
 def write_values(values: Mapping[str, Any], folder: Path) -> None:
-    """Adds the real values of those inputs of a dumped graph that `values` names."""
+    """Adds the real values of the inputs named in `values` to the dump in `folder`."""
     metadata = read_metadata(folder)
     for position, entry in enumerate(metadata["inputs"]):
         if (name := entry["name"]) in values:
@@ -51,7 +51,7 @@ def _write(metadata: Mapping[str, Any], folder: Path) -> None:
 def _traced_entry(node: Node) -> dict[str, Any]:
     for user in node.users:
         is_redraw = user.target in (_draws.redraw, _torch.run_with_rng_state)
-        if is_redraw and user.args[0] is node:  # zeros are invalid
+        if is_redraw and user.args[0] is node:  # A state of zeros would be invalid.
             device = _torch.tree_leaves(_nodes.value(user))[0].device
             return {"name": node.name, "kind": "rng_state", "device": str(device)}
     if "val" not in node.meta:
@@ -95,7 +95,7 @@ def _strided(value: Any) -> Any:
 
 
 def _number(scalar: Any) -> Any:
-    """The value that `scalar` was traced at. A size that depends on data gets a small one."""
+    """Returns the value that `scalar` was traced at, or a small one if it is data-dependent."""
     if not isinstance(scalar, _nodes.SCALARS):
         return scalar
     if scalar.node.hint is not None:

@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 def load_inputs(folder: str | os.PathLike[str], device: str | None = None) -> list[Any]:
-    """The inputs of the graph dumped in `folder`, with the dumped sizes, strides and offsets.
+    """Returns the inputs of the graph in `folder`, with the dumped sizes, strides and offsets.
 
     Values that were not saved are made up, the same every time: floats are uniform in [0, 1) and
     integers are zero, which is a valid index. `device` replaces the dumped devices.
@@ -36,7 +36,7 @@ def read_metadata(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def extent(shape: Any, stride: Any) -> int:
-    """How many elements lie from a tensor's first to its last."""
+    """Returns the number of storage elements that a tensor spans, gaps included."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
 
 

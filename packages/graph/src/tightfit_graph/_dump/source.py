@@ -56,7 +56,7 @@ _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
 class Script:
-    """`text` is the script, and `constants` the tensors that it expects to find dumped."""
+    """A graph as a script: `text` is the code, and `constants` the tensors that it loads."""
 
     def __init__(self, graph: GraphModule) -> None:
         self.constants: dict[str, torch.Tensor] = {}
@@ -160,8 +160,8 @@ class Script:
         return repr(repr(value)) if in_annotation else f"unavailable({repr(value)!r})"
 
     def _path(self, target: Any) -> str | None:
-        """How a new process spells an op or a function."""
-        if target is ADD_PRODUCT:  # Its loop has brought the code along.
+        """Returns the dotted name by which a new process reaches an op or a function, or None."""
+        if target is ADD_PRODUCT:  # The script already includes it, with the loop's module.
             return "add_product"
         if _torch.is_op(target):
             self._import(_torch.defining_module(target))
@@ -184,7 +184,7 @@ class Script:
 
 
 def _sources(module: ModuleType) -> Iterator[str]:
-    """The code of `module`, after that of the modules of ours from which it imports."""
+    """Yields the source of each tightfit module that `module` imports, and then its own."""
     text = inspect.getsource(module).split('"""', 2)[2].lstrip()
     for name in _OWN_IMPORT.findall(text):
         yield from _sources(sys.modules[name])

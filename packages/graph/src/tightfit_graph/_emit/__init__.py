@@ -1,1 +1,1 @@
-"""From a `Schedule` to graphs, and later edits of those."""
+"""Builds the forward and backward graphs from a `Schedule`, and edits them afterwards."""

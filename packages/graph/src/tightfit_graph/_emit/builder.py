@@ -1,4 +1,4 @@
-"""Writes one of the two graphs, op by op, rebuilding views next to their readers."""
+"""Builds the forward or the backward graph op by op, and rebuilds views next to their readers."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ class Builder:
         self.graph = Graph()
         self.inputs: list[Node] = []
         self.received: dict[Node, Node] = {}
-        """In backward: each node of the forward that is saved, and its placeholder here."""
+        """In a backward graph, the placeholder for each saved node of the forward."""
         self._values, self._problem, self._replay, self._forward = values, problem, replay, forward
         self._latest: dict[int, Node] = {}
         self._snapshots: dict[Node, Node] = {}
@@ -42,14 +42,14 @@ class Builder:
         return self._forward is not None
 
     def take(self, placeholder: Node) -> Node:
-        """Makes an input of the joint graph an input of this one."""
+        """Adds an input of the joint graph as an input of this graph."""
         node = self._placeholder(placeholder)
         self.inputs.append(node)
         self.bind(self._values.made[placeholder][0], node)
         return node
 
     def receive(self, saved: Node) -> Node:
-        """The stand-in here for a node that is either in this graph or in the forward."""
+        """Returns `saved` if it is in this graph, or else the placeholder that receives it."""
         if saved.graph is self.graph:
             return saved
         if saved not in self.received:
@@ -69,7 +69,7 @@ class Builder:
         before = {root: self._latest.get(root) for root in fresh}
         self._unpack(node, result)
         for storage, root in zip(op.makes, fresh, strict=False):
-            if storage != root:  # The op is a copy of the node's own, with results of its own.
+            if storage != root:  # This op is a duplicate of the node's, with separate results.
                 self._root[storage], self._latest[storage] = root, self._latest.pop(root)
                 if (earlier := before[root]) is not None:
                     self._latest[root] = earlier
@@ -81,12 +81,12 @@ class Builder:
         return [self._value(node, bound) if isinstance(node, Node) else node for node in nodes]
 
     def hand_over(self, results: list[Any], gradients: Iterable[int]) -> dict[int, Node]:
-        """Ends a segment. Gives those of `results` that the gradients are, by position."""
+        """Ends a segment. Returns the `results` that hold `gradients`, by their position."""
         roots = {(self._root.get(storage, storage),) for storage in gradients}
         due = {i: n for i, n in enumerate(results) if self._values.needs.get(n) in roots}
         made = dict(zip(due, self.results(list(due.values()), gradients), strict=True))
         self._segment += 1
-        self._rebuilt.clear()  # Only what owns its memory passes from segment to segment.
+        self._rebuilt.clear()  # Views are rebuilt in each segment; only their bases cross.
         return made
 
     def call(self, like: Node, args: Any, kwargs: Any, target: Any = None, **meta: Any) -> Node:
@@ -125,7 +125,7 @@ class Builder:
             node.meta[_torch.UNCHECKED] = True
 
     def _unpack(self, node: Node, result: Node) -> None:
-        """Takes a tuple apart at once: kept whole, it would hold all of its elements."""
+        """Unpacks a tuple result at once, since a whole tuple keeps all its elements alive."""
         held = self._values.holds[node]
         if isinstance(held, list):
             elements: dict[Any, Node] = {}

@@ -19,7 +19,7 @@ _OTHER = -1
 
 
 class Collectives:
-    """Those of one joint graph, after `extract`. The methods take graphs that `emit` made of it."""
+    """The collectives of an extracted joint graph. The methods take graphs emitted from it."""
 
     def __init__(self, joint: GraphModule) -> None:
         self._recipes = _gathers.noted(joint.graph)
@@ -27,7 +27,7 @@ class Collectives:
         """The name of the process group on which plans may add or move gathers, if there is one."""
 
     def outline(self, graph: GraphModule) -> str:
-        """What must be equal on all the ranks of the group."""
+        """Returns a summary of the collectives that must be equal on all ranks of the group."""
         results = (_nodes.value(steps[-1]) for steps in self._recipes)
         gathers = [(tuple(result.shape), result.dtype) for result in results]
         others = [
@@ -39,15 +39,15 @@ class Collectives:
 
     @staticmethod
     def order(graph: GraphModule) -> tuple[int, ...]:
-        """What may differ: the gathers by number, with a mark for each other collective."""
+        """Returns the order, which may differ by rank: each gather's number, and -1 for others."""
         return tuple(map(_number, _launches(graph)))
 
     @staticmethod
     def merged(orders: Sequence[Sequence[int]]) -> tuple[int, ...]:
-        """One order that contains each of `orders`, whose outlines are equal.
+        """Returns one order that contains each of `orders`, whose outlines must be equal.
 
-        It takes next the gather that most ranks wait for, but first those that would otherwise
-        have to be run again.
+        At each point it takes the gather that most ranks wait for. It prefers gathers that no rank
+        needs later, since those would have to run again.
         """
         queues = [deque(order) for order in dict.fromkeys(map(tuple, orders))]
         merged: list[int] = []
@@ -61,10 +61,10 @@ class Collectives:
         return tuple(merged)
 
     def following(self, graph: GraphModule, order: Sequence[int], is_backward: bool) -> GraphModule:
-        """A copy of `graph` with the gathers that it lacks to run `order`.
+        """Returns a copy of `graph` with gathers added, so that its collectives follow `order`.
 
-        They go where `extract` has left room: before a collective, after the last one of a forward,
-        and at the end of a backward.
+        They go where `extract` has reserved memory for them: before a collective, after the last
+        collective of a forward, and at the end of a backward.
         """
         joined = copy.deepcopy(graph.graph)
         inputs = {node.name: node for node in joined.find_nodes(op="placeholder")}
@@ -95,7 +95,7 @@ def _number(launch: Node) -> int:
 
 
 def _comes_later(number: int, queues: Sequence[deque[int]]) -> bool:
-    """Whether some rank wants this gather before the next other collective, but not yet."""
+    """True if a rank needs this gather later, but before its next non-gather collective."""
     for queue in queues:
         for item in queue if queue[0] != number else ():
             if item == number:

@@ -1,4 +1,4 @@
-"""Schedule -> the forward and backward graphs of AOTAutograd's partition contract."""
+"""Turns a schedule into the forward and backward graphs that AOTAutograd expects."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -27,10 +27,10 @@ def emit(
     static_inputs: Collection[int] = (),
     graph_safe_rng: bool = False,
 ) -> tuple[GraphModule, GraphModule]:
-    """Builds the two graphs. `problem` must come from what `extract` made of this `joint`.
+    """Returns the forward and backward graphs. `problem` must be extracted from this `joint`.
 
-    A backward with cuts is still one graph, which runs as it is. Its metadata says where it may be
-    taken apart.
+    A backward with cuts is still one graph, and can run whole. Its metadata says where it may be
+    split into segments.
 
     With `graph_safe_rng`, a replayed CUDA random op draws from generators that are graph inputs,
     which CUDA graphs can capture, and not from a saved state tensor, which they cannot.
@@ -98,8 +98,8 @@ def _handovers(
     handed: list[dict[int, Node]],
     num_fwd_outputs: int,
 ) -> list[dict[str, Any]]:
-    """For each segment, as plain data: the positions of the `results` that it gives, those of the
-    traced `arguments` that they are for, which results are `dropped`, and the `workspace`."""
+    """Describes each segment as plain data: the positions of its `results`, the `arguments` that
+    they are gradients of, which results are `dropped`, and the `workspace` for hooks."""
     owners = {i - num_fwd_outputs: n for i, n in _torch.gradient_owners(joint.graph).items()}
     by_weight = {problem.storages[each.weight].name: each for each in problem.handovers}
     described = []
@@ -123,7 +123,7 @@ def _reaches_backward_directly(node: Node) -> bool:
 def _saved(
     forward: Builder, backward: Builder, given: list[Node]
 ) -> tuple[list[Node], list[Node], list[Node]]:
-    """The forward's nodes that backward receives: tensors, opaque objects and symbolic scalars."""
+    """Returns the nodes saved for backward: tensors, opaque objects and symbolic scalars."""
     crossing = [node for node in forward.graph.nodes if node in backward.received]
     used = _torch.symbols_in(_nodes.value(node) for node in (*crossing, *given))
     bindings: dict[Any, Node] = {}

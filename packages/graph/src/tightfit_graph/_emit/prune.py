@@ -15,10 +15,10 @@ from tightfit_graph._fx import work as _work
 
 
 def without_tangents(backward: GraphModule, missing: Collection[int]) -> GraphModule:
-    """A copy without the inputs at the `missing` positions and without what only they lead to.
+    """Returns a copy without the inputs at the `missing` positions, or what needs only them.
 
-    Such a result is None. If it is a part of a tensor subclass, which cannot be built of None, it
-    is zeros, and the output's metadata has the position under `tightfit_stand_ins`.
+    A gradient that is removed becomes None. An inner tensor of a subclass cannot be None, so it
+    becomes zeros, and the output's metadata lists its position under `tightfit_stand_ins`.
     """
     inputs = backward.graph.find_nodes(op="placeholder")
     absent = {inputs[position] for position in missing}
@@ -58,7 +58,7 @@ def _can_be_absent(node: Node) -> bool:
 
 
 def _zeros(graph: Graph, like: Node, copies: dict[Node, Node]) -> Node:
-    """Where a missing gradient meets a present one, as in a sum or a `cat`, zeros stand in."""
+    """Adds zeros for a missing gradient that meets a present one, as in a sum or a `cat`."""
     value = _nodes.value(like)
     scalars = {
         _torch.expression(_nodes.value(node)): copy

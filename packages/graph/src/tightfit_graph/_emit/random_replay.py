@@ -35,7 +35,7 @@ class RandomReplay:
         self._paired: dict[Node, Side] = {}
 
     def call(self, builder: Side, node: Node, args: Any, kwargs: Any) -> Node | None:
-        """Adds one run of `node`, unless it needs no replay."""
+        """Adds one run of a repeated random op. Returns None if `node` needs no replay."""
         if node not in self._runs:
             return None
         device = _work.tensors(_nodes.value(node))[0].device
@@ -53,7 +53,7 @@ class RandomReplay:
         return builder.call(node, (both, 1), {}, operator.getitem)
 
     def _generator(self, builder: Side, node: Node, device: torch.device) -> Node:
-        """AOTAutograd keeps each forward generator and its backward twin in step."""
+        """Adds a generator input. AOTAutograd keeps each forward and backward pair in sync."""
         first = self._paired.setdefault(node, builder)
         if self._runs[node] != 2 or first.is_backward:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Writes a schedule's transfers between its ops."""
+"""Adds a schedule's offload transfers between its ops."""
 
 from collections import defaultdict
 

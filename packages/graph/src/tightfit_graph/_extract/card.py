@@ -15,15 +15,15 @@ _FLOPS_PER_CLOCK = {
     (10, 0): (256, 8192),
     (12, 0): (256, 1024),
 }
-"""Of one multiprocessor, in float32 and in 16 bits, from each compute capability on."""
+"""FLOPs per clock of one multiprocessor, in float32 and 16 bits, from each capability on."""
 
 
 def card_of(device: torch.device, multiplies: bool) -> Card:
-    """`multiplies` says whether the graph has a matrix product, and so needs cuBLAS at all."""
+    """Describes a CUDA device. `multiplies` says if the graph has a matmul, and so uses cuBLAS."""
     card = torch.cuda.get_device_properties(device)
     known = [key for key in _FLOPS_PER_CLOCK if key <= (card.major, card.minor)]
     single, half = _FLOPS_PER_CLOCK[max(known, default=min(_FLOPS_PER_CLOCK))]
-    if "GeForce" in card.name:  # It sums 16-bit products in 32 bits at half the rate.
+    if "GeForce" in card.name:  # These accumulate 16-bit matmuls in float32 at half the rate.
         half //= 2
     clocks = card.multi_processor_count * card.clock_rate * 1e3
     found = Card.nominal(
@@ -37,7 +37,7 @@ def card_of(device: torch.device, multiplies: bool) -> Card:
 
 
 def allocated_so_far(device: torch.device) -> int:
-    """The sum of all the blocks ever allocated. Reading it resets no user's counter."""
+    """Returns the total bytes ever allocated. Unlike a peak, this needs no counter to be reset."""
     return int(torch.cuda.memory_stats(device).get("allocated_bytes.all.allocated", 0))
 
 

@@ -1,4 +1,4 @@
-"""Joint graph -> Problem."""
+"""Describes a joint graph as a `Problem`."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -28,7 +28,7 @@ Fusion = Mapping[str, Literal["inline", "loop"]]
 
 _HELD_BY_CALLER = "tightfit_held_by_caller"
 _PER_FLOAT = 16
-"""Dynamo may wrap a float in a float64 tensor, and hold one copy of that."""
+"""Bytes for each Python float: Dynamo may wrap it in a float64 tensor, and hold one copy."""
 
 
 def extract(
@@ -42,10 +42,10 @@ def extract(
 ) -> Problem:
     """Describes AOTAutograd's joint graph, after removing its dead and repeated nodes in place.
 
-    `fusion` is a compiler's account of which nodes it fuses. `static_inputs` is AOTAutograd's
-    `static_lifetime_input_indices`, and changes nothing here: those may be written to as well.
+    `fusion` returns the nodes that a compiler would fuse. `static_inputs` is AOTAutograd's
+    `static_lifetime_input_indices`. It has no effect, since static inputs can be mutated too.
     `run_once` names ops, such as `mylib.log`, that must not run again even inside a checkpoint.
-    With `card`, a graph that was traced on the CPU is described as if it ran there.
+    With `card`, a graph that was traced on the CPU is described as if it ran on that GPU.
     """
     simplify(joint.graph)
     _work.note_sparse_sizes(joint.graph)
@@ -83,7 +83,9 @@ def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fu
     root = values.roots[rules.root[index]]
     name = root.node.name + "".join(f"[{i}]" for i in root.path)
     inherited = 0 if root.node.name in fused else _work.inherited_bytes(root.node)
-    if launch_of(root.node):  # It keeps the gaps of a slice that it writes to.
+    if launch_of(
+        root.node
+    ):  # A Triton kernel's result keeps the gaps of the slice that it writes to.
         inherited = _work.rounded(_work.span_bytes(root.value), root.value.device)
     size = _work.storage_bytes(root.value)
     size = _size(size if inherited == 0 else _work.largest(size, inherited))
@@ -129,19 +131,19 @@ def _size(size: Any) -> Size:
 
 
 def device_of(values: Values) -> torch.device:
-    """Of several, the first accelerator."""
+    """Returns the graph's device: the first accelerator that it uses, or else the CPU."""
     found = {tensor.device for tensor in _work.tensors([root.value for root in values.roots])}
     accelerators = (device for device in found if device.type not in ("cpu", "meta"))
     return min(accelerators, key=str, default=torch.device("cpu"))
 
 
 def note_held_by_caller(joint: GraphModule, size: int) -> None:
-    """Has every plan of `joint` count `size` bytes that its caller holds through the step."""
+    """Makes every plan of `joint` count `size` bytes that the caller holds throughout the step."""
     joint.graph.output_node().meta[_HELD_BY_CALLER] = size
 
 
 def _constants(joint: GraphModule) -> int:
-    """The graph's own tensors, and room for the one in which Dynamo wraps each float it reads."""
+    """Returns the bytes of constants, of Dynamo's wrapped floats, and that the caller holds."""
     attributes = {
         node.target: _nodes.attribute(node) for node in joint.graph.find_nodes(op="get_attr")
     }
@@ -153,7 +155,10 @@ def _constants(joint: GraphModule) -> int:
 
 
 def _epilogue(joint: GraphModule, values: Values, num_fwd_outputs: int) -> Any:
-    """Autograd adopts a gradient only if nobody else holds it and its strides are the input's."""
+    """Returns the bytes of the copies that autograd makes of gradients after the backward.
+
+    It uses a gradient as `.grad` only if nothing else holds it and its strides are the input's.
+    """
     results = _nodes.results(joint.graph)
     holders = Counter(values.held_by([results, joint.graph.find_nodes(op="placeholder")]))
     lasting, passing = 0, [0]

@@ -1,4 +1,4 @@
-"""Which of a joint graph's gradients may go to autograd before the backward ends."""
+"""Finds the gradients that may be handed to autograd before the backward ends."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -55,8 +55,12 @@ def _storage(node: Node) -> object:
 
 
 def _can_pause(joint: GraphModule, values: Values, problem: Problem) -> bool:
-    """Every gradient must then reach its input through a stand-in for that, not through torch's
-    wrapper. Ranks could also pause at other places among their collectives."""
+    """True if the backward may stop between segments to hand gradients over.
+
+    Every gradient then reaches its input through a proxy for that input, and bypasses torch's
+    wrapper, so inputs must be plain, and trained ones neither mutated nor returned. Collectives
+    rule it out too, since ranks could pause at different places among them.
+    """
     owners = _torch.gradient_owners(joint.graph)
     results = enumerate(_nodes.results(joint.graph))
     others = [result for position, result in results if position not in owners]

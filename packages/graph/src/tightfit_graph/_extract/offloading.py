@@ -1,4 +1,4 @@
-"""Which of a joint graph's values may be parked on the host."""
+"""Finds the values of a joint graph that may be offloaded to the host."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from tightfit_graph._problem import Link, Problem
 
 
 def offloading(joint: GraphModule, problem: Problem, link: Link) -> Problem:
-    """`problem` with that link, and with the storages marked that a copy of bytes can restore."""
+    """Returns `problem` with `link`, marking as movable each storage that a byte copy restores."""
     values = Values(joint.graph)
     device, storages = device_of(values), list(problem.storages)
     staying = {*problem.outputs, *problem.gradients}
@@ -25,7 +25,7 @@ def offloading(joint: GraphModule, problem: Problem, link: Link) -> Problem:
 
 
 def _is_plain(root: Root, device: torch.device) -> bool:
-    """Dense, of a size that the inputs decide, and no collective's, which may be under way."""
+    """True if dense, with no data-dependent size, and not from a collective that may still run."""
     value = root.value
     if not isinstance(value, torch.Tensor) or _nodes.is_collective(root.node):
         return False

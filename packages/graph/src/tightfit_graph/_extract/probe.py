@@ -1,8 +1,8 @@
 """Measures what shapes do not tell: an op's workspace, its real result sizes, and its time.
 
-Each distinct ATen call runs on dummy tensors, in a thread of its own that can be profiled while the
-caller is profiling too. Only a CUDA product stays on the caller's thread, since cuBLAS may keep a
-workspace for each thread for good.
+Each distinct ATen call runs on dummy tensors, on a separate thread that can be profiled while the
+caller is profiling too. Only a CUDA matmul stays on the caller's thread, since cuBLAS may keep a
+permanent workspace for each thread.
 """
 
 import math
@@ -28,14 +28,14 @@ from tightfit_graph._sizes import evaluate
 
 _ATTENTION = "tightfit.attention", "aten._scaled_dot_product"
 _SMALL_INPUTS = 2**24
-"""Room for dummies of the batch and of small weights, which no plan counts."""
+"""Bytes allowed for dummies of the batch and of small weights, which no plan counts."""
 
 
 class Probe:
-    """A context manager. A call is estimated, not run, if it would hold over `limit` bytes.
+    """A context manager that measures ops, or estimates those that would hold over `limit` bytes.
 
-    Nor is it run if that exceeds what the step needs anyway, as a large frozen weight may.
-    `compiled` gives the peak of a loop's body as a compiler would run it, or None for ATen's.
+    It also estimates a call that would hold more than the step needs anyway, as one on a large
+    frozen weight may. `compiled` returns the peak of a compiled loop body, or None to use ATen's.
     """
 
     def __init__(
@@ -60,13 +60,13 @@ class Probe:
         self._thread.shutdown()
 
     def confine(self, budget: int, fraction: float, problems: Iterable[Problem]) -> None:
-        """Stays within `budget`, or else within what any plan of any of `problems` must hold.
+        """Limits measuring to `budget`, or if larger to what every plan of `problems` must hold.
 
-        A budget may also be given as a `fraction` of the first problem's unbudgeted peak.
-        A higher budget only measures more, so one that was found with a budget of 0 still works.
-        Attention's workspace can be several times its values, so its estimate counts too, unless
-        no problem has a smaller form of it. Under a fraction it does not, since that needs the
-        first problem's real peak.
+        A budget may also be given as a `fraction` of the first problem's unbudgeted peak. A higher
+        budget only measures more, so a budget that was found with a budget of 0 still works.
+        Attention's workspace can be several times its tensors, so its estimated workspace counts
+        against the limit too, unless no problem has a smaller form of that attention. Under a
+        fraction it does not count, since a fraction needs the first problem's real peak.
         """
         least, (problems, again) = math.inf, tee(each.at(self._sizes) for each in problems)
         for problem in problems:
@@ -81,7 +81,7 @@ class Probe:
             )
 
     def refine(self, joint: GraphModule, problem: Problem) -> Problem:
-        """`problem` at these sizes, with measured figures wherever an op could be run."""
+        """Returns `problem` at the probe's sizes, with measured figures for each op that ran."""
         problem = problem.at(self._sizes)
         self._limit, self._card = min(self._limit, _needed_anyway(problem)), problem.card
         return self._measured(joint, problem)
@@ -105,7 +105,7 @@ class Probe:
         return replace(problem, ops=tuple(ops), storages=tuple(storages))
 
     def workspace(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-        """The scratch bytes of `node`'s op on these fake arguments."""
+        """Returns the workspace, in bytes, of `node`'s op on these fake arguments."""
         if reading := self._read(node, args, kwargs):
             return reading.workspace
         return self._estimate(node)
@@ -136,7 +136,7 @@ class Probe:
             if (key := args[0]) not in self._bodies:
                 self._bodies[key] = self._body_peak(program.body)
             return Reading(self._bodies[key] + self._integer(program.workspace), (), None)
-        # To dummies every mask is one that goes in tiles, so the other kinds are assumed in turn.
+        # A dummy mask always takes the tiled path, so the causal and block paths are forced too.
         settings, forms = program.settings, [program]
         if settings.get("has_spans"):
             kinds = ["causal", "blocks"] if settings["has_blocks"] else ["causal"]
@@ -150,7 +150,7 @@ class Probe:
         body = _torch.copy_of(body)
         places = {node.name: place for place, node in enumerate(body.graph.nodes)}
         problem = self._measured(body, self._extracted(body).at(self._sizes))
-        # A body runs as it was written, and extraction moves its writes to the end.
+        # A body runs in its written order, but extraction has moved its mutations to the end.
         ops = sorted(problem.ops, key=lambda op: places[op.name])
         return _peak_in_order(replace(problem, ops=tuple(ops)))
 
@@ -211,7 +211,7 @@ class Probe:
 
 
 def _has_no_effect(node: Node) -> bool:
-    """Writing to a dummy is harmless. Any other effect, such as a check or a print, is not."""
+    """True if the op is safe on dummies: it may write to them, but not assert or print."""
     has_result = bool(_work.tensors(_nodes.value(node)))
     return has_result and (bool(_torch.written(node)) or not _nodes.is_effect(node))
 
@@ -236,19 +236,19 @@ def _peak_in_order(problem: Problem) -> int:
 
 
 def _needed_anyway(problem: Problem) -> int:
-    """The gradients and the largest op's own values, with room for small inputs."""
+    """Returns the bytes of the gradients, the largest op's tensors, and some small inputs."""
     largest = max((_own_bytes(problem, op) for op in problem.ops), default=0)
     return largest + _gradient_bytes(replace(problem, handovers=())) + _SMALL_INPUTS
 
 
 def _least_peak(problem: Problem) -> int:
-    """What every schedule holds at some time. Fused ops are left out: theirs may take no memory."""
+    """Returns a lower bound on any peak. It skips fused ops, whose results may need no memory."""
     own = (_own_bytes(problem, op) for op in problem.ops if not op.fusion)
     return max([_gradient_bytes(problem), *own])
 
 
 def _finest_attention(problems: Iterable[Problem]) -> dict[str, int]:
-    """The largest estimate of each attention op, in the problem where these are smallest."""
+    """Returns each attention op's largest workspace, in the problem where these are smallest."""
     found = []
     for problem in problems:
         ops = (op for op in problem.ops if op.target.startswith(_ATTENTION))

@@ -1,7 +1,7 @@
-"""Works out from shapes what a probe would measure on a card that is not here.
+"""Computes from shapes what a `Probe` would measure on a GPU that this machine does not have.
 
-The estimates that a probe falls back on are generous, since a running step must hold to them. For
-loops and attention they are so by a large share of a floor, so those are reckoned more closely.
+A probe's fallback estimates are generous, since a real step must stay within them. For loops and
+attention they would inflate the lowest peak a lot, so this module estimates those more closely.
 """
 
 import math
@@ -22,17 +22,17 @@ from tightfit_graph._problem import Card, Problem
 from tightfit_graph._runs.attention_kernels import FREE_SEQUENCES, SEQUENCE_ROWS
 
 _SUM = 4
-"""Bytes of a number that a kernel sums in. Each sums the queries' gradient so."""
+"""Bytes of a float32 accumulator. Every attention kernel sums the queries' gradient in one."""
 _WIDEST_IN_REGISTERS = 128
 """For wider heads in 16 bits, the memory-efficient kernel sums one more result in memory."""
 _WITH_BIAS = 2**20
-"""A product with a bias goes to cuBLASLt, whose workspace is this small."""
+"""The workspace of cuBLASLt, which runs each matmul that has a bias."""
 _BOOLEANS = 2
-"""Bytes for each cell of a mask's tile, beside the tile and its aligned copy."""
+"""Bytes of boolean temporaries per element of a mask's tile, beside the tile and its copy."""
 
 
 class Reckoner(Probe):
-    """It runs nothing. `fusion` is as for `extract`, and stands for a compiler's own account."""
+    """A probe that runs nothing. `fusion` is as for `extract`, and stands in for a compiler."""
 
     def __init__(
         self, sizes: Mapping[str, int], card: Card, fusion: Callable[[GraphModule], Fusion]
@@ -65,7 +65,7 @@ class Reckoner(Probe):
         self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Reading | None:
         name = _nodes.name(node.target)
-        if node.target is ADD_PRODUCT and self._card:  # A card sums its own types into float32.
+        if node.target is ADD_PRODUCT and self._card:  # A GPU accumulates in float32 with no copy.
             return Reading(self._card.blas_workspace, (), None)
         if name == "aten.addmm" and args[0].dim() == 1:
             return Reading(_WITH_BIAS, (), None)
@@ -80,7 +80,7 @@ class Reckoner(Probe):
         return Reading(math.prod(rows) * (each * width + _SUM * is_backward), (), None)
 
     def _tiled_attention(self, tensors: Sequence[Any], settings: Any, is_backward: bool) -> int:
-        """The larger of a call with a tile of the mask, and of one that finds it to be causal."""
+        """Returns the larger workspace of two paths: with a mask tile, and with a causal mask."""
         query, key, _, *rest = tensors
         batch, count, queries, width = map(self._integer, query.shape)
         _, shared, keys, _ = map(self._integer, key.shape)
@@ -103,7 +103,7 @@ class Reckoner(Probe):
         return int(held + max(each * of_queries, masked))
 
     def _in_blocks(self, tensors: Sequence[Any], settings: Any) -> int:
-        """Flash attention over a mask's blocks, whose calls' results are added up."""
+        """Returns the workspace of flash attention over a mask's blocks, with results summed."""
         query, key, heads, size = *tensors[:2], settings["heads"], tensors[0].element_size()
         batch, count, queries, width = map(self._integer, query.shape)
         _, shared, keys, _ = map(self._integer, key.shape)
@@ -128,7 +128,7 @@ def _sums(query: torch.Tensor, is_backward: bool) -> int:
 
 
 def _mask_bytes(parts: Sequence[Any], tile: int, keys: int, size: int, heads: int = 1) -> Any:
-    """A mask has as many rows and heads as the tensors that it is made from."""
+    """Returns the bytes of one mask tile, whose batch and heads are those of its operands."""
     leading = [_work.shape(part)[:2] for part in parts if part.dim() == 4]
     rows = _work.largest(1, *(sides[0] for sides in leading))
     heads = heads if any(sides[1] != 1 for sides in leading) else 1

@@ -21,7 +21,7 @@ _CHOOSING = frozenset(
 
 
 class Rules:
-    """Storages are numbered as `Values.roots`, followed by one for each write to a root."""
+    """The constraints of one graph. Storages are numbered as `Values.roots`, then one per write."""
 
     def __init__(
         self, graph: Graph, values: Values, num_fwd_outputs: int, run_once: Collection[str] = ()
@@ -43,7 +43,7 @@ class Rules:
             for storage in self.reads[node]:
                 self._readers.setdefault(storage, []).append(node)
         self._changing = {s for written in self.overwrites.values() for s in written}
-        self._changing -= self.written_inputs["forward"]  # A snapshot stands in for these.
+        self._changing -= self.written_inputs["forward"]  # Backward reads snapshots of these.
         self._changing.update(range(len(values.roots), len(self.root)))
         self.once = {node: why for node in values.calls if (why := self._why_once(node))}
         self.random = {node for node in values.calls if self._draws(node)}
@@ -59,10 +59,10 @@ class Rules:
         if not asked.endswith("RECOMPUTE") or self.side[node] == "backward":
             return None
         if node in self.once:
-            # Sizes and Inductor's seeds inherit a region's tag, but are no values of the user's.
+            # Sizes and Inductor's seeds inherit a region's tag, but are not the user's values.
             is_ours = not _work.tensors(_nodes.value(node)) or "seeds" in _nodes.name(node.target)
             return "recompute" if asked == "MUST_RECOMPUTE" and not is_ours else None
-        # What leaves a region may be kept: the next region starts from it.
+        # A checkpointed region's outputs may be saved, since the next region starts from them.
         region = _torch.checkpoint_region(node)
         for storage in self.makes[node]:
             readers = [r for r in self._readers.get(storage, []) if self._traced[r] == "forward"]
@@ -71,7 +71,7 @@ class Rules:
         return None if set(self.makes[node]) & set(self.outputs) else "recompute"
 
     def feeds_checkpoint(self, node: Node) -> bool:
-        """Whether a checkpointed region starts from its result."""
+        """True if the node's result is an input of a checkpointed region."""
         region = _torch.checkpoint_region(node)
         readers = (r for storage in self.makes[node] for r in self._readers.get(storage, []))
         return self._traced[node] == "forward" and any(
@@ -138,7 +138,7 @@ class Rules:
         return None
 
     def _may_repeat(self, node: Node) -> bool:
-        """Whether a step towards a gather gives the same result at any time."""
+        """True if a node on the way to a gather gives the same result whenever it runs."""
         written = self.written_inputs["forward"] | self.written_inputs["backward"]
         if not self._changing.isdisjoint(self._values.needs[node]):
             return False
@@ -174,7 +174,7 @@ class Rules:
         for node in self._values.calls:
             is_fixed = node in self.once or node in self.random
             stays_late = self._traced[node] == "backward" and not _nodes.is_size_query(node)
-            # Run early, it would save what it makes of a value that the user wants recomputed.
+            # Moved to forward, it would save a result derived from a checkpointed value.
             is_fixed |= stays_late and not checkpointed.isdisjoint(self.reads[node])
             if (is_fixed and stays_late) or not late.isdisjoint(self.reads[node]):
                 side[node] = "backward"
@@ -197,7 +197,7 @@ class Rules:
         return side
 
     def _orders(self) -> tuple[list[Node], list[Node]]:
-        """Traced order, but a size is asked of a tensor at once, so that asking pins nothing."""
+        """Returns each side in traced order, with size queries early so that they pin no tensor."""
         forward: list[Node] = []
         backward: list[Node] = []
         late: set[int] = set()
@@ -225,7 +225,7 @@ class Rules:
 
 
 def _chooses(node: Node) -> bool:
-    """As a router does. Backward must follow the forward's choice."""
+    """True if the op picks indices from floats, as a router does. Backward needs the same ones."""
     if launch_of(node):
         if _nodes.is_checkpointed(node) or not any(
             map(torch.is_floating_point, _work.operands(node))
@@ -239,7 +239,7 @@ def _chooses(node: Node) -> bool:
 
 
 def _is_replayable(node: Node) -> bool:
-    """A copy of the global generator repeats its draws, and its arguments say on which device."""
+    """True if the op draws from the default generator of a device that its arguments name."""
     has_device = bool(_work.operands(node)) or "device" in node.kwargs
     devices = {tensor.device.type for tensor in _work.tensors(_nodes.value(node))}
     if not (has_device and devices <= {"cpu", "cuda"} and _torch.is_op(node.target)):

@@ -14,7 +14,7 @@ from tightfit_graph._extract.card import allocated_so_far
 from tightfit_graph._fx import work as _work
 
 _TIMED_RUNS = 3
-"""The fewest whose median ignores one disturbed run."""
+"""The fewest timed runs whose median ignores one outlier."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Dummy:
     device: torch.device
     is_conjugate: bool
     written_as: int | None = None
-    """Which of the op's written operands it is. The others share one buffer for each dtype."""
+    """Its index among the op's mutated operands. All other dummies share one buffer per dtype."""
 
     @property
     def length(self) -> int:
@@ -45,7 +45,7 @@ class Reading:
 
 
 class Trial:
-    """`call` is the op's positional and keyword arguments, with a `Dummy` for each tensor."""
+    """One call of an op. `call` is its args and kwargs, with a `Dummy` for each tensor."""
 
     def __init__(self, op: Any, call: Any) -> None:
         self._op, self._call = op, call
@@ -61,7 +61,7 @@ class Trial:
         return sum(_work.rounded(n * dtype.itemsize, where) for (dtype, where, _), n in lengths)
 
     def run(self, timed: bool, profiled: bool) -> Reading | None:
-        """None if the dummies are not valid input. A thread has room for one profiler only."""
+        """Runs the call, or returns None if it fails. A thread can run only one profiler."""
         try:
             with _torch.outside_tracing(), torch.random.fork_rng(devices=self.cards):
                 return self._read(timed, profiled)
@@ -112,7 +112,7 @@ def _profiled(run: Callable[[], Any]) -> tuple[Any, int]:
 
 
 def _counted(run: Callable[[], Any], cards: Collection[torch.device]) -> tuple[Any, int]:
-    """All that the call allocates is taken to be held at once, as in a product it is."""
+    """Returns the result and the total bytes allocated, which for a matmul equals the peak."""
     before = sum(map(allocated_so_far, cards))
     return run(), sum(map(allocated_so_far, cards)) - before
 

@@ -1,4 +1,4 @@
-"""An op's scratch memory: a generous estimate from its shapes, and whether it may be measured."""
+"""Estimates an op's workspace generously from its shapes, and says if it is safe to measure."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _IN_ONE_KERNEL = re.compile(
     r"(_backward)?|(gelu|silu|tanh|sigmoid|threshold)_backward|flip|tri[lu]|repeat|roll"
     r"|scatter(_add)?_?)"
 )
-"""On CUDA these allocate nothing but contiguous copies of their operands."""
+"""The ops that on CUDA allocate nothing but contiguous copies of their operands."""
 _ACCEPTS_DUMMIES = re.compile(
     r"aten\.(.*(convolution|_norm|_pool[123]d|upsample).*|_scaled_dot_product_.*|.*embedding_dense_"
     r"backward|index|index_add_?|index_put_?|_unsafe_index(_put)?|sort|topk|cumsum"
@@ -34,18 +34,18 @@ _ACCEPTS_DUMMIES = re.compile(
 )
 """Further ops whose CUDA kernels assert at most that an index is in range, as zero always is."""
 _PER_ELEMENT = 8
-"""An op that we know nothing of may number its elements, as `masked_scatter` does, in int64."""
+"""Bytes per element for an unknown op, which may build int64 indices as `masked_scatter` does."""
 _STAGED = 2**27
-"""Across rows, a CUDA reduction stages partial sums: at most 8 bytes for each element, and at most
-half a byte beyond this, which is what it takes to occupy a large card."""
+"""A CUDA reduction across rows stages partial sums of at most 8 bytes per element. Beyond this many
+bytes, which occupy a large GPU, it needs at most half a byte per element."""
 _FILLING_BLOCKS = 320
 """With this many blocks of 64 queries, flash attention splits no keys on any card of today."""
 _MOST_SPLIT_ROWS = 12 * 400 * 64
-"""It stops splitting within twelve waves of such blocks over the largest card."""
+"""The most rows that flash attention splits into: twelve waves of blocks on the largest GPU."""
 
 
 def estimate(node: Node, card: Card | None) -> Any:
-    """For when the op cannot be measured. An integer or a SymPy expression."""
+    """Returns an op's workspace without running the op, as an integer or a SymPy expression."""
     if (of_collective := _gathers.workspace(node)) is not None:
         return of_collective
     if node.target in TRANSFERS:
@@ -72,20 +72,20 @@ def estimate(node: Node, card: Card | None) -> Any:
         return copies + (4 * math.prod(_work.shape(product)[-2:]) if is_widened else 0)
     if card and name == "bitsandbytes.gemm_4bit":
         return _dequantized(node) + card.blas_workspace
-    if name == "aten._sparse_coo_tensor_with_dims_and_tensors":  # It only points to its operands.
+    if name == "aten._sparse_coo_tensor_with_dims_and_tensors":  # A view of its operands.
         return 0
     if card and (on_cuda := _on_cuda(node, inputs)) is not None:
         return on_cuda
-    if name in ("aten.add_", "aten.index_put_"):  # They may convert what they add.
+    if name in ("aten.add_", "aten.index_put_"):  # These may cast the added values.
         return 2 * _bytes(inputs[1:])
-    return _work.result_bytes(node)  # It may build its result, then copy it.
+    return _work.result_bytes(node)  # Any other op may build its result, then copy it.
 
 
 def split_keys(node: Node) -> Any:
-    """The most that flash attention's forward takes where it has too few queries to fill a card.
+    """Returns the most workspace that flash attention's forward takes when it has few queries.
 
-    It then splits the keys, with a float32 output for each split. Their number jumps about with the
-    sizes: see `num_splits_heuristic` in torch's flash_api.cpp.
+    To fill the GPU it then splits the keys, with a float32 output for each split. The number of
+    splits varies irregularly with the sizes: see `num_splits_heuristic` in torch's flash_api.cpp.
     """
     if (program := program_of(node)) and program.name == "attention":
         query, key = map(_nodes.value, _torch.arguments(node)["tensors"][:2])
@@ -109,7 +109,7 @@ def _split_bytes(batch: Any, heads: Any, queries: Any, width: Any, keys: Any) ->
 
 
 def cannot_assert(node: Node) -> bool:
-    """Whether its CUDA kernel is known to take any dummies. A failed assert ends the process."""
+    """True if the op's CUDA kernel is known to accept dummies. A device assert ends the process."""
     name = _nodes.name(node.target)
     is_listed = _IN_ONE_KERNEL.fullmatch(name) or _ACCEPTS_DUMMIES.fullmatch(name)
     is_arithmetic = {torch.Tag.pointwise, torch.Tag.reduction} & {*_torch.tags(node)}
@@ -133,7 +133,7 @@ def _on_cuda(node: Node, inputs: list[torch.Tensor]) -> Any:
 
 
 def _reduces_along_rows(node: Node, operand: torch.Tensor) -> bool:
-    """Each block of threads then stages one number, for at least a thousand elements."""
+    """True for a reduction of contiguous rows, which stages one number per 1,000 or more inputs."""
     axes = _torch.tree_leaves(_torch.arguments(node).get("dim"))
     is_whole = axes in ([], [None])
     return _torch.surely_contiguous(operand) and (
@@ -142,12 +142,12 @@ def _reduces_along_rows(node: Node, operand: torch.Tensor) -> bool:
 
 
 def _bytes(tensors: list[torch.Tensor]) -> Any:
-    """Of dense copies. A slice is copied without the rest of its storage."""
+    """Returns the bytes of dense copies. A slice is copied without the rest of its storage."""
     return sum(map(_work.copy_bytes, tensors))
 
 
 def _dequantized(product: Node) -> Any:
-    """For many rows it unpacks the whole weight, after the scales of its blocks in two steps."""
+    """Returns the workspace of a 4-bit matmul: the unpacked weight and two sets of its scales."""
     rows, packed = _work.operands(product)[:2]
     weights = 2 * _work.dense_bytes(packed)
     scales = torch.float32.itemsize * weights // _torch.arguments(product)["blocksize"]
@@ -177,7 +177,7 @@ def _all_results(nodes: Any, card: Card | None) -> Any:
 
 
 def _scores(node: Node) -> Any:
-    """Unfused flex attention builds the whole score matrix in float32, up to eight times over."""
+    """Returns the bytes of unfused flex attention's float32 score matrices: up to eight of them."""
     if not _nodes.name(node.target).startswith("flex_attention"):
         return 0
     query, key = map(_work.shape, _work.operands(node)[:2])

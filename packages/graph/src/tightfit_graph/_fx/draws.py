@@ -1,11 +1,11 @@
-"""The ops behind a repeated random op: `draw` runs it first, and `redraw` repeats its numbers.
+"""The ops that replay a random op: `draw` runs it first, and `redraw` repeats its numbers.
 
 `draw` gives eager's numbers and advances the global generator as eager would. Neither op ever
-sets that generator back, since another thread, such as a data pipeline's, may be drawing from it.
+rewinds that generator, since another thread, such as a data loader's, may be drawing from it.
 
-On the CPU the op is handed a generator of our own. CUDA's fused kernels take none, so there the
-card's generator is pointed at a state of our own for the length of the call. Its offset then tells
-whether another thread came between.
+On the CPU the op is passed a private generator. CUDA's fused kernels take no generator, so there
+the device's generator is pointed at a private state during the call. The offset of that state then
+shows whether another thread drew in between.
 """
 
 from collections.abc import Sequence
@@ -19,9 +19,10 @@ from tightfit_graph._fx import host_draws as _host
 from tightfit_graph._fx import work as _work
 
 _OFFSET_BYTES = 8
-"""A state on CUDA is the generator's, followed by the offset that the draw ended at."""
+"""Bytes of an offset. A saved CUDA state is the generator's, then the offset after the draw."""
 _TRIES = 8
-"""Each try is open to another thread for microseconds, so this many fail only if forward did."""
+"""Attempts at a replay. Each races other threads for only microseconds, so all of them fail only if
+the forward's own draw was disturbed."""
 
 
 def state_bytes(device: torch.device) -> int:
@@ -45,7 +46,7 @@ def _draw(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
     if torch.equal(shared.get_state(), state):
         shared.set_state(own.get_state())
         return state, result
-    # Another thread has taken some of these numbers, so no run of this program is like another.
+    # Another thread drew meanwhile, so the run is not reproducible anyway. Use a fresh seed.
     del result, state
     own.manual_seed(int(torch.randint(2**62, ())))
     return own.get_state(), _DrawingFrom(own).run(op, args, kwargs)
@@ -85,11 +86,11 @@ redraw = _torch.wrapping_op(
     lambda _, op, *args, **kwargs: op(*args, **kwargs),
 )
 TORCHS_OWN = {draw: _torch.run_and_save_rng_state, redraw: _torch.run_with_rng_state}
-"""What a dump calls in their place, since it may need nothing but torch."""
+"""The torch ops that a dumped script calls instead, since it may import only torch."""
 
 
 class _DrawingFrom(_torch.TorchDispatchMode):
-    """Looks inside a CPU kernel, and gives a generator to each op there that takes one."""
+    """A dispatch mode that passes a generator to each random op that a CPU kernel calls."""
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

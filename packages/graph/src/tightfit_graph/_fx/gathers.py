@@ -21,10 +21,10 @@ _WORKSPACE = "tightfit_workspace"
 
 
 def find(graph: Graph, may_repeat: Callable[[Node], bool]) -> dict[Node, list[Node]]:
-    """Each gather with its recipe: the nodes from the shard to the gather itself, in order.
+    """Returns each gather with its recipe: the nodes from the shard to the gather, in order.
 
-    Only those of the group that gathers most are given. Ranks agree within one group, and gathers
-    that moved on two groups could wait for each other in a circle.
+    Only the process group that gathers the most bytes is included. Ranks agree on an order within
+    one group, and gathers that moved on two groups could deadlock.
     """
     candidates = list(filter(_is_candidate, graph.nodes))
     local: set[Node] = set()
@@ -49,10 +49,10 @@ def _recipe(gather: Node) -> list[Node]:
 
 
 def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
-    """Numbers the gathers, and gives each collective its workspace.
+    """Numbers the gathers, and records each collective's workspace in its metadata.
 
-    That includes room for a gather of another rank's, just before the collective. In forward it may
-    also come just after, when the collective's own result is held.
+    The workspace includes room for a gather that another rank's plan adds just before the
+    collective. In forward that gather may also come just after, while the result is still held.
     """
     room = room_for_one(gathers)
     numbers = {node: index for index, node in enumerate(gathers)}
@@ -64,7 +64,7 @@ def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
 
 
 def noted(joint: Graph) -> list[list[Node]]:
-    """The recipes of an extracted graph's gathers, by number."""
+    """Returns the recipes of an extracted graph's gathers, in the order of their numbers."""
     return [_recipe(node) for node in joint.nodes if number(node) is not None]
 
 
@@ -73,12 +73,12 @@ def number(node: Node) -> int | None:
 
 
 def workspace(node: Node) -> Any:
-    """The estimate that `note` made for a collective, or None."""
+    """Returns the workspace that `note` recorded for a collective, or None."""
     return node.meta.get(_WORKSPACE) if _nodes.is_launch(node) else None
 
 
 def room_for_one(gathers: Mapping[Node, list[Node]]) -> int:
-    """The most that any one gather takes, from its shard to its result."""
+    """Returns the most bytes that any one gather allocates, from its shard to its result."""
 
     def size(step: Node) -> int:
         is_free = step.op == "placeholder" or _nodes.is_view(step) or _nodes.is_getitem(step)
@@ -88,7 +88,7 @@ def room_for_one(gathers: Mapping[Node, list[Node]]) -> int:
 
 
 def _staging(launch: Node) -> Any:
-    """Gloo copies the result and, if it reduces, the operand too. NCCL works in place."""
+    """Returns what gloo copies: the result, and a reduction's operand. NCCL copies nothing."""
     operands, results = _work.operands(launch), _work.tensors(_nodes.value(launch))
     if not all(tensor.is_cpu for tensor in operands):
         return 0

@@ -1,7 +1,7 @@
 """Replays the draws of a custom op from generators other than torch's default one.
 
-Their states are saved behind torch's, with a digest of where the first run left them. A later run
-starts from those states, must end at that digest, and then puts back the states that it found.
+Their states are appended to torch's saved state, with a digest of their states after the first run.
+A replay starts from the saved states, must end at that digest, and then restores the generators.
 """
 
 import hashlib
@@ -16,11 +16,11 @@ from tightfit_graph import _torch
 from tightfit_graph._fx.purity import generators_of
 
 _BYTES, _DIGEST = 5632, 16
-"""The largest state is that of torch's generator for the CPU, at 5,056 bytes."""
+"""Bytes for one state and for the digest. The largest state is torch's CPU one: 5,056 bytes."""
 
 
 def state_bytes(op: Any) -> int:
-    """What replaying `op` adds to torch's state."""
+    """Returns the bytes that `op`'s own generators add to the saved state."""
     count = len(generators_of(op))
     return count and count * _BYTES + _DIGEST
 
@@ -57,7 +57,7 @@ def redraw(
 
 
 def _state(generator: Any) -> Any:
-    """As plain Python values."""
+    """Returns a generator's state as plain Python values."""
     if isinstance(generator, torch.Generator):
         return bytes(generator.get_state().tolist())
     if isinstance(generator, random.Random):

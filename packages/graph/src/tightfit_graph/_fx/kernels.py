@@ -1,9 +1,9 @@
-"""Makes each launch of a hand-written Triton kernel a call of one plain op, `tightfit.kernel`.
+"""Turns each launch of a user's Triton kernel into a call of one plain op, `tightfit.kernel`.
 
-torch traces a launch as a call that copies every tensor which the kernel writes, and returns those
-in a dictionary. It names the kernel by a number that differs from layer to layer and from process
-to process. The op here copies nothing that was still empty, and names the launch by a digest. So
-it is counted, recomputed, cached and compiled like any library call, and Triton launches it.
+torch traces a launch as a call that copies every tensor which the kernel writes, and returns the
+copies in a dictionary. It names the kernel by a number that differs between layers and between
+processes. Our op does not copy uninitialized tensors, and names the launch by a digest. So it is
+counted, recomputed, cached and compiled like any library call, and Triton itself launches it.
 """
 
 import ast
@@ -30,7 +30,7 @@ _DOUBTS = {
     r"pointer_type|pi32_t|volatile": "it reaches memory that is not among its arguments",
     r"(?<!static_)print\(|is_pure(?!=True)|globaltimer|smid": "it has an effect or reads a state",
 }
-"""What in a kernel's code makes its results depend on more than its arguments."""
+"""Patterns in a kernel's source that show it may not repeat its result, each with the reason."""
 _KNOWN: dict[str, "Launch"] = {}
 
 
@@ -54,7 +54,7 @@ class Launch:
 
     @property
     def untuned_settings(self) -> Mapping[str, Any]:
-        """Those under which `function` runs as the kernel's first configuration does."""
+        """The settings that make `function` run as the autotuner's first configuration does."""
         constants = dict(self.settings["constants"])
         for first in _configs(self.kernel)[:1]:
             constants |= {**first.kwargs, "num_warps": first.num_warps}
@@ -66,13 +66,13 @@ def launch_of(node: Node) -> Launch | None:
 
 
 def label(node: Node) -> str:
-    """What a report and a spec call the node's op."""
+    """Returns the name of the node's op as reports and specs spell it."""
     launch = launch_of(node)
     return f"triton.{launch.function.fn.__name__}" if launch else _nodes.name(node.target)
 
 
 def adopt_kernels(graph: Graph) -> None:
-    """Replaces torch's form of each launch in `graph`, and in the graphs that it runs."""
+    """Replaces each traced Triton launch with `tightfit.kernel`, in `graph` and its subgraphs."""
     sizes: dict[Any, Node] = {}
     has_changed = False
     for node in list(graph.nodes):
@@ -134,7 +134,7 @@ def _adopt(node: Node, sizes: Mapping[Any, Node]) -> None:
 
 
 def _layout(written: Node, sizes: Mapping[Any, Node]) -> tuple[list[Any], ...]:
-    """The shape and strides of a tensor that is still empty, as arguments. Otherwise nothing."""
+    """Returns the shape and strides of an uninitialized tensor as op arguments, or else ()."""
     base, value = written, _nodes.value(written)
     while _nodes.is_view(base):
         base = base.all_input_nodes[0]
@@ -174,7 +174,7 @@ def _untuned(kernel: Any) -> Any:
 
 
 def _code(function: Any) -> str:
-    """Its source without comments, and that of all the user's functions that it may call."""
+    """Returns the source of a kernel and of all the kernels that it may call, without comments."""
     found = [function]
     for each in found:
         names = each.fn.__code__.co_names
@@ -190,7 +190,7 @@ def _code(function: Any) -> str:
 
 
 def _digest(kernel: Any, settings: Mapping[str, Any], tensors: Sequence[Node]) -> str:
-    """Equal for two launches only if either can stand for the other."""
+    """Returns a key that two launches share only if they are interchangeable."""
     tuning = [getattr(kernel, name, ()) for name in ("keys", "reset_to_zero", "restore_value")]
     configs = [config.all_kwargs() for config in _configs(kernel)]
     whole = [_untuned(kernel), tuning, configs, settings]
@@ -200,7 +200,7 @@ def _digest(kernel: Any, settings: Mapping[str, Any], tensors: Sequence[Node]) -
 
 
 def _tuned_in_place(kernel: Any) -> Any:
-    """Triton clears the card's cache between timings with 256 MiB, for which no plan has room."""
+    """Returns the kernel, set to autotune without Triton's 256 MiB cache-flushing buffer."""
     if len(_configs(kernel)) < 2:
         return kernel
     from triton.runtime import driver
@@ -212,7 +212,7 @@ def _tuned_in_place(kernel: Any) -> Any:
         ):
             return kernel.do_bench(*args, **kwargs)
 
-    own = copy.copy(kernel)  # It shares the choices that have been made.
+    own = copy.copy(kernel)  # The copy shares the autotuner's cache.
     own.do_bench = timed
     return own
 

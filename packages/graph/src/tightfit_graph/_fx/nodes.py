@@ -1,4 +1,4 @@
-"""What kind of call an FX node is, and what lies around it."""
+"""Questions about an FX node: what kind of call it is, and where it came from."""
 
 import operator
 import re
@@ -41,12 +41,12 @@ _PURE_HIGHER_ORDER = frozenset(
     }
 )
 _KEPT: set[Any] = set()
-"""The custom ops that only `keep_unread_calls` has given an effect. Checkpoints repeat them."""
+"""The custom ops that `keep_unread_calls` marked as effectful. Checkpoints still repeat them."""
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
 def name(target: Any) -> str:
-    """`aten.mm` for every overload of it; the bare name for anything else."""
+    """Returns an op's name without its overload, such as `aten.mm`, or a function's bare name."""
     if _torch.is_op(target):
         return _packet_name(target)
     return str(getattr(target, "__name__", target))
@@ -71,7 +71,7 @@ def is_backward_input(node: Node) -> bool:
 
 
 def is_view(node: Node) -> bool:
-    """It only points into its first argument, so it can be rebuilt wherever it is read."""
+    """True if the node is a view of its first argument, and so can be rebuilt at each reader."""
     if not _torch.is_op(node.target) or _torch.binds_symbols(node) or _torch.written(node):
         return False
     if not node.all_input_nodes:  # `conj` of a Python number makes a tensor.
@@ -99,7 +99,7 @@ def is_getitem(node: Node) -> bool:
 def is_random(node: Node) -> bool:
     if not _torch.is_op(node.target) or torch.Tag.nondeterministic_seeded not in _torch.tags(node):
         return False
-    if name(node.target).endswith("_backward"):  # It gets the forward's seed as an argument.
+    if name(node.target).endswith("_backward"):  # Such an op takes the forward's seed.
         return False
     return bool(_torch.arguments(node).get("dropout_p", 1) != 0)
 
@@ -117,7 +117,7 @@ def is_launch(node: Node) -> bool:
 
 
 def wait_of(launch: Node) -> Node | None:
-    """The wait that comes straight after a collective. The two are planned as one op."""
+    """Returns the wait that directly follows a collective. The two are planned as one op."""
     wait = launch.next
     if not is_wait(wait) or not is_launch(launch) or _torch.written(launch):
         return None
@@ -125,7 +125,7 @@ def wait_of(launch: Node) -> Node | None:
 
 
 def is_joined_wait(node: Node) -> bool:
-    """A wait that is part of its collective, or that repeats such a wait."""
+    """True for a wait that is planned with its collective, or that repeats such a wait."""
     if not is_wait(node) or not isinstance(source := node.args[0], Node):
         return False
     return wait_of(source) is node or is_joined_wait(source)
@@ -137,7 +137,7 @@ def group_name(launch: Node) -> str | None:
 
 
 def is_effect(node: Node) -> bool:
-    """It must run even if nothing reads its result."""
+    """True if the node has a side effect, and so must run even if nothing reads its result."""
     if _torch.written(node) or name(node.target) == "with_effects":
         return True
     if any(is_effect(inner) for inner in inner_nodes(node)):
@@ -146,12 +146,12 @@ def is_effect(node: Node) -> bool:
 
 
 def must_run(node: Node) -> bool:
-    """An unread draw still advances the generator, and peers wait for an unread collective."""
+    """True if the node is never dead code: a draw moves the generator, ranks await a collective."""
     return is_effect(node) or is_random(node) or is_collective(node) or bool(doubt(node))
 
 
 def doubt(node: Node) -> str | None:
-    """Why code that is not torch's may have a state or an effect that its arguments do not show."""
+    """Returns why a custom op or kernel may have hidden state or effects, or else None."""
     if DOUBT not in node.meta and _torch.is_op(node.target) and is_opaque(node):
         unshown = "it is a custom op that has not been shown to repeat its result"
         node.meta[DOUBT] = None if is_pure(node.target) else unshown
@@ -162,7 +162,7 @@ def doubt(node: Node) -> str | None:
 def keep_unread_calls(graph: GraphModule) -> None:
     """Stops torch from dropping a custom op's call in Dynamo's graph because nothing reads it.
 
-    The call may be there for its effect. torch takes this for the op, in the whole process.
+    The call may be there for its side effect. torch applies the mark to the op, process-wide.
     """
     for module in (each for each in graph.modules() if isinstance(each, GraphModule)):
         read = reachable([module.graph.output_node()], downstream=False)
@@ -174,7 +174,7 @@ def keep_unread_calls(graph: GraphModule) -> None:
 
 
 def note_checkpointed(nodes: Iterable[Node]) -> None:
-    """Records that the script put these in a checkpoint, which the trace has left out.
+    """Records that the user checkpointed these nodes, though the trace has left that out.
 
     Eager would run them twice, so a plan may too, even if they are custom ops of unknown effect.
     """
@@ -183,13 +183,13 @@ def note_checkpointed(nodes: Iterable[Node]) -> None:
 
 
 def is_checkpointed(node: Node) -> bool:
-    """Whether eager runs it a second time."""
+    """True if the node is in a checkpoint, so that eager runs it a second time."""
     is_asked = _CHECKPOINTED in node.meta or _torch.checkpoint_tag(node).endswith("RECOMPUTE")
     return is_asked and _torch.traced_side(node) == "forward"
 
 
 def is_opaque(node: Node) -> bool:
-    """Code that we cannot see into, which may draw random numbers without saying so."""
+    """True for code that we cannot see into, which may draw random numbers without declaring it."""
     if _torch.is_op(node.target):
         return _is_foreign(node.target)
     if name(node.target) in _PURE_HIGHER_ORDER:
@@ -202,7 +202,7 @@ def _is_foreign(op: Any) -> bool:
 
 
 def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
-    """The nodes, with all their descendants or all their ancestors."""
+    """Returns the nodes with all their descendants if `downstream`, or else all their ancestors."""
     found = set(pending := list(nodes))
     for node in pending:
         near = set(node.users if downstream else node.all_input_nodes) - found
@@ -250,7 +250,7 @@ def _dotted(paths: tuple[str, ...]) -> str:
 
 
 def source_line(node: Node) -> str:
-    """The innermost frame outside torch, as `file.py:12`."""
+    """Returns the node's innermost stack frame outside torch, such as `file.py:12`."""
     return _innermost(node.meta.get("stack_trace") or "")
 
 
@@ -266,7 +266,7 @@ def _innermost(trace: str) -> str:
 
 
 def traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
-    """A node with no tag, such as a custom function's, is on the side of its neighbour."""
+    """Returns each call's side. An untagged call, such as a custom function's, follows the last."""
     sides: dict[Node, Literal["forward", "backward"]] = {}
     side: Literal["forward", "backward"] = "forward"
     calls: Iterable[Node] = (node for node in graph.nodes if node.op == "call_function")

@@ -1,4 +1,4 @@
-"""The ops that stand for a tiled region. To a planner or a compiler each is one plain call.
+"""The ops that replace a tile region. To a planner or a compiler each is one plain call.
 
 An op's first argument is the key of what it runs. Its node's metadata has the whole `Program`.
 """
@@ -22,26 +22,26 @@ _RUNS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "attention_backward": (attention.run_attention_backward, attention.attention_results),
     "mask_spans": (masks.run_spans, masks.spans_results),
 }
-"""For each op: what runs it, and what makes its empty results."""
+"""For each op: the function that runs it, and the one that allocates its results."""
 _KNOWN: dict[str, tuple[Callable[..., Any] | None, Mapping[str, Any]]] = {}
 """A body and its settings, by key. Keys are digests, so compiling again adds none."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Program:
-    """The figures are for all tiles together, as integers or SymPy expressions."""
+    """What one of these ops runs. Costs cover all tiles, as integers or SymPy expressions."""
 
     name: str
     body: GraphModule | None
     settings: Mapping[str, Any]
     tiles: int
-    """How many there are at the traced sizes."""
+    """The number of tiles at the traced sizes."""
     flops: Any
     scalar_ops: Any
     traffic: Any
     launches: Any
     workspace: Any
-    """For a loop, what it holds beside its body. For attention, a generous estimate of all."""
+    """For a loop, the bytes held beside its body's. For attention, a generous total estimate."""
 
     @property
     def op(self) -> Any:
@@ -52,7 +52,7 @@ class Program:
         return _RUNS[self.name][0]
 
     def register(self, salt: str = "", body: Callable[..., Any] | None = None) -> str:
-        """The key under which the op runs this program: with ATen kernels, or with that `body`."""
+        """Registers this program and returns its key. It runs `body`, or else ATen's kernels."""
         nodes = self.body.graph.nodes if self.body else ()
         lines = [(n.format_node(), _layout(n.meta.get("val")), n.meta.get("custom")) for n in nodes]
         key = hashlib.sha256(repr([self.name, self.settings, salt, lines]).encode()).hexdigest()[
@@ -71,9 +71,9 @@ def program_of(node: Node) -> Program | None:
 def compile_loops(
     graph: GraphModule, compile_body: Callable[[GraphModule, Sequence[Any]], Any], salt: str
 ) -> None:
-    """Has each loop of `graph` run a compiled body. Equal ones are compiled once.
+    """Makes each tile loop of `graph` run a compiled body. Equal bodies are compiled once.
 
-    `compile_body` gives a callable that takes one list, and `salt` tells it from other compilers.
+    `compile_body` returns a callable that takes one list. `salt` identifies that compiler.
     """
     keys: dict[Any, str] = {}
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.tightfit.loop.default):

@@ -1,9 +1,9 @@
-"""Shows that a custom op repeats its result and has no effect, by reading its Python.
+"""Checks that a custom op repeats its result and has no side effect, by reading its source.
 
-Running it to find out would advance any generator or counter of its own, and would show neither an
-effect nor a result that changes only now and then. So the code must be plain: it reaches nothing
-but its arguments, torch's tensor functions and other such code, and writes only to what it makes.
-Whatever is not understood counts against it.
+Running the op to find out would advance any generator or counter of its own, and would reveal
+neither an effect nor a result that changes rarely. So the code must be *plain*: it uses only its
+arguments, torch's tensor functions and other plain code, and writes only to tensors that it
+creates. Code that this module does not understand is not plain.
 """
 
 import ast
@@ -24,7 +24,7 @@ _TRUSTED = frozenset(
     {"aten", "prims", "inductor", "mkl", "mkldnn", "onednn", "quantized", "_quantized"}
     | {"quantized_decomposed", "torch_attn", "bitsandbytes"}
 )
-"""Namespaces whose kernels are native code, and are known to keep their schemas' word."""
+"""Namespaces whose kernels are native code, and are known to obey their schemas."""
 _PLAIN_MODULES = re.compile(
     r"math|torch\.(nn\.functional|linalg|fft|special)|numpy(\.linalg|\.fft)?"
 )
@@ -57,7 +57,7 @@ _FOUND: dict[Any, list[Callable[[], Any]]] = {}
 
 
 def is_pure(op: Any) -> bool:
-    """It may still draw from torch's default generator, or from `generators_of(op)`."""
+    """True if the op's code is plain. It may draw from torch's generator or `generators_of(op)`."""
     reader = _Reader()
     is_plain = reader.is_plain(op)
     _FOUND[op] = list(reader.generators.values())
@@ -65,7 +65,7 @@ def is_pure(op: Any) -> bool:
 
 
 def generators_of(op: Any) -> list[Any]:
-    """Those that its code names, as they are now. NumPy's and Python's global ones count."""
+    """Returns the generators that the op's code names, including NumPy's and Python's own."""
     if op not in _FOUND:
         is_pure(op)
     return [find() for find in _FOUND[op]]
@@ -92,7 +92,7 @@ class _Reader:
 
     def _is_plain_function(self, function: FunctionType) -> bool:
         code = function.__code__
-        try:  # By its code, or a decorator would pass for the function that it wraps.
+        try:  # Given the function, `getsource` would skip its decorators' wrappers.
             tree = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
             scope = _scope(function)
         except (OSError, SyntaxError, ValueError):
@@ -113,7 +113,7 @@ class _Reader:
         )
 
     def _is_plain_name(self, path: list[str], function: FunctionType) -> bool:
-        """`path` is a name from outside the function and its attributes. See `_paths`."""
+        """True if a dotted name, as `_paths` yields it, refers to something plain."""
         first, *rest = path
         is_safe = not any(map(_UNSAFE_WORDS.fullmatch, rest))
         if not first:
@@ -156,12 +156,12 @@ def _is_draw(method: str) -> bool:
 
 
 def _home(value: Any, name: str) -> str:
-    """The module that a function was imported from, if it has kept its name."""
+    """Returns the module that a function was imported from, unless it was renamed."""
     return getattr(value, "__module__", "") if getattr(value, "__name__", "") == name else ""
 
 
 def _paths(body: list[ast.AST], own: set[str]) -> Iterator[list[str]]:
-    """Each longest dotted name. Its first part is empty if it starts from the function's own."""
+    """Yields each whole dotted name as its parts. The first is empty unless it is a global name."""
     inside = {id(node.value) for node in body if isinstance(node, ast.Attribute)}
     for node in body:
         if isinstance(node, ast.Attribute | ast.Name) and id(node) not in inside:
@@ -175,7 +175,7 @@ def _paths(body: list[ast.AST], own: set[str]) -> Iterator[list[str]]:
 
 
 def _writes_only_its_own(body: list[ast.AST], variables: set[str]) -> bool:
-    """Whether each write is to a variable that only ever holds what the function has made."""
+    """True if every write is to a variable that only ever holds values that the code created."""
     made = {id(target) for node in body for target in _given_new(node)}
     stores = (n for n in body if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     fresh = variables - {node.id for node in stores if id(node) not in made}
@@ -188,7 +188,7 @@ def _writes_only_its_own(body: list[ast.AST], variables: set[str]) -> bool:
 
 
 def _given_new(node: ast.AST) -> list[ast.expr]:
-    """The targets to which a statement assigns nothing that they could share with an argument."""
+    """Returns the targets to which a statement assigns a new value, which aliases no argument."""
     match node:
         case ast.AugAssign(target):
             return [target]

@@ -32,11 +32,11 @@ _CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.
 def note_rereadable(
     joint: GraphModule, *, parameters: Collection[int] = (), checkpointed: Collection[int] = ()
 ) -> None:
-    """Records on `joint` what eager would save. `extract` does this if nobody has.
+    """Records on `joint` what eager would save. `extract` calls this if it has not been called.
 
     Call it before any pass that removes copies: after `x.clone()` is gone, backward seems to read
-    `x`. `parameters` are the positions of the traced function's arguments that are parameters, and
-    `checkpointed` of those that eager reads again in a checkpoint which the trace has left out.
+    `x`. `parameters` are the positions of the arguments that are parameters. `checkpointed` are the
+    positions of the arguments that eager reads again in a checkpoint which the trace has left out.
     """
     adopt_kernels(joint.graph)
     _note(joint, Values(joint.graph), parameters)
@@ -46,8 +46,9 @@ def note_rereadable(
 
 @dataclass(frozen=True)
 class SavedByEager:
-    """Positions among the traced function's arguments and outputs. A tensor is *moved* if the plan
-    reads it in backward for an op that eager runs in forward, or the reverse."""
+    """The tensors that eager saves, by position among the function's arguments and outputs. One is
+    *moved* if the plan reads it in backward for an op that eager runs in forward, or the
+    reverse."""
 
     inputs: tuple[int, ...]
     moved_inputs: frozenset[int]
@@ -55,7 +56,7 @@ class SavedByEager:
 
 
 def saved_by_eager(forward: GraphModule, backward: GraphModule) -> SavedByEager:
-    """For the two graphs that `emit` has made."""
+    """Returns what eager would save, given the two graphs that `emit` has made."""
     received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
 
     def is_moved(node: Node) -> bool:
@@ -84,12 +85,12 @@ def saved_by_eager(forward: GraphModule, backward: GraphModule) -> SavedByEager:
 
 
 def pass_on_note(joint: GraphModule, output: Node) -> None:
-    """To the output of a forward graph."""
+    """Copies the record of which outputs eager saves to a forward graph's output node."""
     output.meta[_OUTPUTS] = joint.graph.output_node().meta.get(_OUTPUTS, ())
 
 
 def _sides_reading(node: Node) -> set[str | None]:
-    """Where eager runs the ops that read it. None for a tile loop, which may hold ops of both."""
+    """Returns the sides on which eager reads the node. A tile loop may mix both, and gives None."""
     sides: set[str | None] = set()
     for user in node.users:
         if _nodes.is_view(user) or _nodes.is_getitem(user):
@@ -100,7 +101,7 @@ def _sides_reading(node: Node) -> set[str | None]:
 
 
 def is_parameter(placeholder: Node) -> bool:
-    """Whether `note_rereadable` was told so."""
+    """True if `note_rereadable` was told that this input is a parameter."""
     return bool(placeholder.meta.get(_PARAMETER))
 
 

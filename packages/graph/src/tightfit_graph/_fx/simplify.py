@@ -38,7 +38,7 @@ def _merge_equal(graph: Graph) -> None:
 
 
 def _must_stay_distinct(graph: Graph) -> set[Node]:
-    """What is returned or written to, with its bases: merging would make two tensors one."""
+    """Returns the returned and mutated nodes, with their bases. Merging would alias two tensors."""
     pending = list(graph.output_node().all_input_nodes)
     for node in graph.nodes:
         if node.op == "call_function":
@@ -69,14 +69,14 @@ def _identity(node: Node) -> Hashable | None:
             return None
         if _nodes.must_run(node) or _nodes.is_opaque(node):
             return None
-    # Forward and backward stay apart, as do checkpointed regions: sharing would extend a life.
+    # Forward and backward stay apart, as do checkpointed regions: sharing keeps a value longer.
     where = _torch.traced_side(node), _torch.checkpoint_tag(node), _torch.checkpoint_region(node)
     marks = repr(node.meta.get("custom"))
     return node.target, _literal(node.args), _literal(tuple(node.kwargs.items())), where, marks
 
 
 def _literal(argument: Any) -> Hashable:
-    """Tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    """Returns a hashable form of an argument that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(argument, Node):
         return argument
     if isinstance(argument, tuple | list):

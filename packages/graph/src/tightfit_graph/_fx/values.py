@@ -31,12 +31,12 @@ class Values:
         self.holds: dict[Node, Any] = {}
         """The root whose memory the node points into; a list for a tuple; None for a constant."""
         self.needs: dict[Node, tuple[int, ...]] = {}
-        """The roots that it takes to rebuild the node."""
+        """The roots that are needed to rebuild the node."""
         self.made: dict[Node, list[int]] = {}
-        """The roots that an input or a call brings into being."""
+        """The roots that an input or a call creates."""
         self.rebuilt: set[Node] = set()
         self.addressed: set[Node] = set()
-        """The views that address their base's memory directly, and so are wrong on a copy."""
+        """The `as_strided` views, which address storage directly and so are wrong on a copy."""
         for node in graph.nodes:
             if node.op != "output":
                 self._add(node)
@@ -45,7 +45,7 @@ class Values:
         return tuple(dict.fromkeys(r for arg in node.all_input_nodes for r in self.needs[arg]))
 
     def held_by(self, nodes: Any) -> list[int]:
-        """The roots whose memory any node in a nest of arguments points into."""
+        """Returns the roots that the nodes in a nested list point into."""
         held = [self.holds[node] for node in _torch.tree_leaves(nodes) if isinstance(node, Node)]
         return _indices(held)
 

@@ -39,7 +39,7 @@ _CLONE_THEIR_BASE = frozenset(
 )
 _COSTLY = ("exp", "log", "tanh", "sin", "cos", "erf", "sigmoid", "gelu", "silu", "elu", "soft")
 _OPAQUE = 200
-"""Additions for each element of an op whose work is unknown: as dear as a product, to be safe."""
+"""The cost per element, in additions, of an unknown op: as high as a matmul's, to be safe."""
 _CHEAP = ("expand", "logical", "select")
 
 
@@ -53,7 +53,7 @@ def elements(tensor: torch.Tensor, times: int = 1) -> Any:
 
 @lru_cache(maxsize=4096, typed=True)
 def _product(*sizes: Any) -> Any:
-    """SymPy is slow, and a graph has few distinct sizes. So its arithmetic is remembered."""
+    """Multiplies sizes, with a cache: SymPy is slow, and a graph has few distinct sizes."""
     return math.prod(sizes)
 
 
@@ -71,7 +71,7 @@ def dense_bytes(tensor: Any) -> Any:
 
 
 def note_sparse_sizes(graph: Graph) -> None:
-    """A fake sparse tensor has no count of its elements, so they are bounded by its operands."""
+    """Records a bound on each sparse result's bytes, since a fake sparse tensor has no `nnz`."""
     for node in graph.nodes:
         for result in tensors(_nodes.value(node)) if node.op == "call_function" else ():
             if result.layout != torch.strided and _SPARSE_BYTES not in vars(result):
@@ -89,7 +89,7 @@ def _sparse_bytes(node: Node, result: torch.Tensor) -> Any:
 
 
 def storage_bytes(tensor: Any) -> Any:
-    """What the allocator hands out for a new tensor with these sizes and strides."""
+    """Returns the bytes that the allocator hands out for a tensor with these sizes and strides."""
     if not isinstance(tensor, torch.Tensor):
         return 0
     size = dense_bytes(tensor)
@@ -99,7 +99,7 @@ def storage_bytes(tensor: Any) -> Any:
 
 
 def span_bytes(tensor: torch.Tensor) -> Any:
-    """From its first element to its last, with any gaps."""
+    """Returns the bytes from a tensor's first element to its last, gaps included."""
     strides = map(_torch.expression, tensor.stride())
     last = sum((n - 1) * step for n, step in zip(shape(tensor), strides, strict=True))
     return (last + 1) * tensor.element_size()
@@ -120,7 +120,7 @@ def result_bytes(node: Node) -> Any:
 
 
 def inherited_bytes(node: Node) -> Any:
-    """ATen's `copy` and view scatters clone all the storage behind their first operand."""
+    """Returns the bytes of the first operand's whole storage, which `copy` and scatters clone."""
     if _nodes.name(node.target) not in _CLONE_THEIR_BASE:
         return 0
     base = operands(node)[0]
@@ -148,7 +148,7 @@ def operands(node: Node) -> list[torch.Tensor]:
 
 
 def flops(node: Node) -> Any:
-    """Multiplications and additions in matrix products, convolutions and fused attention."""
+    """Returns the FLOPs of matrix products, convolutions and fused attention."""
     if program := program_of(node):
         return program.flops
     name = _nodes.name(node.target)

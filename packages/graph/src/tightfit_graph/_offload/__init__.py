@@ -1,1 +1,1 @@
-"""Where parked values go, and the ops that take them there and back."""
+"""Offload: the host memory where values are parked, and the ops that copy them there and back."""

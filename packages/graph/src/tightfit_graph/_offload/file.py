@@ -1,6 +1,6 @@
-"""The other memory of a CPU: a temporary file, written and read by a worker thread.
+"""Offload space for a CPU device: a temporary file, written and read by a worker thread.
 
-The file has no name and only its owner may read it, so it goes with the process, however that ends.
+The file has no name and only its owner may read it. It disappears however the process ends.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ import torch
 from tightfit_graph._offload.memory import Memory, Wait
 
 _SAMPLE = 2**23
-"""Bytes of a timed copy: a few milliseconds' worth."""
+"""Bytes of the copy that measures the speed: a few milliseconds' worth."""
 
 
 class File(Memory):
@@ -40,7 +40,7 @@ class File(Memory):
         return 2 * _SAMPLE / (time.perf_counter() - start)
 
     def _move(self, held: list[torch.Tensor], parts: list[range], out: bool) -> None:
-        """It lets go of the tensor before it is seen to be done, so that the caller frees that."""
+        """Copies `held[0]`, and drops it before finishing, so that the caller's thread frees it."""
         address, move = held[0].data_ptr(), self._file.write if out else self._file.readinto
         try:
             for part in parts:

@@ -1,4 +1,4 @@
-"""The process's host memory: where each device parks, how much is parked, and the link's speed."""
+"""The process's offload space for each kind of device, and the speed of copying to it."""
 
 import functools
 import weakref
@@ -12,12 +12,12 @@ from tightfit_graph._offload.pinned import Pinned
 from tightfit_graph._problem import Link
 
 _ROUNDS = 3
-"""Timings of the link. The best counts."""
+"""How many times the link is timed. The best time counts."""
 
 _MEMORIES = weakref.WeakValueDictionary[str, Memory]()
-"""A file goes as soon as nothing is parked in it."""
+"""The offload space by device type. A file is closed as soon as nothing is parked in it."""
 _KEPT: set[Memory] = set()
-"""Pinned memory is slow to get, so it stays."""
+"""Strong references to the pinned pools, which are slow to allocate again."""
 
 
 def memory_of(device: torch.device) -> Memory:
@@ -34,7 +34,7 @@ def release_host() -> None:
 
 
 def link_to_host(device: torch.device, limit: int) -> Link:
-    """Measures its speed on the first call. `limit` is the most that the process may park."""
+    """Returns the device's `Link`, timed on first use. The process may park up to `limit` bytes."""
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"Offload knows no host memory for {device}. Use a CPU or a CUDA card.")
     memory = _MEMORIES.get(device.type)

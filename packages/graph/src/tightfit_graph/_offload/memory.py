@@ -1,4 +1,4 @@
-"""What the two kinds of host memory have in common."""
+"""The interface that the two kinds of offload space share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,20 +8,20 @@ import torch
 from tightfit_graph._offload.space import Space
 
 Wait = Callable[[], object]
-"""Has the caller's later work wait for one copy. Until then it keeps the copy's tensor alive."""
+"""Makes the caller's later work wait for one copy. Until called, it keeps the tensor alive."""
 
 
 class Memory(ABC):
-    """Copies run in the order of their starts. So addresses may be handed out again at once."""
+    """An offload space. Copies run in order, so a freed address can be reused at once."""
 
     def __init__(self) -> None:
         self.space = Space()
 
     @abstractmethod
     def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
-        """Starts to copy a dense tensor's bytes `out` to those parts, or in from them."""
+        """Starts copying a dense tensor's bytes to `parts` if `out`, or else from them."""
 
     @staticmethod
     @abstractmethod
     def speed(device: torch.device) -> float:
-        """Bytes in a second, timed once."""
+        """Times a copy, and returns its bytes per second."""

@@ -16,7 +16,7 @@ from tightfit_graph._offload.host import memory_of
 from tightfit_graph._offload.memory import Wait
 
 _CUDA_BLOCK = 512
-"""A plan counts a card's values in such blocks. Aligned copies are faster, too."""
+"""The CUDA allocator's block size, in which plans count bytes. Aligned copies are faster too."""
 
 
 class _Parked:
@@ -38,7 +38,7 @@ class _Parked:
 
 
 _PARKED: dict[int, _Parked] = {}
-"""By the address of a ticket's byte."""
+"""Each parked value, by the address of its ticket's byte."""
 
 
 def _ticket(parked: _Parked, shape: Sequence[int]) -> torch.Tensor:
@@ -64,7 +64,7 @@ def send(value: torch.Tensor, limit: int) -> torch.Tensor:
 
 
 def sent(ticket: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """It reads the value so that no compiler gives that memory to another before."""
+    """Waits for `send`. Taking `value` stops a compiler from reusing its buffer any earlier."""
     (parked := _behind(ticket)).finish()
     return _ticket(parked, value.shape)
 
@@ -72,7 +72,7 @@ def sent(ticket: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 def fetch(
     ticket: torch.Tensor, order: list[int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """`order` has the value's axes by falling stride. Nothing may read it until `fetched`."""
+    """Starts the copy back, unreadable until `fetched`. `order` has the axes by falling stride."""
     parked = _behind(ticket)
     value = torch.empty_strided(ticket.shape, parked.strides, dtype=dtype, device=device)
     parked.start(value, out=False)

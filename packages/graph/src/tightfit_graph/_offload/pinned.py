@@ -1,7 +1,7 @@
-"""The other memory of a card: one pool of pinned memory, and a side stream that copies to it.
+"""Offload space for a GPU: one pool of pinned memory, and a side stream that copies to it.
 
-A copy starts after all that the caller's stream has been given. Its tensor is held until that
-stream has been told to wait for the copy, so the allocator cannot hand its block out too soon.
+A copy starts after all the work queued on the caller's stream. Its tensor is held until that stream
+has been told to wait for the copy, so the allocator cannot reuse the block too soon.
 """
 
 import time
@@ -13,9 +13,9 @@ import torch
 from tightfit_graph._offload.memory import Memory, Wait
 
 _SLABS = 2**26, 2**30
-"""The pool grows by powers of two, to which torch would round, of about these sizes."""
+"""The range of slab sizes. Each is a power of two, since torch rounds pinned memory up to one."""
 _SAMPLE, _COPIES = 2**22, 8
-"""A timed copy takes ten times as long as starting it. Its bytes count against the first step."""
+"""The size and count of timed copies. Each far outlasts its launch, and counts in step one."""
 
 
 class Pinned(Memory):
@@ -81,7 +81,7 @@ def _pin(size: int) -> torch.Tensor:
 
 
 class _Flight:
-    """One that is dropped, as after an error, is waited for all the same."""
+    """A copy in progress. If it is dropped, as after an error, the stream still waits for it."""
 
     def __init__(self, own: torch.cuda.Stream, tensor: torch.Tensor) -> None:
         self.event = torch.cuda.Event()

@@ -1,11 +1,11 @@
-"""Hands out addresses in the host's memory. A value may lie in several parts, so none is wasted."""
+"""Allocates address ranges in an offload space. A value may be split, so no gap is wasted."""
 
 import threading
 from collections import deque
 
 
 class Space:
-    """The lowest free addresses go first, so none is ever above the most bytes that were in use."""
+    """An allocator that takes the lowest free addresses, so it never grows past its peak use."""
 
     def __init__(self) -> None:
         self._holes, self._top = list[range](), 0
@@ -33,7 +33,7 @@ class Space:
             return parts + [range(self._top - size, self._top)] * bool(size)
 
     def give_back(self, parts: list[range]) -> None:
-        """It takes no lock, since the garbage collector may call it at any moment."""
+        """Frees `parts` without taking the lock, since the garbage collector may call this."""
         self._returned.append(parts)
 
     def _collect(self) -> int:

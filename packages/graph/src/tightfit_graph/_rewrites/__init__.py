@@ -1,1 +1,1 @@
-"""From a joint graph to equivalent ones."""
+"""Rewrites a joint graph into equivalent ones that need less memory."""

@@ -25,23 +25,23 @@ _KERNELS = (
     "_scaled_dot_product_cudnn_attention",
 )
 _LONG = 512
-"""With fewer queries, neither a mask nor a head's temporaries are worth more calls."""
+"""The fewest queries at which the memory of a mask or a head is worth extra kernel calls."""
 _LEAST_QUERIES = 2 * ALIGNMENT
 _MASK_COPIES = 3
-"""A tile of the mask, its aligned copy, and the booleans that it is made from."""
+"""The copies of a mask's tile: the tile, its aligned copy, and the booleans behind it."""
 _HEAD_GROUPS = 4
-"""More would save little beside the whole operands, and leave a card's cores idle."""
+"""Groups of heads. More would save little beside the whole operands, and leave a GPU idle."""
 _WIDEST_FLASH = 256
 _VECTOR = 16
 """The bytes that CUDA's kernels load at once."""
 _LAUNCHES = 12
-"""The slices, copies and sums around each call of the kernel."""
+"""The launches for the slices, copies and sums around each call of the kernel."""
 
 
 def unmask(graph: Graph, may_wait: bool, every: bool = False) -> list[str]:
-    """Rewrites the long attentions whose mask is as large as their queries, or else `every` one.
+    """Rewrites each long attention whose mask is as large as its queries, or `every` long one.
 
-    With `may_wait`, the host reads each mask once in a step. Gives why any was left as it is.
+    With `may_wait`, the host reads each mask once per step. Returns a reason for each one skipped.
     """
     rewriter, reasons = _Rewriter(Writer(graph), may_wait, changing(graph)), []
     for node in [node for node in graph.nodes if ops.short_name(node) in _KERNELS]:
@@ -55,7 +55,7 @@ def unmask(graph: Graph, may_wait: bool, every: bool = False) -> list[str]:
 
 
 def split_heads(graph: Graph) -> bool:
-    """Has each of our attention ops take a few heads at a time. Whether there is any."""
+    """Makes each rewritten attention take a few heads at a time. Returns True if there is any."""
     found = [n for n in graph.nodes if (p := program_of(n)) and p.name.startswith("attention")]
     for node in found:
         program: Any = program_of(node)
@@ -84,7 +84,7 @@ class _Rewriter:
     _spans: dict[Any, list[Node]] = field(default_factory=dict)
 
     def replace(self, forward: Node, bias: Node | None) -> str | None:
-        """Gives the reason if it cannot."""
+        """Replaces one attention and its backward, or returns the reason why it cannot."""
         given, results = _torch.arguments(forward), _parts(forward)
         backward = next(iter(_readers(results.get(1))), None)
         mask = read_mask(bias) if bias else None
@@ -143,7 +143,7 @@ class _Rewriter:
         return None
 
     def _masking(self, forward: Node, mask: Mask | None) -> tuple[dict[str, Any], list[Node]]:
-        """The settings, and the operands after the queries, keys and values."""
+        """Returns the op's settings, and its operands after the queries, keys and values."""
         given = _torch.arguments(forward)
         query, (_, heads, _, width) = given["query"], _sizes(given["query"])
         tile = max(heads * width // _MASK_COPIES // ALIGNMENT * ALIGNMENT, _LEAST_QUERIES)
@@ -174,7 +174,7 @@ class _Rewriter:
 
 
 def _suits_flash(forward: Node) -> bool:
-    """Whether the call is one that CUDA's flash attention takes, on a card that has it."""
+    """True if CUDA's flash attention would accept this call, on a GPU that has that kernel."""
     query, value = (_torch.arguments(forward)[name] for name in ("query", "value"))
     is_short = _nodes.value(query).element_size() == 2
     is_narrow = _sizes(query)[3] == _sizes(value)[3] <= _WIDEST_FLASH
@@ -199,7 +199,7 @@ def _program(
 
 
 def _workspace(operands: Any, heads: int, settings: Any) -> Any:
-    """Copies of the operands for some heads, and the kernel's results, in 32 bits."""
+    """Returns the bytes of float32 copies of some heads' operands and results, and of the mask."""
     query, key, value = operands[:3]
     (batch, _, queries, _), keys = _work.shape(_nodes.value(query)), _work.shape(_nodes.value(key))
     width = _work.largest(keys[3], _work.shape(_nodes.value(value))[3])
@@ -213,7 +213,7 @@ def _workspace(operands: Any, heads: int, settings: Any) -> Any:
 
 
 def _mask_bytes(query: Node, key: Node, tile: int) -> Any:
-    """Its function may pass through 64-bit positions."""
+    """Returns the bytes of a mask's tile, whose intermediate values may be int64 positions."""
     batch, keys = _work.shape(_nodes.value(query))[0], _work.shape(_nodes.value(key))[2]
     return _MASK_COPIES * batch * tile * keys * torch.int64.itemsize
 
@@ -234,7 +234,7 @@ def _readers(node: Node | None) -> set[Node]:
 
 
 def _repeated_from(node: Node) -> Node | None:
-    """The keys or values of which `node` has each head several times in a row."""
+    """Returns the keys or values whose heads `node` repeats, as in grouped-query attention."""
     sides, source = shape(node), node
     while ops.kind_of(source) == "reshape":
         source = source.all_input_nodes[0]
@@ -254,14 +254,14 @@ def _repeated_from(node: Node) -> Node | None:
 
 
 def _has_whole_rows(tensor: Any) -> bool:
-    """Whether a kernel can read `tensor` as it lies. The repeated copy would have hidden that."""
+    """True if a kernel can read `tensor` in its own layout, without the copy that repeats heads."""
     starts = (*tensor.stride()[:3], tensor.storage_offset()) if tensor.is_cuda else ()
     are_aligned = (each * tensor.element_size() % _VECTOR == 0 for each in starts)
     return all(map(_torch.surely, [tensor.stride(3) == 1, *are_aligned]))
 
 
 def _sum_of_repeats(gradient: Node, shared: Node | None) -> Node | None:
-    """The node that adds up each shared head's gradients, if nothing else reads those."""
+    """Returns the node that sums each shared head's gradients, if nothing else reads them."""
     node = gradient
     while len(node.users) == 1 and ops.kind_of(user := next(iter(node.users))) == "reshape":
         node = user

@@ -21,9 +21,9 @@ from tightfit_graph._rewrites.writer import same_shape
 class Mask:
     function: GraphModule
     tables: tuple[Node, ...]
-    """Its first operands, in which it looks values up."""
+    """The function's first operands, which it indexes into."""
     parts: tuple[Node, ...]
-    """The others, of which it gets the part that a tile broadcasts against."""
+    """The other operands. The function gets the slice of each that broadcasts against a tile."""
 
 
 def read_mask(mask: Node) -> Mask:
@@ -77,7 +77,7 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _without_views(node: Node) -> Node:
-    """What it is broadcast from, or is an aligned copy of."""
+    """Returns the tensor that `node` is a broadcast, a view or an aligned copy of."""
     name, source = ops.short_name(node), next(iter(node.all_input_nodes), node)
     if source is node or not isinstance(_nodes.value(source), torch.Tensor):
         return node

@@ -26,7 +26,7 @@ from tightfit_graph._rewrites.writer import UnsuitableError, changing, place_of
 Telling = Callable[[str], None]
 
 _MOST_HEADS = 8
-"""Each candidate costs a copy of the graph, and they are tried from the largest down."""
+"""The most loss heads to try, largest first. Each costs a copy of the graph."""
 
 
 def tiled(
@@ -61,9 +61,9 @@ def tiled(
 
 
 def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:
-    """Rewrites long masked attention in place. That is no slower, so no variant is needed.
+    """Rewrites long masked attention in place. The result is no slower, so it is not a variant.
 
-    Without `may_wait`, as under a CUDA graph, no mask on a card is checked for being causal.
+    Without `may_wait`, as under a CUDA graph, a mask on a GPU is not checked for being causal.
     """
     if any("attention" in _nodes.name(node.target) for node in joint.graph.nodes):
         simplify(joint.graph)
@@ -78,7 +78,7 @@ class _Tiler:
     on_refusal: Telling
 
     def module(self, graph: Graph) -> GraphModule:
-        """It takes the graph over."""
+        """Returns a module that owns `graph`, after simplifying the graph in place."""
         simplify(graph)
         sum_in_place(graph)
         return _torch.module(self.joint, graph)
@@ -133,7 +133,7 @@ class _Tiler:
         return is_done
 
     def copy(self, graph: Graph) -> Graph:
-        """A graph finds its constants and subgraphs through its module."""
+        """Returns a copy that finds its constants and subgraphs through the joint module."""
         graph = copy.deepcopy(graph)
         graph.owning_module = self.joint
         return graph
@@ -148,7 +148,7 @@ class _Tiler:
         return split(is_early=False)
 
     def _split(self, whole: Graph, name: str, is_early: bool, is_fine: bool) -> Graph:
-        """Gives `whole` if the product is a part of an earlier head, or repeats one."""
+        """Returns a copy with one head tiled, or `whole` if an earlier head covers it."""
         graph = self.copy(whole)
         root = next((node for node in graph.nodes if node.name == name), None)
         if root is None:

@@ -21,7 +21,7 @@ _INHERITED = (
 
 
 class UnsuitableError(Exception):
-    """A rewrite does not apply to this graph. With a `node`, the reason is said of that node."""
+    """A rewrite does not apply to this graph. With a `node`, the message starts with its name."""
 
     def __init__(self, reason: str, node: Node | None = None) -> None:
         super().__init__(f"{place_of(node)} {reason}" if node else reason)
@@ -50,7 +50,7 @@ class Writer:
         self._is_decomposed = bool(casts)
 
     def of_body(self) -> "Writer":
-        """A writer of a new graph, whose only inputs so far are this one's symbolic sizes."""
+        """Returns a writer of a new graph, whose first inputs are this graph's symbolic sizes."""
         inner = copy.copy(self)
         inner.graph, inner.added = Graph(), []
         inner._before = inner.graph.output(())
@@ -58,7 +58,7 @@ class Writer:
         return inner
 
     def given(self, value: Any) -> Node:
-        """A new first input."""
+        """Adds a placeholder for `value` at the front of the graph."""
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
             node = self.graph.placeholder(f"given_{len(self.graph.nodes)}")
         node.meta["val"] = value
@@ -67,7 +67,7 @@ class Writer:
     def program(
         self, program: Program, tensors: Sequence[Node], sizes: Sequence[Any]
     ) -> list[Node]:
-        """Calls it, and gives its results."""
+        """Adds a call of `program`, and returns the nodes of its results."""
         call = self(program.op, program.register(), list(tensors), list(sizes))
         call.meta[PROGRAM] = program
         return [self(operator.getitem, call, i) for i in range(len(_nodes.value(call)))]
@@ -77,7 +77,7 @@ class Writer:
             self.graph.erase_node(self.added.pop())
 
     def like(self, node: Node, before: Node | None = None, **meta: Any) -> None:
-        """Later nodes come from the same place in the user's code as `node`."""
+        """Makes later nodes inherit the source location and tags of `node`, and go `before`."""
         self._meta = {key: node.meta[key] for key in _INHERITED if key in node.meta} | meta
         self._before = before or self.graph.output_node()
 
@@ -110,7 +110,7 @@ class Writer:
         return self(aten.view.default, node, list(shape))
 
     def size(self, size: Any) -> Node | int:
-        """A size that needs only the graph's inputs, so that it can be used anywhere."""
+        """Returns a size computed from the graph's inputs alone, so that any node can use it."""
         if not isinstance(size, torch.SymInt):
             return int(size)
         if not _torch.expression(size).free_symbols <= self._sizes.keys():
@@ -140,7 +140,7 @@ def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:
 
 
 def move_before(reader: Node, nodes: Sequence[Node], replaced: Collection[Node]) -> None:
-    """Moves the nodes, with all that they need, to before the first reader of what they replace."""
+    """Moves `nodes` and their ancestors before `reader`, the first user of what they replace."""
     late = set(pending := list(nodes))
     for node in pending:
         for source in node.all_input_nodes:
@@ -158,7 +158,7 @@ def move_before(reader: Node, nodes: Sequence[Node], replaced: Collection[Node])
 
 
 def changing(graph: Graph) -> set[Node]:
-    """The tensors that are written in place, and their views. Their readers cannot be moved."""
+    """Returns the tensors that are mutated, and their views. Their readers cannot be moved."""
     found = set()
     for written in (each for node in graph.nodes for each in _torch.written(node)):
         while _is_alias(written):

@@ -1,1 +1,1 @@
-"""What runs in place of a tiled region. Each module needs only torch, so a dump can copy it."""
+"""The code that runs in place of a tile region. It needs only torch, so a dump can copy it."""

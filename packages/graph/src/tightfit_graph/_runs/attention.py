@@ -1,7 +1,7 @@
-"""Attention over a few heads at a time, under a mask that never exists whole.
+"""Attention over a few heads at a time, under a mask that is never built whole.
 
-A plain causal mask becomes the kernel's own flag. One that only pads, packs or sets a window goes
-to flash attention as sequences, where there is that kernel. Any other is made a tile at a time.
+A plain causal mask becomes the kernel's `is_causal`. A mask that only pads, packs or sets a window
+goes to variable-length flash attention, if available. Any other is built a tile at a time.
 """
 
 import math
@@ -31,7 +31,7 @@ Tensors = Sequence[torch.Tensor]
 def attention_results(
     tensors: Tensors, _: Sequence[int], *, orders: Sequence[Sequence[int]], **__: Any
 ) -> list[torch.Tensor]:
-    """The output and its row sums; or, with three `orders` of axes, the three gradients."""
+    """Allocates the output and its row sums, or the three gradients if there are three `orders`."""
     query, key, value = tensors[:3]
     is_backward, output = len(orders) == 3, [*query.shape[:3], value.size(3)]
     shapes = [list(each.shape) for each in (query, key, value)] if is_backward else [output]
@@ -88,10 +88,10 @@ def run_attention_backward(
 
 
 class _Calls:
-    """The calls of a kernel that one attention takes.
+    """The kernel calls that make up one attention.
 
-    `rest` has what `run_spans` found, if `has_spans`, and then the mask's operands. `assumed` is
-    for measuring: it stands for a mask that is "causal", or that has the costliest "blocks".
+    `rest` holds the results of `run_spans` if `has_spans`, and then the mask's operands. `assumed`
+    is for measuring: it forces a "causal" mask, or the costliest "blocks".
     """
 
     def __init__(
@@ -134,7 +134,7 @@ class _Calls:
         return [slice(first, first + step) for first in range(0, count, step)]
 
     def reading(self, shared: slice) -> Iterator[tuple[tuple[slice, slice, slice], slice, Kernel]]:
-        """The queries, keys and kernel of each call that reads the `shared` heads of the keys."""
+        """Yields the queries, keys and kernel of each call that reads the `shared` key heads."""
         group = self._query.size(1) // self._key.size(1)
         for first in range(shared.start * group, shared.stop * group, self._heads):
             own = slice(first, first + self._heads)
@@ -153,7 +153,7 @@ class _Calls:
 
 
 def _costliest_blocks(query: torch.Tensor, key: torch.Tensor) -> list[Block]:
-    """Each kind covers all the tokens, in as many sequences as one call then takes."""
+    """Returns causal and full blocks that each cover all tokens, in the most sequences per call."""
     counts = [len(each) * each.size(2) for each in (query, key)]
     cuts = [[n * i // FREE_SEQUENCES for n in counts] for i in range(FREE_SEQUENCES + 1)]
     return [Block(a[0], b[0], a[1], b[1], kind) for a, b in pairwise(cuts) for kind in (0, 1)]

@@ -1,8 +1,8 @@
-"""Torch's attention kernels behind one interface, each given its operands as it assumes them.
+"""Torch's attention kernels behind one interface, which gives each the layouts that it assumes.
 
 Tensors are (batch, head, position, width), and the keys and values may have fewer heads. `forward`
-gives the output and the log of each row's sum. `backward` takes those too. It gives three
-gradients, of which the last two may have one head for each of the queries' heads.
+returns the output and the *row sums*: the logsumexp of each row of scores. `backward` takes those
+too, and returns three gradients. The last two may have one head for each query head.
 
 Paths in the comments are under `aten/src/ATen/native` in torch's source.
 """
@@ -41,7 +41,7 @@ class Kernel(Protocol):
 def unmasked_kernel(
     operands: Sequence[Tensor], is_causal: bool, scale: float | None, is_whole: bool
 ) -> Kernel:
-    """Eager's own choice for a whole call. A part of one does not go to cuDNN, which would build a
+    """Returns eager's kernel for a whole call. A partial call avoids cuDNN, which would build a
     plan for it, and whose workspace is not documented."""
     if operands[0].is_cpu:
         return OnCpu(None, is_causal, scale)
@@ -70,7 +70,7 @@ def masked_kernel(bias: Tensor, query: Tensor, keys: int, scale: float | None) -
 
 
 def has_flash(operands: Sequence[Tensor]) -> bool:
-    """Whether flash attention takes these in forward and in backward, and is not switched off."""
+    """True if flash attention is enabled, and accepts these operands in forward and backward."""
     cuda, (query, key, value) = torch.backends.cuda, _as_trained(operands)
     with torch.enable_grad():
         asked = cuda.SDPAParams(query, key, value, None, 0.0, False, False)
@@ -79,7 +79,7 @@ def has_flash(operands: Sequence[Tensor]) -> bool:
 
 @cache
 def has_sequences(device: torch.device) -> bool:
-    """Whether flash attention takes sequences of variable length here. torch has no way to ask."""
+    """True if flash attention takes variable-length sequences here. Only a trial call can tell."""
     token = torch.zeros(2, 1, 8, dtype=torch.float16, device=device)
     bounds = torch.arange(0, 3, 2, dtype=torch.int32, device=device)
     try:
@@ -99,7 +99,7 @@ def aligned(count: int) -> int:
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """`tensor` with no gaps and with its axes in this order, outermost first. It may be a copy."""
+    """Returns `tensor`, or a copy, that is dense with its axes in `order`, outermost first."""
     return tensor.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
 
 
@@ -150,12 +150,12 @@ class Efficient:
 
 @dataclass(frozen=True)
 class Flash:
-    """With `is_causal`, there must be as many queries as keys."""
+    """Flash attention. With `is_causal`, there must be as many queries as keys."""
 
     is_causal: bool
     scale: float | None
     is_dense: bool
-    """Whether its forward is the plain kernel, and not the one for sequences."""
+    """True to run the plain forward kernel, and False for the variable-length one."""
 
     def forward(self, *operands: Tensor) -> Any:
         if self.is_dense:
@@ -249,7 +249,7 @@ class VariableLength:
         return [_as_batch(total, batch) for total in totals]
 
     def _calls(self, query: Tensor) -> Iterator[tuple[slice, slice, tuple[Any, ...], Any]]:
-        """The queries and keys of each call, and the arguments that describe its sequences."""
+        """Yields each call's queries and keys, and the arguments that describe its sequences."""
         for is_causal in (True, False):
             blocks = (block for block in self.blocks if block.is_causal == is_causal)
             how: dict[str, Any] = {"scale": self.scale}
@@ -267,7 +267,7 @@ class VariableLength:
 
 
 def _bounds(blocks: Iterator[Block], tokens: int) -> Iterator[list[tuple[int, int]]]:
-    """For each call, the query and the key at which each of its sequences starts or ends."""
+    """Yields, for each call, the query and key positions where its sequences start or end."""
     bounds: list[tuple[int, int]] = []
     for block in blocks:
         start, end = (block.first_query, block.first_key), (block.query_stop, block.key_stop)
@@ -297,19 +297,19 @@ def _sums_as_batch(sums: Tensor, batch: int) -> Tensor:
 
 
 def _repeated(operands: Sequence[Tensor]) -> list[Tensor]:
-    """With each head of the keys and values once for each of its queries' heads."""
+    """Returns the operands with each key and value head repeated for each of its query heads."""
     query, *shared = operands
     repeats = -1, -1, query.size(1) // shared[0].size(1), -1, -1
     return [query, *(each[:, :, None].expand(repeats).flatten(1, 2) for each in shared)]
 
 
 def _as_trained(operands: Sequence[Tensor]) -> list[Tensor]:
-    """Stand-ins for asking which kernel fits. Some cards have no backward for some widths."""
+    """Returns stand-ins that require gradients, since some GPUs lack a backward for some widths."""
     heads = -1, operands[0].size(1), -1, -1
     return [each.detach()[:, :1].expand(heads).detach().requires_grad_() for each in operands]
 
 
 def _unread_state(like: Tensor) -> tuple[Tensor, Tensor]:
-    """Without dropout, flash attention does not read its generator's state."""
+    """Returns an uninitialized generator state, which flash attention reads only for dropout."""
     state = like.new_empty(2, dtype=torch.uint64)
     return state, state[0]

@@ -21,10 +21,10 @@ def run_kernel(
     blocks: Mapping[str, Any],
     grids: Sequence[tuple[Mapping[str, Any], Any]],
 ) -> list[torch.Tensor]:
-    """The tensors that the kernel has written.
+    """Launches the kernel, and returns the tensors that it has written.
 
-    `arguments` are positions among the tensors, numbers and results, one after the other. So are
-    the `blocks` of the arguments that are tensor descriptors, and each configuration's grid.
+    `arguments` are indices into the concatenation of tensors, numbers and results. So are the
+    `blocks` of the arguments that are tensor descriptors, and each configuration's grid.
     """
     made = kernel_results(tensors, numbers, results=results)
     for result, (source, *_) in zip(made, results, strict=True):
@@ -52,7 +52,7 @@ def run_kernel(
 def kernel_results(
     tensors: Sequence[torch.Tensor], numbers: Sequence[Any], *, results: Sequence[Any]
 ) -> list[torch.Tensor]:
-    """Each starts as a copy of one of the tensors, or else empty, with sizes among the numbers."""
+    """Allocates each result, with the layout of its source tensor or with sizes from `numbers`."""
     made = []
     for source, dtype, device, shape, strides in results:
         if source is None:

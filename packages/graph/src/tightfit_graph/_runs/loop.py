@@ -12,7 +12,7 @@ WIDENED_PARTS = 8
 def loop_results(
     tensors: Sequence[torch.Tensor], sizes: Sequence[int], *, dtypes: Sequence[Any], **_: Any
 ) -> list[torch.Tensor]:
-    """Matrices, whose sides are the first of `sizes`."""
+    """Allocates one matrix for each dtype. Their shapes are the first pairs of `sizes`."""
     sides = zip(sizes[::2], sizes[1::2], dtypes, strict=False)
     return [tensors[0].new_empty((rows, width), dtype=dtype) for rows, width, dtype in sides]
 
@@ -28,10 +28,10 @@ def run_loop(
     totals: int,
     dtypes: Sequence[Any],
 ) -> list[torch.Tensor]:
-    """The body gets a tile of each of the first `entries` tensors, and the others whole.
+    """Runs `body` on each tile of the first `entries` tensors, with the other tensors whole.
 
-    It adds into the first `totals` results, and returns its tile of each other one. A short last
-    tile repeats its last row, except in the first `masks` tensors, where it is filled with False.
+    The body accumulates into the first `totals` results, and returns its tile of the others. A
+    short last tile repeats its last row, but the first `masks` tensors are padded with False.
     """
     results = loop_results(tensors, sizes, dtypes=dtypes)
     zeros = [total.zero_() for total in results[:totals]]
@@ -55,7 +55,7 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
 
 
 def _sums_into_float32(factor: torch.Tensor) -> bool:
-    """These are the cases that `gemm` in torch's CUDABlas.cpp does not refuse."""
+    """True if cuBLAS can output float32 from this operand: see `gemm` in torch's CUDABlas.cpp."""
     if factor.dtype == torch.float16:
         return not torch.backends.cuda.matmul.allow_fp16_accumulation
     return torch.cuda.get_device_capability(factor.device) >= (8, 0)

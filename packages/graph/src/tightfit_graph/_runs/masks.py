@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 CAUSAL = -1
-"""Stands in every span if the mask is plain causal."""
+"""The value of every span if the mask is plain causal."""
 WHOLE = slice(None)
 
 _HIDDEN = -60000.0
-"""A key at or below this gets no weight beside one at 0. float16's lowest number is below it."""
+"""A bias at or below this gives a key no weight beside a bias of 0. float16's minimum is lower."""
 _QUERIES_IN_A_BLOCK = 32
-"""A mask whose blocks are shorter on average goes in tiles."""
+"""The least average length of a block. A mask with shorter blocks is built in tiles instead."""
 
 
 class Block(NamedTuple):
@@ -33,7 +33,7 @@ class Block(NamedTuple):
     first_key: int
     key_stop: int
     is_causal: int
-    """If so, the queries are the keys, and each sees itself and those before it in the window."""
+    """If true, the queries are the keys, and each sees itself and earlier ones in the window."""
 
 
 def spans_results(
@@ -78,7 +78,7 @@ def run_spans(
 
 
 def read_blocks(table: torch.Tensor) -> tuple[list[Block], int]:
-    """The blocks, and how many keys a causal one's query sees at most, or 0 if that is all."""
+    """Returns the blocks and the causal window, in keys. A window of 0 is unlimited."""
     count, window = table[0, :2].tolist()
     return [Block(*row) for row in table[1 : 1 + count].tolist()], window
 
@@ -101,7 +101,7 @@ def mask_tile(
 
 
 def _is_causal(bias: torch.Tensor, start: int) -> bool:
-    """Whether each query sees the keys up to itself as they are, and no later one."""
+    """True if the bias is 0 for each query's keys up to itself, and hides all later keys."""
     stop = start + bias.size(2)
     near, later = bias[..., start:stop], bias[..., stop:]
     is_past = torch.ones(near.shape[2:], dtype=torch.bool, device=bias.device).tril()
@@ -110,14 +110,14 @@ def _is_causal(bias: torch.Tensor, start: int) -> bool:
 
 
 def _seen_keys(bias: torch.Tensor) -> torch.Tensor:
-    """A query whose keys are all hidden by a finite number attends to all of them after all."""
+    """Returns the keys that any query sees. A query hidden from all by finite biases sees all."""
     highest = bias.amax(3)
     sees_all = ((highest <= _HIDDEN / 2) & (highest > -math.inf)).any()
     return ~(bias.amax((0, 1, 2)) <= _HIDDEN) | sees_all
 
 
 def _key_ranges(bias: torch.Tensor) -> torch.Tensor:
-    """For each query: its first key, the one after its last, and whether that is all to know."""
+    """Returns each query's first key, its last key plus 1, and whether that describes its row."""
     is_seen, keys = (bias[:, :1] == 0).view(torch.uint8), bias.size(3)
     sees_any, first = is_seen.max(3, keepdim=True)
     stop = (keys - is_seen.flip(3).argmax(3, keepdim=True)) * sees_any
@@ -132,7 +132,7 @@ def _key_ranges(bias: torch.Tensor) -> torch.Tensor:
 def _blocks(
     first: torch.Tensor, stop: torch.Tensor, keys: int, most: int
 ) -> tuple[list[Block], int]:
-    """The blocks and the window that give each query these keys. No blocks if none do."""
+    """Returns the blocks and window that give each query these keys, or no blocks if none do."""
     queries = first.size(1)
     at = torch.arange(queries, device="cpu")
     ends_at_itself = (stop == at + 1) & (queries == keys)

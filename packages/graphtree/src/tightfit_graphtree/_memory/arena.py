@@ -57,7 +57,7 @@ class Arena:
         return start
 
     def clear(self) -> None:
-        """Lets go of every segment. One that holds a live tensor is freed with that tensor."""
+        """Drops every segment. A segment that holds a live tensor is freed with that tensor."""
         self.device.release()
         self.segments, self.ranges, self._storages, self._leases = [], [], [], {}
 
@@ -84,7 +84,7 @@ class Arena:
         return list(self._leases.copy().values())  # a lease may end on any thread, at any time
 
     def is_free(self, starts: Sequence[int], stops: Sequence[int]) -> bool:
-        """Whether no live tensor overlaps these sorted, disjoint ranges."""
+        """True if no live tensor overlaps these sorted, disjoint ranges."""
         count = len(starts)
         for lease in self.live():
             index = bisect_right(stops, lease.start)
@@ -104,7 +104,7 @@ class Arena:
             self.segments[index][start - base : stop - base].fill_(POISON)
 
     def audit(self) -> None:
-        """Raises unless every live tensor is where its lease says, and has those bytes alone."""
+        """Raises unless every live tensor is at its leased address and overlaps no other."""
         live = sorted(self.live(), key=lambda lease: lease.start)
         for lease in live:
             storage = lease.storage()

@@ -39,7 +39,7 @@ class Cpu:
         return replay
 
     def order(self, segments: Sequence[torch.Tensor]) -> None:
-        """A CPU kernel has finished when it returns."""
+        """Does nothing, since a CPU kernel has finished when it returns."""
 
     def release(self) -> None:
-        """The recordings themselves hold all that there is."""
+        """Does nothing, since the CPU keeps no state outside the recordings."""

@@ -28,7 +28,7 @@ class Cuda:
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         with torch.cuda.device(self.where):
-            torch.cuda.empty_cache()  # or the warm-up's blocks stay reserved beside the arena
+            torch.cuda.empty_cache()  # Frees the warm-up's blocks, which the arena replaces.
         return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
 
     def capture(
@@ -89,17 +89,17 @@ class Cuda:
         return graph
 
     def _recover(self, generators: Sequence[torch.Generator]) -> None:
-        """Does what `capture_end` leaves undone when CUDA has invalidated the capture."""
+        """Cleans up what `capture_end` leaves behind when CUDA has invalidated the capture."""
         with suppress(RuntimeError):  # raised if `capture_end` got this far after all
             _torch.stop_allocating_to_pool(self.where, self._pool)
-        self._pool = self._pool_keeper = None  # Pinned memory still takes the pool to be recording.
+        self._pool = self._pool_keeper = None  # The pinned allocator thinks it is still capturing.
         # Generators refuse eager use until a capture that they took part in has ended well.
         self._record(lambda _: None, generators, torch.cuda.graph_pool_handle())
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Destroying some other CUDA graph in the middle of a capture would invalidate it."""
+    """Pauses the garbage collector, since freeing another CUDA graph would invalidate a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -16,7 +16,7 @@ class Device(Protocol):
     alignment: int
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        """A new segment of bytes. Never called during a capture."""
+        """Returns a new segment of bytes. It is never called during a capture."""
 
     def capture(
         self, body: Callable[[Submit], None], generators: Sequence[torch.Generator]

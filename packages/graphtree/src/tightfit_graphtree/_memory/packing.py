@@ -26,7 +26,7 @@ class Block:
 Placed = tuple[int, Block]
 
 _ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
-    # First, and so preferred: with the longest lives at the bottom, what is free is in one piece.
+    # The preferred order: with the longest-lived blocks lowest, free memory stays in one piece.
     lambda block: (-block.died, block.born),
     lambda block: (-block.nbytes, -block.died),
     lambda block: (-(block.nbytes**2) * (block.died - block.born),),
@@ -34,7 +34,7 @@ _ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
 
 
 def pack(blocks: Sequence[Block], taken: Sequence[Placed], segments: Iterable[Range]) -> list[int]:
-    """An address for each block: in a segment if it fits, and otherwise from `BEYOND` up."""
+    """Returns each block's address: in a segment if it fits, and otherwise from `BEYOND` up."""
     edges = [0, *(edge for segment in sorted(segments) for edge in segment), BEYOND]
     walls = [(a, Block(b - a)) for a, b in zip(edges[::2], edges[1::2], strict=True)]
     best: tuple[int, list[int]] | None = None
@@ -50,7 +50,7 @@ def pack(blocks: Sequence[Block], taken: Sequence[Placed], segments: Iterable[Ra
 
 
 def overflow(placed: Iterable[Placed]) -> int:
-    """The size of the segment that must be added."""
+    """Returns the size of the segment that must be added for these addresses."""
     return max([0, *(address + block.nbytes - BEYOND for address, block in placed)])
 
 
@@ -65,7 +65,7 @@ def collides(address: int, block: Block, taken: Iterable[Placed]) -> bool:
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """The same bytes as sorted ranges that do not touch."""
+    """Returns the union of `ranges`, as sorted ranges that do not touch."""
     result: list[Range] = []
     for start, stop in sorted(ranges):
         if result and start <= result[-1][1]:

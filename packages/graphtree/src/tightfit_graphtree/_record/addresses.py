@@ -27,10 +27,10 @@ from tightfit_graphtree._record.staging import Staging
 from tightfit_graphtree._trace import Trace, Uncapturable
 
 MOST_REBUILDS = 8
-"""Each rebuild records everything again, so an arena that never settles is left as it is."""
+"""The limit on rebuilds. Each records everything again, so they must stop at some point."""
 
 Blocks = dict[int, Block]
-"""By buffer index; a copied input at position `p` has the index `~p`."""
+"""A call's blocks by buffer index. A copied input at position `p` has the index `~p`."""
 
 
 class NoRoom(Uncapturable):
@@ -58,7 +58,7 @@ class _Plan:
 
 
 def is_wasteful(nbytes: int, ideal: int) -> bool:
-    """Whether one segment would save enough to pay for recording everything again."""
+    """True if merging the arena into one segment would save enough to be worth recording again."""
     return nbytes - ideal > max(ideal // 8, 2**16)
 
 
@@ -127,7 +127,7 @@ class Placer:
     def _taken(
         self, arguments: Arguments, staging: Staging, trace: Trace
     ) -> tuple[list[Placed], dict[int, Lease]]:
-        """What is alive now, and the inputs that nobody but this call holds."""
+        """Returns the live blocks, and the inputs that only this call holds, which it may reuse."""
         leases = arguments.release(
             [at for at in staging.fixed if at in trace.released and at not in trace.versioned],
             self.arena,
@@ -181,7 +181,7 @@ class Placer:
         ]
 
     def _ideal(self, calls: list[Blocks], taken: list[Placed]) -> int:
-        """The size of one segment that would hold these calls and what is alive."""
+        """Returns the size of one segment that would hold these calls and the live tensors."""
         blocks = [block for each in calls for block in each.values()]
         if self.arena.rebuilds and len(self.arena.ranges) == 1:
             # After another rebuild the live tensors would lie where they lie after this one.
@@ -200,7 +200,7 @@ class Placer:
     ) -> _Plan:
         addresses = [dict(hinted), *({} for _ in calls[1:])]
         placed = [*taken, *((address, calls[0][index]) for index, address in hinted.items())]
-        # What outlives its step goes where no recording writes, or it would block them in turn.
+        # A buffer that outlives its step goes where no recording writes, so it blocks no replay.
         avoided = [(start, Block(stop - start)) for start, stop in self.recorded]
         for is_lasting in (True, False):
             keys = [
@@ -220,7 +220,7 @@ class Placer:
 
 
 def _lasting(forecast: Sequence[Trace], held: Sequence[Lease]) -> list[set[int]]:
-    """For each call, the outputs that the caller still holds from an earlier step."""
+    """Returns each call's buffers that outlive a step, such as outputs that the caller keeps."""
     by_owner: dict[Hashable, set[int]] = {}
     for lease in held:
         by_owner.setdefault(lease.owner, set()).add(lease.buffer)

@@ -32,13 +32,13 @@ class Captured:
     outputs: tuple[Result, ...]
     structure: Structure
     constants: tuple[tuple[torch.Tensor, _Storage], ...]
-    """Tensors that it reads and was not given, such as the weights in a closure."""
+    """Tensors that the callable reads but was not passed, such as the weights in a closure."""
 
 
 def capture(
     graph: Graph, trace: Trace, device: Device, inputs: list[Any], addresses: Mapping[int, int]
 ) -> Captured:
-    """`inputs` stand in for the real ones, each with a storage object of its own."""
+    """Records one call. `inputs` stand in for the real ones, each with its own storage object."""
     capturer = _Capturer(trace, addresses, inputs)
     generators = [each for each in inputs if isinstance(each, torch.Generator)]
     replay = device.capture(lambda submit: capturer.run(graph, inputs, submit), generators)
@@ -141,7 +141,7 @@ class _Capturer(_torch.Interceptor):
         return storage
 
     def _expect_end(self, storage: _Storage, tick: int | None) -> None:
-        """The placer may give these bytes to the buffer that is born at `tick`."""
+        """Notes that `storage` must be dead by `tick`, when a new buffer may reuse its bytes."""
         if tick is not None:
             self._due.setdefault(tick, []).append(weakref.ref(storage))
 

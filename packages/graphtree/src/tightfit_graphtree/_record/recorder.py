@@ -21,7 +21,7 @@ from tightfit_graphtree._trace import Trace, Uncapturable
 
 _MOST_RECORDINGS = 512  # of one shape: a block may be called once for each layer of a model
 _MOST_TRIES_FOR_ROOM = 4
-"""Room may come once earlier outputs are dropped. After a few steps it will not."""
+"""Attempts to record under the byte limit. Dropped outputs free room in a few steps, or never."""
 _MOST_MOVES = 3  # after which a parameter must stay put for a step before it is read in place
 
 
@@ -49,7 +49,7 @@ class Recorder:
         return arena is not None and arena.lease_of(tensor) is not None
 
     def note(self, shape: ShapeState, arguments: Arguments, walk: Walk) -> None:
-        """Learns from a call that no recording admitted."""
+        """Updates the records after a call that no recording could replay."""
         current = [each for each in shape.recordings if not each.is_stale()]
         shape.moves += len(current) < len(shape.recordings)
         shape.recordings = current
@@ -64,7 +64,7 @@ class Recorder:
         hint: Hint | None,
         limits: Limits,
     ) -> Recording:
-        """Raises `Uncapturable` if this call cannot be recorded."""
+        """Records this call, or raises `Uncapturable`."""
         forecast = [hint.trace] if hint else self._forecast(shape, limits)
         trace = forecast[0]
         arena = self._arena(trace.device)
@@ -151,7 +151,7 @@ class Recorder:
         return [each for each in traces if each.device == traces[0].device]
 
     def _check_limits(self, shape: ShapeState, arena: Arena, walk: Walk, limits: Limits) -> bool:
-        """Whether siblings are used up, so that this one must depend on less than they do."""
+        """True if `max_siblings` is reached, so this recording must copy more tensors."""
         siblings = sum(each.parent == walk.parent for each in shape.recordings)
         if siblings >= 2 * limits.max_siblings or shape.recorded >= _MOST_RECORDINGS:
             raise Uncapturable(

@@ -80,11 +80,11 @@ class Recording:
         self._container = type(blank) if is_flat else None
 
     def is_stale(self) -> bool:
-        """Whether memory that it reads in place has been freed or replaced."""
+        """True if memory that the recording reads in place has been freed or replaced."""
         return self._constants_moved() or any(each() is None for each in self._residents)
 
     def admits(self, arguments: Arguments) -> bool:
-        """Whether it may replay. If so, it has let go of the inputs that it will overwrite."""
+        """True if the recording may replay. It has then released the inputs that it overwrites."""
         if self._fixed(arguments.addresses) != self._addresses or self._constants_moved():
             return False
         if self._copies and self._written:

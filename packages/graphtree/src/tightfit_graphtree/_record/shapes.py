@@ -7,12 +7,12 @@ from tightfit_graphtree._record.recording import Recording
 from tightfit_graphtree._trace import Trace
 
 _REMEMBERED = 256
-"""Of the shapes with no recording. Enough to see a padded length recur, and still a bound."""
+"""How many unrecorded shapes are remembered: enough to see a padded length recur."""
 
 
 @dataclass(eq=False)
 class ShapeState:
-    """A callable at one shape key."""
+    """The state of one callable at one shape key."""
 
     owner: Hashable = field(default_factory=object)
     calls: int = 0
@@ -30,11 +30,11 @@ class ShapeState:
         return bool(self._step_traces)
 
     def forecast(self) -> Sequence[Trace]:
-        """Its latest warm-up, and those that came after it in the same step."""
+        """Returns the trace of the latest warm-up, and the traces after it in the same step."""
         return self._step_traces[self._index :]
 
     def warmed(self, step_traces: list[Trace]) -> None:
-        """Takes the last of `step_traces`, a list that grows until its step ends, as its own."""
+        """Records a warm-up: the last item of `step_traces`, which grows until the step ends."""
         if self._step_traces is not step_traces:
             self._step_traces, self._index = step_traces, len(step_traces) - 1
 

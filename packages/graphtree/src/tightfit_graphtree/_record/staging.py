@@ -16,7 +16,7 @@ _REMEMBERED_ADDRESSES = 4096  # for each storage: a data set's rows, or a flat b
 
 
 class Residents:
-    """Tells tensors that stay where they are, like weights, from those that pass, like batches."""
+    """Tells inputs that keep their address, like weights, from those that do not, like batches."""
 
     def __init__(self) -> None:
         self._since = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, int]]()
@@ -78,7 +78,7 @@ def stage(arguments: Arguments, trace: Trace, stays: Callable[[torch.Tensor], bo
 
 
 def stand_ins(values: Sequence[Any], copies: Mapping[int, int]) -> list[Any]:
-    """The inputs as a replay finds them, given the address of each copy. They own no memory."""
+    """Returns views at the addresses where a replay finds its inputs. They own no memory."""
     result = list(values)
     for position, value in enumerate(values):
         if position in copies:

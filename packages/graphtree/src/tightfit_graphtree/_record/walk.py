@@ -1,4 +1,4 @@
-"""One path through the tree, from its root, and the guess at where the next one begins.
+"""One step's path through the tree, and the heuristic for where the next step begins.
 
 A wrong guess costs memory or an extra warm-up. It never changes a result.
 """
@@ -16,7 +16,7 @@ from tightfit_graphtree._record.addresses import Hint
 from tightfit_graphtree._trace import Trace
 
 _LONGEST = 1024
-"""Calls after which a walk ends anyway, so that one with no sign of an end does not grow."""
+"""The most calls in a walk, so that one with no sign of a step's end stays bounded."""
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Walk:
     number: int
     parent: int | None = None  # the number of the recording that replayed last
     is_warming: bool = False  # nothing records after a warm-up, whose outputs will move
-    is_unbounded: bool = False  # nor, under a limit, after a call whose memory no placer counted
+    is_unbounded: bool = False  # under a limit, nothing records after an uncaptured call
     is_marked_over: bool = False
     traces: list[Trace] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)

@@ -50,7 +50,7 @@ class Borrower:
         return _torch.map_tensors(move, _ops.run(op, args, kwargs))
 
     def _target(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
-        """Room for the one result of `op`, if it can be sized first and written in place."""
+        """Returns arena memory for `op`'s single result, if `op` can be sized and write into it."""
         schema = _torch.schema(op)
         tensors = _torch.tensors_in((args, kwargs))
         places = {t.device for t in tensors} | {kwargs.get("device") or self.arena.device.where}

@@ -21,7 +21,7 @@ _HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__dlpack__"}
 
 
 class Checksums:
-    """Covers the part of each storage that the tensors shown to it span."""
+    """Checksums of the bytes that tensors span, which reveal writes that no operator made."""
 
     def __init__(self) -> None:
         self.changed = False
@@ -75,7 +75,7 @@ class Seeds:
 
 
 class DirectAccess(TorchFunctionMode):
-    """Sees the tensor methods that reach memory with no operator."""
+    """A mode that notices the tensor methods which access memory without an operator."""
 
     def __init__(self) -> None:
         super().__init__()

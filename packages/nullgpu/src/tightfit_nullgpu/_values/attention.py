@@ -59,7 +59,7 @@ def _dropout(given: dict[str, Any], seed: Tensor, offset: Tensor) -> tuple[float
 
 
 def _flash_sequences(given: dict[str, Any], state: Tensor) -> Iterator[tuple[Any, Any, Attention]]:
-    """For each sequence: the index of its queries, that of its keys, and its attention."""
+    """Yields each sequence's index into the queries, its index into the keys, and its attention."""
     query, key, value = given["query"], given["key"], given["value"]
     # `set_params_fprop` passes any strides on, and flash_fwd_kernel.h copies 128 bits at a time.
     _require_vectors("Flash attention", query, key, value)
@@ -85,7 +85,7 @@ def _flash_sequences(given: dict[str, Any], state: Tensor) -> Iterator[tuple[Any
 
 
 def _sequences(bounds: Tensor, longest: int, tokens: Tensor) -> list[slice]:
-    """The grid covers only `longest` tokens of each, and tokens in no sequence are not written."""
+    """Returns each sequence's slice. The kernel skips tokens past `longest` or in no sequence."""
     lengths = bounds.diff()
     is_whole = bounds[0] == 0 and bounds[-1] == len(tokens) and lengths.min() >= 0
     if not (is_whole and lengths.max() <= longest):
@@ -219,4 +219,4 @@ KERNELS: dict[str, Callable[..., None]] = {
     "aten::_cudnn_attention_forward": _cudnn,
     "aten::_cudnn_attention_backward": _cudnn_backward,
 }
-"""Each writes into its first argument, the results that the real kernel has allocated."""
+"""The emulations by op name. Each fills its first argument: the real kernel's results."""

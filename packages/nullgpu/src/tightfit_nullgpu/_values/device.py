@@ -26,15 +26,15 @@ _graphs = WeakKeyDictionary[torch.cuda.CUDAGraph, list[Callable[[], Any]]]()
 
 
 class ContractError(Exception):
-    """A kernel was given what it does not check for, and would get wrong on a card.
+    """A kernel's input breaks an unchecked assumption, and would give wrong results on a GPU.
 
-    It is no RuntimeError, so that code which tolerates a kernel's refusal does not hide it.
+    This is not a RuntimeError, so that code which tolerates a kernel's refusal does not hide it.
     """
 
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a CUDA tensor lies. Unlike the tensor, it keeps no memory allocated."""
+    """The address and layout of a CUDA tensor. Unlike the tensor, it keeps no memory allocated."""
 
     address: int
     length: int
@@ -51,7 +51,7 @@ class _Place:
 
 
 def compute(work: Callable[..., Any], *args: Any) -> Any:
-    """The result of `work`, which gets a CPU tensor on the same bytes for each CUDA tensor."""
+    """Returns `work(*args)`, with each CUDA tensor replaced by a CPU tensor on the same bytes."""
     return _THREAD.submit(_on_host, work, tree_map(_place, args)).result()
 
 
@@ -64,11 +64,11 @@ def launch(work: Callable[..., Any], *args: Any) -> None:
 
 
 def random_state(generator: torch.Generator) -> Callable[[], tuple[int, int]]:
-    """Gives the seed and offset that the next draw starts from, to be read when that draw runs."""
+    """Returns a function that gives the next draw's seed and offset, called when that draw runs."""
     if not torch.cuda.is_current_stream_capturing():
         state = generator.initial_seed(), generator.get_offset()
         return lambda: state
-    # A captured draw's offset is hidden. So a replay draws anew, but other numbers than eager.
+    # A captured draw's offset is hidden. A replay draws new numbers, but not the ones eager would.
     place = len(_captured) + 1
     return lambda: (generator.initial_seed() ^ place, generator.get_offset())
 

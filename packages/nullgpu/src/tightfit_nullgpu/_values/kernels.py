@@ -18,17 +18,17 @@ _LEFT_ALONE = re.compile(
     r"|is_set_to|_local_scalar_dense|_pin_memory|is_pinned|_efficientzerotensor|_fused_sdp_choice"
     r"|_scaled_dot_product_.*)"
 )
-"""These compute nothing, or only call other ops that are wrapped."""
+"""Ops that need no emulation: they compute nothing, or only call other wrapped ops."""
 _ONLY_ON_CPU = re.compile(
     r"aten::((nonzero|masked_select|_?unique.*|bincount|equal|repeat_interleave|isin)(\..*)?"
     r"|(pow|searchsorted|bucketize)\.Scalar.*)"
 )
-"""The host code of the first reads what a kernel has just written. That of the second puts a
-number on the card, in a form that torch cannot hand to a kernel in Python."""
+"""Ops that skip the real kernel. The first group's host code reads what a kernel has just written.
+The second puts a scalar on the GPU in a form that torch cannot pass to a Python kernel."""
 _SUMMED_IN_FLOAT32 = re.compile(r"aten::.*(mm|mv|dot|_norm|conv|softmax|nll_loss).*")
-"""CUDA's kernels widen 16-bit operands, where the CPU's may round as they go, or lack the type."""
+"""Ops emulated in float32: CUDA widens their 16-bit operands, and the CPU may round or refuse."""
 _LIBRARIES: list[torch.library.Library] = []
-"""A registration lasts as long as its library."""
+"""Keeps the libraries alive, since a registration lasts only as long as its library."""
 _inside = threading.local()
 
 
@@ -83,7 +83,7 @@ def _random_state(op: Any, named: dict[str, Any]) -> Callable[[], tuple[int, int
 
 
 def _fill(op: Any, state: Any, named: dict[str, Any], results: Any) -> None:
-    """Runs on the card's thread, with CPU tensors."""
+    """Fills in an op's results. It runs on the emulation thread, with CPU tensors."""
     name = op._schema.name
     if name in attention.KERNELS:
         attention.KERNELS[name](results, state and state(), **named)

@@ -1,8 +1,8 @@
-"""Runs many programs of a Triton kernel's grid in step, since the interpreter is slow on each.
+"""Runs many programs of a Triton kernel's grid in lockstep, since the interpreter is slow.
 
-The data of every value gets one more axis, the last, with a lane for each program. A value that is
-the same in all has one lane. Where programs take different branches, or a kernel uses an op that
-is not handled here, their stores are undone and they run again apart.
+Every value gets an extra last axis, with a lane for each program. A value that is the same in all
+programs has one lane. Where programs take different branches, or a kernel uses an op that is not
+handled here, their stores are undone and they run again separately.
 """
 
 import math
@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from tightfit_nullgpu._values.language import BUILDER, Handle, interpreting
 
 _ELEMENTS = 2**16
-"""A value of this size costs NumPy far more than it costs the interpreter, and stays in cache."""
+"""The target size of a value: enough that NumPy's work outweighs the interpreter's, in cache."""
 _FOR_ONE_PROGRAM = re.compile(
     r"create_(atomic.*|dot.*|trans|cat|join|split|gather|histogram|unsplat|print|advance"
     r"|.*(block_ptr|tensor_pointer|descriptor).*)"
@@ -26,7 +26,7 @@ _FOR_ONE_PROGRAM = re.compile(
 
 
 class _ApartError(Exception):
-    """The programs cannot go on in step. Those with equal `groups` can, if there are any."""
+    """The programs cannot continue in lockstep. If `groups` is set, those of one group can."""
 
     def __init__(self, groups: Any = None) -> None:
         self.groups = groups

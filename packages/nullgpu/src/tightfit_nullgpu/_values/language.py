@@ -38,7 +38,7 @@ _REDUCTIONS: dict[str, Any] = {
 
 
 def argument(value: Any) -> Any:
-    """A launch's argument as the kernel sees it. A tensor becomes its address."""
+    """Returns a launch's argument as the kernel sees it. A tensor becomes its address."""
     if isinstance(value, float):  # The interpreter would leave it a number with no `dtype`.
         return _tensor(np.array([value], np.float32), tl.float32, [])
     return interpreter._implicit_cvt(value)
@@ -46,7 +46,7 @@ def argument(value: Any) -> Any:
 
 @contextmanager
 def interpreting() -> Iterator[Any]:
-    """A context in which `triton.language` computes. It undoes the patches that are added."""
+    """A context in which `triton.language` is interpreted. Leaving it undoes the patches."""
     scope = interpreter._patch_lang(argument)
     # Triton 3.6's own calls `int` on an array, which NumPy 2.4 refuses.
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -95,7 +95,7 @@ def _is_bfloat16(value: Any) -> bool:
 
 
 def _widened(value: Any) -> Any:
-    """The interpreter keeps a bfloat16 as its bits: the upper half of a float32's."""
+    """Converts a bfloat16, which the interpreter stores as a float32's upper bits, to float32."""
     if not (_is_bfloat16(value) and value.data.dtype == np.uint16):
         return value
     return Handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -115,12 +115,12 @@ def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _dense(value: Any) -> Any:
-    """The interpreter's atomics read no strides, and so would read past a broadcast value."""
+    """Returns a dense copy. The interpreter's atomics ignore strides, and would overrun."""
     return Handle(value.data.copy(), value.dtype)
 
 
 def _add_atomically(at: Any, value: Any, mask: Any) -> Any:
-    """The interpreter would add the bits as integers. Gives what the addresses held before."""
+    """Adds bfloat16 values as floats, not as the interpreter's integers. Returns the old values."""
     memory = interpreter._interpreter
 
     def load(addresses: Any, is_read: Any) -> Any:
@@ -175,7 +175,7 @@ def _sides(value: Any) -> list[int]:
 
 
 def _tensor(data: Any, dtype: Any, sides: Sequence[int]) -> Any:
-    """`data` may have one more axis than `sides`, with a lane for each program."""
+    """Returns a Triton tensor. `data` may have an extra last axis, with a lane for each program."""
     return tl.tensor(Handle(data, dtype), tl.block_type(dtype, [*sides]) if sides else dtype)
 
 

@@ -20,7 +20,7 @@ class Attention:
     seed: int
 
     def forward(self, empty_sum: float) -> tuple[Tensor, Tensor]:
-        """The output, and the log of each row's sum, which is `empty_sum` if it sees no key."""
+        """Returns the output and each row's logsumexp, or `empty_sum` for a row with no key."""
         query, key, value = self._widened()
         scores = self._scores(query, key)
         sums = scores.logsumexp(-1)

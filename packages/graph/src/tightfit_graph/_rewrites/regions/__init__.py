@@ -1,1 +1,1 @@
-"""Row-wise regions of a joint graph: how they are found, and turned into loops over tiles."""
+"""Finds the tile regions of a joint graph, and turns them into loops over tiles of rows."""

@@ -1,4 +1,4 @@
-"""Writes a region's ops for one tile of its rows. In a tile every value is a matrix of rows."""
+"""Builds a loop body: a tile region's ops for one tile, in which every value is a matrix."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from tightfit_graph._rewrites.writer import UnsuitableError, Writer, aten
 
 
 class Body:
-    """`outer` writes, beside the region, the matrices that the body reads."""
+    """The body of a tile loop. `outer` adds the matrices that it reads to the enclosing graph."""
 
     def __init__(self, region: Region, outer: Writer, tile: int) -> None:
         self._region, self._outer, self._tile = region, outer, tile
@@ -27,15 +27,15 @@ class Body:
         self.masks: dict[Node, Node] = {}
         self.entries: dict[Node, Node] = {}
         self.wholes: dict[Node, Node] = {}
-        """These three lead from a node beside the region to the body's input for it."""
+        """`masks`, `entries` and `wholes` map a node of the outer graph to the body's input."""
         self.totals: dict[Node, Node] = {}
-        """For each member that adds rows up, the input that it adds into."""
+        """For each member that sums over rows, the input that it accumulates into."""
         self.pieces: dict[Node, Node] = {}
         """For each other member, its tile."""
         self._made: dict[tuple[Any, ...], Node] = {}
 
     def add(self, node: Node) -> None:
-        """Members come in their graph's order."""
+        """Adds one member of the region. Members must be added in graph order."""
         region, write = self._region, self.write
         write.like(node)
         if node in region.frames:
@@ -55,7 +55,7 @@ class Body:
             self._add_product(node, self._masked(piece, frame.cuts), frame.cuts)
 
     def _add_product(self, node: Node, piece: Node, cuts: Cuts) -> None:
-        """A weight's gradient. It grows in place, and a 16-bit one in 32 bits, as one product's."""
+        """Accumulates a weight's gradient in place. A 16-bit one uses float32, as a matmul does."""
         write, is_left = self.write, self._region.ends[node] is node.args[0]
         factor: Any = node.args[is_left]
         if factor in self.pieces:
@@ -147,7 +147,7 @@ class Body:
         return self._entry(self._matrix(operand, ops.rows_of(sides, frame.axis), 1), frame.cuts)
 
     def _masked(self, piece: Node, cuts: Cuts) -> Node:
-        """With zeros in the rows that are repeated or dropped."""
+        """Returns `piece` with zeros in the rows that are padding or were sliced off."""
         if self.rows.is_even and not cuts:
             return piece
         if (cuts,) not in self._made:

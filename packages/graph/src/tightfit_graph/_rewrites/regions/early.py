@@ -1,7 +1,7 @@
-"""Frees a head's backward from the incoming gradient, so that it can run in forward.
+"""Makes a loss head's backward independent of the incoming gradient, so it can run in forward.
 
-If all that reaches the head's backward passes through one scalar, and is linear in it, then the
-gradients for a scalar of 1 need only be multiplied by it later.
+If the incoming gradient reaches the head through one scalar, and the head's backward is linear in
+that scalar, then the gradients can be computed for a scalar of 1 and multiplied later.
 """
 
 import math
@@ -27,11 +27,11 @@ _SUMS = {
     "where": (1, 2),
     "masked_fill": (0, 2),
 }
-"""The operands that must each scale or be zero."""
+"""For ops that add or select, the operands that must each be scaled or be zero."""
 
 
 def scale_afterwards(head: Region, forward: set[Node]) -> None:
-    """Rewrites the graph, after which the head must be followed again."""
+    """Moves the scaling after the head's backward. The caller must then find the region again."""
     graph = head.root.graph
     # Without the loss scale, small float16 gradients would underflow.
     if any(_nodes.value(node).dtype == torch.float16 for node in head.members):
@@ -74,14 +74,14 @@ def _rewrite(head: Region, scale: Node, inner: list[Node], exits: list[Node]) ->
 
 
 def _entries(head: Region, inner: list[Node]) -> list[Node]:
-    """The narrow values through which the incoming gradient reaches the wide ones."""
+    """Returns the narrow values through which the incoming gradient reaches the wide ones."""
     wide = [node for node in inner if head.frames.get(node, ops.Frame(None)).axis is not None]
     after = _nodes.reachable(wide, downstream=True)
     return [node for node in inner if node not in after and not after.isdisjoint(node.users)]
 
 
 def _leaks(write: Writer, head: Region, unscaled: Node, entry: Node, end: Node) -> Node:
-    """Whether the scale has turned a 0 of `entry` to NaN: for each row, if `end` has rows."""
+    """Adds a test of whether scaling turned a 0 of `entry` into NaN, per row if `end` has rows."""
     was_zero, is_not = write(aten.eq.Scalar, unscaled, 0), write(aten.ne.Scalar, entry, 0)
     leaks, wide = write(aten.logical_and.default, was_zero, is_not), head.ends.get(end)
     users = (each for each in entry.users if each in head.frames)
@@ -102,11 +102,11 @@ def _leaks(write: Writer, head: Region, unscaled: Node, entry: Node, end: Node) 
 
 
 def _factors(write: Writer, scale: Node, leaks: list[Node]) -> tuple[Node, Node]:
-    """Two factors whose product is `scale`. If that is finite, the second is 1.
+    """Returns two factors whose product is `scale`. If `scale` is finite, the second is 1.
 
-    Eager masks the rows that do not count after it has scaled them, so they stay 0 under a scale of
-    inf or NaN. Where nothing `leaks`, two huge factors stand in: they leave a 0 alone, and take
-    anything else to inf.
+    Eager masks the ignored rows after it has scaled them, so they stay 0 under a scale of inf or
+    NaN. Where nothing `leaks`, two huge factors replace such a scale: they leave a 0 alone, and
+    take anything else to inf.
     """
     is_wild = write(aten.ne.Scalar, write(aten.mul.Tensor, scale, 0), 0)
     _, exponent = math.frexp(torch.finfo(_nodes.value(scale).dtype).max)
@@ -126,7 +126,7 @@ def _is_scalar(node: Node) -> bool:
 
 
 def _scales(node: Node, scaled: set[Node]) -> bool:
-    """Whether multiplying its `scaled` operands by a number multiplies its result by it."""
+    """True if multiplying the node's `scaled` operands by a number multiplies its result alike."""
     name, kind = ops.short_name(node), ops.kind_of(node)
     if kind is None or not _nodes.value(node).is_floating_point():
         return False

@@ -1,7 +1,7 @@
-"""Replaces a region by loops over tiles of its rows.
+"""Replaces a tile region by loops over tiles of its rows.
 
-Nothing inside a region passes from its forward loop to its backward one, which makes again what it
-needs. The rows of a tile are fixed, and their count is not: a symbolic length only adds tiles.
+The forward loop saves no intermediate value: the backward loop recomputes what it needs. A tile has
+a fixed number of rows, so a symbolic length changes only the number of tiles.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,7 +20,7 @@ from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
 from tightfit_graph._rewrites.writer import UnsuitableError, Writer, move_before
 
 Fusion = Callable[[GraphModule], Mapping[str, str]]
-"""A compiler's account of which nodes it fuses."""
+"""A function that returns the nodes that a compiler would fuse."""
 
 _LAUNCHES = 8
 """Slicing a tile, calling its body and storing its results cost about as much as this many ops."""
@@ -30,10 +30,10 @@ _LAUNCHES = 8
 class Looper:
     fusion: Fusion
     changing: Collection[Node]
-    """What no loop may read."""
+    """The tensors that are mutated, which no loop may read."""
 
     def replace(self, region: Region, tiles: int, forward: Collection[Node]) -> None:
-        """The members in `forward` get one loop, and the others a second."""
+        """Replaces the members in `forward` by one loop, and the others by a second."""
         _keep_products_whole(region)
         for side in ("backward", "forward"):
             exits = [node for node in region.exits if (node in forward) == (side == "forward")]
@@ -41,7 +41,7 @@ class Looper:
                 self.loop(region, exits, tiles, side)
 
     def loop(self, region: Region, results: Sequence[Node], tiles: int, side: str) -> None:
-        """Has one loop make these members. If it raises, the graph is as it was."""
+        """Adds one loop that computes `results`. If this raises, the graph is unchanged."""
         outer, tile = Writer(region.root.graph), -(-_torch.traced_size(region.rows) // tiles)
         outer.like(region.root, partitioner_tag=f"is_{side}")
         readers = {node: region.outside_users(node) for node in results}
@@ -100,7 +100,7 @@ class Looper:
     def _program(
         self, body: GraphModule, settings: dict[str, Any], rows: Any, copied: list[Node]
     ) -> Program:
-        """Each tile reads the weights, and each total, anew. That is what small ones cost."""
+        """Describes the loop. Each tile rereads the weights and totals, so small tiles cost."""
         tile, fused = settings["tile"], self.fusion(body)
         runs = (_torch.expression(rows) + tile - 1) // tile
         calls = [n for n in body.graph.nodes if n.op == "call_function" and not _nodes.is_view(n)]
@@ -132,7 +132,7 @@ def _needed_for(region: Region, results: Sequence[Node]) -> list[Node]:
 
 
 def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[GraphModule, Any]:
-    """The body, and the symbolic sizes that it takes after `inputs`."""
+    """Returns the body's module, and the symbolic sizes that it takes after `inputs`."""
     graph = write.graph
     graph.output_node().args = (tuple(results),)
     sizes = [node for node in graph.find_nodes(op="placeholder") if node not in inputs]
@@ -157,9 +157,9 @@ def _erase_unread(region: Region, outer: Writer) -> None:
 
 
 def _keep_products_whole(region: Region) -> None:
-    """With few rows, a 16-bit weight's gradient takes less as one product of all of them.
+    """Takes a 16-bit weight's gradient out of the loop if one matmul of all rows needs less.
 
-    That holds its wide factor whole. A sum in 32 bits holds two more weights' worth.
+    One matmul holds its wide operand whole. A float32 accumulator holds twice the weight's bytes.
     """
     rows = _torch.traced_size(region.rows)
     for node, wide in list(region.ends.items()):

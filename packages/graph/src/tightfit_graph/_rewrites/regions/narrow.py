@@ -1,10 +1,10 @@
-"""Finds row-wise regions that widen nothing: norms, and projections with their adapters.
+"""Finds tile regions that widen nothing: norms, and projections with their adapters.
 
-Idea: going up the graph, an op joins a region if all its readers are in that one, so a region has
-one exit and cannot wait for itself. A sum over rows is no reader: it hangs on its operand's region.
-A backward region also takes in what it reads of a forward one's inside, and so makes that again.
+Going up the graph, an op joins a region if all its readers are in that region, so a region has one
+exit and no cycle. A sum over rows does not count as a reader: it joins its operand's region. A
+backward region also includes the forward intermediates that it reads, and so recomputes them.
 
-Limits: the rows are all sides but the last, and as many as some product has.
+The rows must be all dimensions but the last, and their count must be that of some matmul.
 """
 
 import math
@@ -27,7 +27,7 @@ from tightfit_graph._rewrites.writer import same_shape
 def narrow_regions(
     graph: Graph, rows: Any, skipped: Collection[Node]
 ) -> Iterator[tuple[Region, str]]:
-    """Each with its side. The backward's come first, and may be replaced as they come."""
+    """Yields each region with its side, backward first. The caller may replace each as it comes."""
     sides = _nodes.traced_sides(graph)
     members = {n for n in sides if n not in skipped and _is_row_wise(n, rows)}
     for node in sorted(filter(_nodes.is_view, members), reverse=True):
@@ -61,7 +61,7 @@ def narrow_regions(
 
 
 def _roots(members: Collection[Node], ignored: Collection[Node]) -> dict[Node, Node]:
-    """For each member, the exit of its region."""
+    """Returns, for each member, the exit node of its region."""
     roots: dict[Node, Node] = {}
     for node in sorted(members, reverse=True):
         readers = (u for u in node.users if u not in ignored and not _nodes.is_size_query(u))
@@ -113,7 +113,7 @@ def _is_row_wise(node: Node, rows: Any) -> bool:
 
 
 def _summed(node: Node, rows: Any) -> Node | None:
-    """The operand whose rows the node adds up, as a weight's gradient does."""
+    """Returns the operand whose rows the node sums over, as a weight's gradient does, or None."""
     name, first = ops.short_name(node), next(iter(node.all_input_nodes), node)
     if name == "sum" and kind_of(node) and _has_rows(first, rows):
         return first if ops.dims(node) == set(range(-len(shape(first)), -1)) else None

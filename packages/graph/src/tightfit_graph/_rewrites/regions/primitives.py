@@ -1,4 +1,4 @@
-"""Spells composite ops as the simpler ones that a region can hold."""
+"""Decomposes composite ops into the simpler ones that a tile region can hold."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -16,7 +16,7 @@ _FILLS = {"aten.zeros_like": 0, "aten.new_zeros": 0, "aten.zeros": 0, "aten.ones
 
 
 def spell_out(graph: Graph, near: set[Node]) -> None:
-    """Rewrites the losses, splits and dropouts that are `near`, and all tensors of one number."""
+    """Decomposes the losses, splits and dropouts in `near`, and turns every fill into `full`."""
     write = Writer(graph)
     for node in [node for node in graph.nodes if _torch.is_op(node.target)]:
         name = _nodes.name(node.target)
@@ -49,7 +49,7 @@ def _slices(write: Writer, split: Node) -> list[Node]:
 
 
 def _spell_dropout(write: Writer, dropout: Node) -> None:
-    """Its mask is drawn whole, at a byte for each element, and needs no input."""
+    """Decomposes a dropout. The mask is drawn whole, at a byte per element, without the input."""
     given, (_, mask) = _torch.arguments(dropout), _nodes.value(dropout)
     if given["train"] is False or not 0 < given["p"] < 1:
         return
@@ -67,7 +67,7 @@ def _spell_dropout(write: Writer, dropout: Node) -> None:
 
 
 def _loss(write: Writer, given: dict[str, Any]) -> tuple[Node, Node]:
-    """Minus each row's value at its label, and the total weight of the rows that count."""
+    """Returns the negative log likelihood, and the total weight of the rows that count."""
     counts, index, weight = _labels(write, given)
     picked = write(aten.gather.default, given["self"], 1, index)
     zero = write.full([], 0, picked)
@@ -94,7 +94,7 @@ def _loss_gradient(write: Writer, given: dict[str, Any]) -> Node:
 
 
 def _labels(write: Writer, given: dict[str, Any]) -> tuple[Node, Node, Node]:
-    """For each row: whether it counts, a label that is safe to look up, and its class's weight."""
+    """Returns for each row: whether it counts, a label that is safe to index, and its weight."""
     labels = write.cast(write(aten.unsqueeze.default, given["target"], 1), torch.int64)
     counts = write(aten.ne.Scalar, labels, given["ignore_index"])
     index = write(aten.where.self, counts, labels, write.full([], 0, labels))

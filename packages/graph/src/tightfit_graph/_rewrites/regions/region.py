@@ -1,4 +1,4 @@
-"""A part of a graph in which each row of a result needs only the same row of its operands."""
+"""A tile region: a subgraph in which each row of a result needs only that row of its operands."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ class Region:
     frames: dict[Node, Frame] = field(default_factory=dict)
     """The values that are made a tile at a time."""
     ends: dict[Node, Node] = field(default_factory=dict)
-    """The products and sums that leave the rows narrow or add them up, with their wide operand."""
+    """The matmuls and sums that narrow the rows or sum over them, each with its wide operand."""
 
     @property
     def rows(self) -> Any:
@@ -31,7 +31,7 @@ class Region:
 
     @property
     def exits(self) -> list[Node]:
-        """The members that something outside reads."""
+        """The members that are read outside the region."""
         return [node for node in self.members if self.outside_users(node)]
 
     def outside_users(self, node: Node) -> list[Node]:
@@ -54,7 +54,7 @@ class Region:
         return frame.cuts == self.frames[node].cuts and (is_aligned or kind_of(user) == "reshape")
 
     def layout(self, node: Node) -> tuple[list[Any], Frame]:
-        """The shape and frame against which a member's operands are broadcast."""
+        """Returns the shape and frame against which a member's operands are broadcast."""
         first: Any = node.args[0]
         if kind_of(node) in ("along", "reduce") and first in self.frames:
             return shape(first), self.frames[first]

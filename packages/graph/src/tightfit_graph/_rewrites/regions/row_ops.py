@@ -32,7 +32,7 @@ _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split
 
 @dataclass(frozen=True)
 class Cut:
-    """Of each `side` consecutive blocks of `block` rows, `kept` remain, from `start` on."""
+    """A slice of rows: of every `side` blocks of `block` rows, `kept` remain, from `start` on."""
 
     key: tuple[Any, ...]
     side: Any = field(compare=False)
@@ -43,10 +43,10 @@ class Cut:
 
 @dataclass(frozen=True)
 class Frame:
-    """How a tensor holds a region's rows: in order, less those that `cuts` have sliced off."""
+    """How a tensor lays out a region's rows: in order, without the rows that `cuts` slice off."""
 
     axis: int | None
-    """The wide side, counted from the end. None if it has one element for each row."""
+    """The wide dimension, counted from the end. None if the tensor has one element per row."""
     cuts: tuple[Cut, ...] = ()
 
 
@@ -75,12 +75,12 @@ def is_one(size: Any) -> bool:
 
 
 def rows_of(sides: list[Any], axis: int | None) -> list[Any]:
-    """`sides` with the wide one set to 1."""
+    """Returns the shape `sides` with its wide dimension set to 1."""
     return [1 if i - len(sides) == axis else side for i, side in enumerate(sides)]
 
 
 def dims(node: Node) -> set[int]:
-    """The sides that an op works along, counted from the end."""
+    """Returns the dimensions that an op works along, counted from the end."""
     given = _torch.arguments(node)
     rank = len(shape(node.args[0]))
     found = given.get("dim")
@@ -89,7 +89,7 @@ def dims(node: Node) -> set[int]:
 
 
 def reshaped(frame: Frame, source: list[Any], target: list[Any]) -> Frame:
-    """The frame after a reshape, which must leave the wide side whole."""
+    """Returns the frame after a reshape, which must leave the wide dimension whole."""
     if frame.axis is None:
         return frame
     for axis in range(-len(target), 0):
@@ -102,7 +102,7 @@ def reshaped(frame: Frame, source: list[Any], target: list[Any]) -> Frame:
 
 
 def permuted(frame: Frame, node: Node, downstream: bool) -> Frame:
-    """The frame on the other side of a permutation, which must leave the rows in order."""
+    """Returns the frame across a permutation, which must leave the rows in order."""
     sides = shape(node.args[0])
     rank = len(sides)
     given: Any = node.args[1:]
@@ -122,7 +122,7 @@ def permuted(frame: Frame, node: Node, downstream: bool) -> Frame:
 
 
 def sliced(frame: Frame, node: Node, towards_part: bool) -> Frame:
-    """The frame of the part that a slice takes of a whole, or of the whole."""
+    """Returns the frame of a slice given that of the whole if `towards_part`, or the reverse."""
     given = _torch.arguments(node)
     if frame.axis is None or given["step"] != 1:
         raise UnsuitableError("takes a slice with a step, or of a narrow value", node)
@@ -146,7 +146,7 @@ def sliced(frame: Frame, node: Node, towards_part: bool) -> Frame:
 
 
 def part_of(unslice: Node) -> Any:
-    """What an `unslice` op surrounds with zeros."""
+    """Returns the tensor that an `unslice` op surrounds with zeros."""
     if short_name(unslice) == "slice_backward":
         return unslice.args[0]
     if not is_zeros(unslice.args[0]):
@@ -169,6 +169,6 @@ def is_zeros(argument: Any) -> bool:
 
 
 def is_matrix(operand: Any) -> bool:
-    """A product's operand that is the same for each member of the batch, if there is a batch."""
+    """True if a matmul's operand is one matrix: it has no batch, or is the same across it."""
     value = _nodes.value(operand)
     return value.dim() == 2 or is_one(value.shape[0]) or _torch.surely(value.stride(0) == 0)

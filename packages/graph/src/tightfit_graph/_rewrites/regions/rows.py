@@ -25,11 +25,11 @@ class Rows:
         self._places = cache(self._find_places)
 
     def spread(self, matrix: Node, cuts: Cuts) -> Node:
-        """From one row for each that `cuts` leave, to one for each of the region's."""
+        """Expands a matrix from the rows that `cuts` leave to all the rows of the region."""
         return self._write(aten.index.Tensor, matrix, [self._places(cuts)[0]]) if cuts else matrix
 
     def are_real(self, cuts: Cuts) -> Node:
-        """A column that tells the rows which `cuts` leave."""
+        """Returns a boolean column that is True for the rows that `cuts` leave."""
         return self._write(aten.unsqueeze.default, self._places(cuts)[1], 1)
 
     def cut(self, whole: Node, cuts: Cuts) -> Node:
@@ -47,7 +47,7 @@ class Rows:
         return write(aten.index.Tensor, whole, [place])
 
     def _find_places(self, cuts: Cuts) -> tuple[Node, Node]:
-        """For each row: its number once `cuts` are made, and whether it has one."""
+        """Returns each row's index after `cuts`, and whether the row survives them."""
         write = self._write
         if not cuts:
             place = self._range(self._count)

@@ -1,4 +1,4 @@
-"""How many tiles a region gets. Each function gives 0 where tiling would not pay."""
+"""Chooses a tile region's number of tiles. 0 means that tiling would not pay."""
 
 import math
 from collections.abc import Collection
@@ -13,13 +13,13 @@ from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
 from tightfit_graph._rewrites.writer import UnsuitableError
 
 _FINER = 4
-"""Tiles of the small form, for each of the fast one."""
+"""How many times more tiles the small form has than the fast form."""
 _SHORT_HEAD = 8
 """Tiles that a head may have however few its rows are, since it is often most of the peak."""
 _LEAST_ROWS = 2
-"""Torch treats a side of 1 apart, and a tile must keep the shape of a matrix."""
+"""The fewest rows in a tile. Torch specializes a size of 1, and a tile must stay a matrix."""
 _LEAST_BYTES = 2**17
-"""Below this a tile's widest value is made quicker than its ops are called."""
+"""The fewest bytes of a tile's widest value. Below this, call overhead outweighs the work."""
 _ROWS_PER_WIDTH = 0.25
 """With fewer rows than this share of its narrow side, a product mostly waits for its weight."""
 _LONG = 2
@@ -29,7 +29,7 @@ _WORTH_A_LOOP = 3
 
 
 def for_head(root: Node, is_fine: bool) -> int:
-    """A power of two. Tiles below half the weight's size would add traffic and save little."""
+    """Returns a power of two. Tiles below half the weight's size add traffic and save little."""
     rows, narrow, width = _sides(root)
     tiles = min(max(_power(2 * rows // narrow), 2), _SHORT_HEAD) * (_FINER if is_fine else 1)
     if is_fine:
@@ -42,7 +42,7 @@ def for_head(root: Node, is_fine: bool) -> int:
 
 
 def for_mlp(root: Node, is_fine: bool) -> int:
-    """Enough that a tile of a wide value is as large as the narrow rows, or a quarter of that."""
+    """Returns enough tiles to make a wide tile as small as the narrow input, or a quarter of it."""
     rows, narrow, width = _sides(root)
     return _tiles(root, narrow, -(-width // narrow), is_fine) if rows >= _LONG * narrow else 0
 
@@ -59,7 +59,7 @@ def for_narrow(region: Region, fused: Collection[str]) -> int:
 
 
 def is_adapter(root: Node) -> bool:
-    """Whether it only widens again what a product has just narrowed."""
+    """True if the matmul widens what another has just narrowed, as a LoRA adapter does."""
     source: Any = root.args[-2]
     while kind_of(source) in ("reshape", "map") and len(source.all_input_nodes) == 1:
         source = source.all_input_nodes[0]
@@ -67,10 +67,10 @@ def is_adapter(root: Node) -> bool:
 
 
 def is_smaller_late(head: Region) -> bool:
-    """Whether forming its gradients in forward would hold more than forming them in backward.
+    """True if computing the head's gradients in forward would hold more memory than in backward.
 
-    The first holds a weight's gradient twice. The second copies each weight that eager's backward
-    does not read, such as a teacher's, since that may change in between.
+    Forward holds a weight's gradient twice. Backward needs a copy of each weight that eager's
+    backward does not read, such as a teacher's, since that weight may change in between.
     """
     rows, narrow, _ = _sides(head.root)
     ends = [node for node in head.ends if kind_of(node) == "product"]

@@ -16,7 +16,7 @@ from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.writer import Writer, aten, same_shape
 
 _FEW_ROWS = 3
-"""Summing a 16-bit row in 32 bits takes the memory of five, and spares two tables."""
+"""Table rows needed per index. A float32 sum of a 16-bit row takes five, and saves two tables."""
 
 
 def sum_in_place(graph: Graph) -> None:
@@ -43,7 +43,7 @@ def sum_in_place(graph: Graph) -> None:
 
 
 def _before_cast(node: Node) -> Node:
-    """Inductor sums a 16-bit table's gradient in 32 bits."""
+    """Returns the node before a cast to 16 bits. Inductor sums a table's gradient in float32."""
     is_narrowed = node.target is _torch.convert_element_type and _is_short(node)
     return node.all_input_nodes[0] if is_narrowed else node
 
@@ -57,7 +57,7 @@ def _is_alike(term: Node, total: Node) -> bool:
 
 
 def _is_spare(node: Node) -> bool:
-    """Whether the backward makes it, and nothing else looks at its memory."""
+    """True if the node may be overwritten: the backward creates it, and nothing else aliases it."""
     if len(node.users) > 1:
         return False
     if not ops.short_name(node):
@@ -91,7 +91,7 @@ def _saves(index: Node, table: Node) -> bool:
 
 
 def _merged(write: Writer, index: Node, rows: Node, table: Node) -> tuple[Node, Node]:
-    """The rows of one index, summed in 32 bits into the first of them. The others become zeros.
+    """Sums the rows of equal index in float32 into the first of them, and zeroes the others.
 
     Each 16-bit addition to the table would round the whole sum.
     """
@@ -114,7 +114,7 @@ def _merged(write: Writer, index: Node, rows: Node, table: Node) -> tuple[Node, 
 
 
 def _rows(write: Writer, sparse: Node) -> tuple[list[Node], Node]:
-    """The indices and the rows that it adds up."""
+    """Returns the indices and the rows that an embedding's gradient accumulates."""
     given = _torch.arguments(sparse)
     if "padding_idx" in given:
         index, rows = given["indices"], given["grad_output"]

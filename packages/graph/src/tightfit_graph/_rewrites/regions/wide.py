@@ -21,13 +21,13 @@ from tightfit_graph._rewrites.regions.row_ops import Frame, kind_of, shape
 from tightfit_graph._rewrites.writer import UnsuitableError, same_shape
 
 _WIDENING = 2
-"""Tiles leave the narrow rows whole, so a product that widens them less would save little."""
+"""The least factor of widening. Tiles leave the narrow input whole, so less would save little."""
 
 
 def widening(graph: Graph, num_fwd_outputs: int) -> list[Node]:
-    """The forward's products that could start a region, largest first.
+    """Returns the forward's matmuls that could start a tile region, largest first.
 
-    The root decides a region's tiles. So of a layer and its adapter, the layer comes first.
+    A region's root decides its tiles, so a layer must come before its adapter.
     """
     found = []
     for node in needed_by_forward(graph, num_fwd_outputs):
@@ -44,7 +44,7 @@ def needed_by_forward(graph: Graph, num_fwd_outputs: int) -> set[Node]:
 
 
 def is_head(root: Node) -> bool:
-    """Whether the forward takes it to a softmax or the like before any other product."""
+    """True if the matmul's result reaches a softmax or a reduction, and no other matmul."""
     found = before_products(root)
     readers = (user for node in found for user in node.users if _is_forward(user))
     if any(user not in found and not _nodes.is_size_query(user) for user in readers):
@@ -53,7 +53,7 @@ def is_head(root: Node) -> bool:
 
 
 def before_products(root: Node) -> set[Node]:
-    """What the forward makes of `root` until it reaches a product, or attention."""
+    """Returns the forward's descendants of `root`, up to the next matmul or attention."""
     found, pending = {root}, [root]
     for node in pending:
         for user in filter(_is_forward, set(node.users) - found):
@@ -70,7 +70,7 @@ def _is_forward(node: Node) -> bool:
 
 
 def follow(root: Node) -> Region:
-    """Raises `UnsuitableError` if `root` starts no region."""
+    """Returns the tile region that starts at `root`. Raises `UnsuitableError` if there is none."""
     region = Region(root, {root: Frame(-1)})
     pending = [root]
     for node in pending:
@@ -94,7 +94,7 @@ def follow(root: Node) -> Region:
 
 
 def _is_needless(region: Region, narrow: Node) -> bool:
-    """It neither reads nor leads to a wide value, so it can run on all rows at once."""
+    """True if the node neither reads nor feeds a wide value, and so can run on all rows at once."""
     frames = (region.frames.get(operand, Frame(None)) for operand in narrow.all_input_nodes)
     is_fed = any(frame.axis is not None for frame in frames)
     return not is_fed and not any(region.reads_tile(user, narrow) for user in narrow.users)
@@ -167,7 +167,7 @@ def _readers(region: Region, node: Node) -> Iterator[tuple[Node, Frame]]:
 
 
 def _is_outside(wide: Node) -> bool:
-    """Whether it is given or drawn whole, or is a mask made by comparing such a value."""
+    """True for an input, a random draw, or a boolean mask computed from one of those."""
     kind = kind_of(wide)
     if kind == "reshape" or (kind == "map" and _nodes.value(wide).dtype == torch.bool):
         operands = [each for each in tensor_operands(wide) if _nodes.value(each).dim()]
@@ -181,7 +181,7 @@ def _joins_along(node: Node, frame: Frame) -> bool:
 
 
 def _is_along(node: Node, frame: Frame) -> bool:
-    """Whether it works along the wide side only, with one index for each row if it has indices."""
+    """True if the op works along the wide dimension only, with at most one index per row."""
     index = _torch.arguments(node).get("index")
     narrow = ops.rows_of(shape(node.args[0]), frame.axis)
     indexed = [operand for operand in (index, *node.args[3:4]) if isinstance(operand, Node)]
@@ -204,7 +204,7 @@ def _is_end(user: Node, wide: Node, axis: int) -> bool:
 
 
 def is_wide(sides: list[Any], axis: int | None) -> bool:
-    """Whether a tensor varies both from row to row and along a row."""
+    """True if a tensor varies both from row to row and along a row."""
     if axis is None or len(sides) < -axis or ops.is_one(sides[axis]):
         return False
     return not ops.is_one(math.prod(ops.rows_of(sides, axis)))
