@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from functorch.compile import aot_function, nop
 from splitting import as_traced
 
-from tightfit_graph import emit, extract, tiled
+from tightfit_graph import compile_loops, emit, extract, tiled
 
 ROWS, WIDTH, WORDS = 13, 4, 64
 
 
-def rewritten(function, index, seen):
+def rewritten(function, index, seen, compiler=nop):
     """`function` run as its variant of that index, or as traced if it has none."""
 
     def partition(joint, _, *, num_fwd_outputs, **__):
@@ -22,7 +22,7 @@ def rewritten(function, index, seen):
         seen.append(problem := extract(joint, **outputs))
         return emit(joint, problem, as_traced(problem), **outputs)
 
-    return aot_function(function, nop, partition_fn=partition)
+    return aot_function(function, compiler, partition_fn=partition)
 
 
 def inputs():
@@ -116,3 +116,29 @@ def test_a_tiles_share_of_a_16_bit_weights_gradient_is_not_rounded(device, dtype
     rewritten(loss, 0, seen)(h, weight, labels.to(device)).backward()
     assert any(op.target == "tightfit.loop" for op in seen[0].ops)
     assert weight.grad.abs().max() < 1e-4  # A share is about 10, and rounds by 1e-3 or more.
+
+
+def test_loops_run_their_compiled_bodies_and_equal_ones_are_compiled_once():
+    bodies, runs = [], []
+
+    def compile_body(body, examples):
+        bodies.append(body)
+        assert len(examples) == len(body.graph.find_nodes(op="placeholder"))
+        return lambda inputs: runs.append(body) or body(*inputs)
+
+    def compiler(graph, examples):
+        compile_loops(graph, compile_body, "counting")
+        return nop(graph, examples)
+
+    def loss(h, *weights):
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
+            h = ((h @ up).tanh() @ down).roll(1, 0)
+        return h.square().mean()
+
+    shapes, seen = [(512, 64), *[(64, 256), (256, 64)] * 2], []
+    given = [(torch.randn(shape) / 8).requires_grad_() for shape in shapes]
+    got, want = (run(*given) for run in (rewritten(loss, 0, seen, compiler), loss))
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, given)) for x in (got, want)))
+    loops = [op for op in seen[-1].ops if op.target == "tightfit.loop"]
+    assert (len(loops), len(bodies)) == (4, 2)
+    assert len(runs) == sum(op.chunk + 1 for op in loops)
