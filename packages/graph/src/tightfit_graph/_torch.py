@@ -465,6 +465,13 @@ def triton_call(launch: Node) -> tuple[Any, dict[str, Any], dict[str, Any], Any,
     )
 
 
+def traced_storages(launch: Node) -> dict[str, torch.UntypedStorage]:
+    """Returns the storage of each tensor argument of a Triton launch, from before any pass ran."""
+    _, traced = launch.meta.get("eager_input_vals", ((), {"kwargs": {}}))
+    named = traced["kwargs"].items()
+    return {name: x.untyped_storage() for name, x in named if isinstance(x, torch.Tensor)}
+
+
 def triton_source(function: Any) -> str:
     """The definition of a kernel under `triton.jit`, and of all that it uses."""
     from torch._inductor.codegen import wrapper

@@ -91,7 +91,7 @@ def adopt_kernels(graph: Graph) -> None:
 
 def _adopt(node: Node, sizes: Mapping[Any, Node]) -> None:
     kernel, constants, given, grids, blocks = _torch.triton_call(node)
-    traced = _nodes.value(node)
+    traced, given = _nodes.value(node), given | _separated(node, given)
     # A tensor that is given under two names is one tensor in the kernel too.
     written = {given[name]: value for name, value in traced.items()}
     fresh = {each: _layout(each, sizes) for each in written}
@@ -131,6 +131,26 @@ def _adopt(node: Node, sizes: Mapping[Any, Node]) -> None:
     for user in list(node.users):
         user.args = node, list(written).index(given[str(user.args[1])])
     _drop_unread(sources)
+
+
+def _separated(launch: Node, given: Mapping[str, Any]) -> dict[str, Node]:
+    """Returns a node of its own for each argument that a pass has merged with a different tensor.
+
+    Before it calls a custom partitioner, Inductor may replace `x.clone()` by `x`. A kernel that is
+    given both must still get two tensors, or its writes to one would show in the other.
+    """
+    nodes: dict[Node, dict[torch.UntypedStorage, Node]] = {}
+    separated = {}
+    for name, storage in _torch.traced_storages(launch).items():
+        by_storage = nodes.setdefault(merged := given[name], {storage: merged})
+        if storage not in by_storage:
+            by_storage[storage] = launch.graph.call_function(
+                torch.ops.aten.alias.default, (merged,)
+            )
+            by_storage[storage].meta = launch.meta | {"val": _nodes.value(merged)}
+            del by_storage[storage].meta["eager_input_vals"]
+        separated[name] = by_storage[storage]
+    return separated
 
 
 def _layout(written: Node, sizes: Mapping[Any, Node]) -> tuple[list[Any], ...]:

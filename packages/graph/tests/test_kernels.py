@@ -1,0 +1,49 @@
+"""Launches of hand-written Triton kernels as plain ops."""
+
+import pytest
+import torch
+from functorch.compile import nop
+from splitting import as_traced
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+from tightfit_graph import emit, extract
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+
+@triton.jit
+def spread(source, low, high):
+    at = tl.arange(0, 8)
+    tl.store(low + at, tl.load(low + at) - 1)
+    tl.store(high + at, tl.load(high + at) + tl.load(source + at))
+
+
+def after_removing_copies(joint, _, *, num_fwd_outputs, **__):
+    """Inductor runs this pass before it calls a custom partitioner."""
+    remove_noop_ops(joint.graph)
+    problem = extract(joint, num_fwd_outputs=num_fwd_outputs)
+    return emit(joint, problem, as_traced(problem), num_fwd_outputs=num_fwd_outputs)
+
+
+def copies(x):
+    low, high = x.clone(), x.clone()
+    spread[(1,)](x, low, high)
+    return low * high
+
+
+def one_tensor_twice(x):
+    both = x.clone()
+    spread[(1,)](x, both, both)
+    return both
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("function", [copies, one_tensor_twice])
+def test_a_kernels_arguments_alias_as_in_eager_after_a_pass_has_removed_copies(function):
+    weight, x = torch.ones(8, device="cuda", requires_grad=True), torch.arange(8.0, device="cuda")
+    backend = aot_autograd(fw_compiler=nop, partition_fn=after_removing_copies)
+    loss = torch.compile(lambda: (weight * function(x)).sum(), backend=backend, fullgraph=True)
+    loss().backward()
+    torch.testing.assert_close(weight.grad, function(x))
