@@ -8,7 +8,7 @@ import typer
 from tightfit_measure import read, time_pairs
 
 from ._options import Compiler, Device, Pairs
-from ._recipes import SHAPES, Job, Shape
+from ._recipes import SHAPES, Job, Shape, warmed
 from ._results import MIB
 from ._table import table
 from ._torch import fresh_dynamo
@@ -36,7 +36,7 @@ def jobs(
 
 
 def _rows(shape: Shape, compiler: str, device: str, pairs: int) -> Iterator[list[str]]:
-    plain, expert = _warmed(Job(shape, device).plain()), _warmed(Job(shape, device).expert())
+    plain, expert = warmed(Job(shape, device).plain()), warmed(Job(shape, device).expert())
     needed = read(plain, device).flops
 
     def row(name: str, run: Callable[[], None]) -> list[str]:
@@ -46,14 +46,8 @@ def _rows(shape: Shape, compiler: str, device: str, pairs: int) -> Iterator[list
         return [name, f"{reading.peak / MIB:.1f}", *flops, f"{ratio:.2f}"]
 
     yield row("plain", plain)
-    yield row("checkpointed", _warmed(Job(shape, device).checkpointed()))
+    yield row("checkpointed", warmed(Job(shape, device).checkpointed()))
     yield row("expert", expert)
     for name, budget in ("min", "min"), ("the expert's peak", read(expert, device).peak):
         with fresh_dynamo():
-            yield row(f"tightfit at {name}", _warmed(Job(shape, device).fitted(compiler, budget)))
-
-
-def _warmed(run: Callable[[], None]) -> Callable[[], None]:
-    run()
-    run()
-    return run
+            yield row(f"tightfit at {name}", warmed(Job(shape, device).fitted(compiler, budget)))

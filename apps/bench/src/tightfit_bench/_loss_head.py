@@ -10,6 +10,7 @@ import tightfit
 from tightfit_measure import Workload, WorkloadError, load_workload, peer_step, read, time_pairs
 
 from ._options import Compiler, Device, Pairs
+from ._recipes import warmed
 from ._results import MIB
 from ._table import table
 from ._torch import auto_chunking, fresh_dynamo
@@ -41,22 +42,14 @@ def loss_head(
 def _contenders(
     workload: Workload, compiler: str, budgets: list[str]
 ) -> Iterator[tuple[str, Callable[[], None]]]:
-    def warmed(loss: Callable[..., torch.Tensor]) -> Callable[[], None]:
-        step = workload.step(loss)
-        step()
-        step()
-        return step
-
     yield "torch.compile", peer_step(workload, 1.0, compiler)
     if compiler == "inductor" and (options := auto_chunking()):
-        yield (
-            "with its auto-chunker",
-            warmed(torch.compile(workload.loss_function(), options=options)),
-        )
+        chunked = torch.compile(workload.loss_function(), options=options)
+        yield "with its auto-chunker", warmed(workload.step(chunked))
     spec = {"compile": {"compiler": compiler}}
     for budget in budgets:
         loss = tightfit.compile(workload.loss_function(), spec, budget=budget)
-        yield f"tightfit, {budget}", warmed(loss)
+        yield f"tightfit, {budget}", warmed(workload.step(loss))
 
 
 def _row(

@@ -12,7 +12,7 @@ from tightfit_graph._offload.ops import _Parked
 from tightfit_measure import read, time_pairs
 
 from ._options import Compiler, Device, Out, Pairs, write_json
-from ._recipes import SHAPES, Job
+from ._recipes import SHAPES, Job, warmed
 from ._results import MIB
 from ._table import table
 from ._torch import fresh_dynamo
@@ -37,8 +37,7 @@ def offload(
     peer, rows = Job(shape, device).checkpointed(offload=True), list[dict[str, Any]]()
 
     def measure(name: str, run: _Run, job: Job | None = None) -> int:
-        run()
-        run()
+        warmed(run)
         reading, graphs = read(run, device), tightfit.report(job.step).graphs if job else ()
         row = {"recipe": name, "peak": reading.peak, "flops": reading.flops}
         row["ratio"] = time_pairs(run, peer, device, pairs=pairs).ratio if job else 1

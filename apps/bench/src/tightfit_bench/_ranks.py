@@ -19,12 +19,13 @@ from torch.multiprocessing.spawn import start_processes
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
-from tightfit_measure import heap_peak, time_pairs
+from tightfit_measure import heap_peak, stock_backend, time_pairs
 
 from ._options import Compiler, Pairs
+from ._recipes import warmed
 from ._results import MIB
 from ._table import table
-from ._torch import fresh_dynamo, stock_backend
+from ._torch import fresh_dynamo
 
 _HEADER = ["width", "step", "peak, MiB", "with gloo's", "held after forward", "time / stock"]
 
@@ -99,9 +100,7 @@ def _rows(model: _Chain, batch: torch.Tensor, compiler: str, pairs: int) -> Iter
         return step
 
     def row(name: str, loss: Loss) -> list[str]:
-        step = step_of(loss)
-        step()
-        step()
+        step = warmed(step_of(loss))
         reading, held = heap_peak(step), heap_peak(lambda: loss(batch)).held
         sizes = (f"{size / MIB:.1f}" for size in (reading.between_ops, reading.peak, held))
         return [name, *sizes, f"{time_pairs(step, step_of(stock), pairs=pairs).ratio:.2f}"]

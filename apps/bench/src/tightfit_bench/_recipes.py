@@ -39,19 +39,8 @@ class Job:
     """A model and its batch. Each recipe changes the model, so each needs a job of its own."""
 
     def __init__(self, shape: Shape, device: str) -> None:
-        import transformers
-
-        config = transformers.LlamaConfig(
-            num_hidden_layers=shape.layers,
-            hidden_size=shape.width,
-            intermediate_size=shape.width * 7 // 2,
-            num_attention_heads=shape.width // 32,
-            num_key_value_heads=max(shape.width // 128, 1),
-            vocab_size=shape.words,
-            use_cache=False,
-        )
-        torch.manual_seed(0)
-        self.model: Any = transformers.AutoModelForCausalLM.from_config(config).train().to(device)
+        heads = shape.width // 32
+        self.model: Any = _llama(shape.layers, shape.width, heads, shape.words).to(device)
         self._shape, self._ids = shape, torch.randint(shape.words, (1, shape.length)).to(device)
 
     def plain(self) -> Callable[[], None]:
@@ -108,22 +97,26 @@ class Job:
 
 def llama_8b(layers: int, width: int, device: str) -> Any:
     """Returns a bfloat16 Llama whose other sizes scale from Llama 8B's at a width of 4,096."""
+    heads, words = max(width // _HEAD_WIDTH, 1), 128256 * width // 4096
+    with torch.device(device):
+        return _llama(layers, width, heads, words, torch.bfloat16)
+
+
+def _llama(layers: int, width: int, heads: int, words: int, dtype: Any = torch.float32) -> Any:
     import transformers
 
-    heads = max(width // _HEAD_WIDTH, 1)
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=width,
         intermediate_size=width * 7 // 2,
         num_attention_heads=heads,
         num_key_value_heads=max(heads // 4, 1),
-        vocab_size=128256 * width // 4096,
+        vocab_size=words,
         max_position_embeddings=2**20,
         use_cache=False,
     )
     torch.manual_seed(0)
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
 
 
 def lora(**options: Any) -> Any:
@@ -141,6 +134,13 @@ def tile_mlps(model: Any, length: int) -> None:
 def _in_tiles(mlp: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
     tiles = hidden.chunk(_MLP_TILES, dim=1)
     return torch.cat([checkpoint(mlp, tile, use_reentrant=False) for tile in tiles], dim=1)
+
+
+def warmed(run: Callable[[], None]) -> Callable[[], None]:
+    """Returns `run` after calling it twice, so that compiling and first allocations are over."""
+    run()
+    run()
+    return run
 
 
 def _update(optimizer: torch.optim.Optimizer) -> None:

@@ -12,6 +12,7 @@ import tightfit
 from tightfit_measure import Workload, peer_step, read, time_pairs
 
 from . import _results as results
+from ._recipes import warmed
 from ._results import Failure, Method, Plan, Point, Series
 from ._torch import fresh_dynamo
 
@@ -88,9 +89,7 @@ def _ours(workload: Workload, sweep: Sweep, aim: _Aim, steps: dict[str, Step]) -
     failure = Failure(method="tightfit", setting=aim.setting, budget=asked, message="")
     try:
         loss = tightfit.compile(workload.loss_function(), spec, budget=aim.budget)
-        step = workload.step(loss)
-        step()
-        step()  # The peers are warmed twice too.
+        step = warmed(workload.step(loss))
         point = _observe(workload, sweep, "tightfit", aim.setting, step, steps["uncompiled"])
         if aim.rival and sweep.pairs:
             duel = time_pairs(step, steps[aim.rival.label], workload.device, pairs=sweep.pairs)

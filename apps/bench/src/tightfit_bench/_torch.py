@@ -8,7 +8,6 @@ import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
-from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import config as functorch_config
 
 # The peers of the `solvers` and `planning` commands: measured, never relied on.
@@ -45,15 +44,6 @@ def partitioning_backend(partition: Partition) -> Callable[..., Any]:
     return aot_autograd(
         fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True
     )
-
-
-def stock_backend(compiler: str, ratio: float) -> Callable[..., Any]:
-    """A new object each time, so that Dynamo never reuses a graph from another ratio."""
-    if compiler == "eager":
-        return partitioning_backend(stock_partition(ratio))
-    at_ratio = functorch_config.patch(activation_memory_budget=ratio)
-    backend: Callable[..., Any] = at_ratio(lookup_backend("inductor"))
-    return backend
 
 
 def auto_chunking() -> dict[str, Any] | None:

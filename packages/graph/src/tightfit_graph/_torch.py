@@ -261,12 +261,10 @@ _AS_IF: ContextVar[Mapping[str, int]] = ContextVar("tightfit_sizes", default=Map
 
 
 def hint(env: Any, symbol: sympy.Symbol) -> int | None:
+    if symbol.name in _AS_IF.get():
+        return int(_AS_IF.get()[symbol.name])
     hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-    known = (
-        sympy.Integer(_AS_IF.get()[symbol.name])
-        if symbol.name in _AS_IF.get()
-        else hints.get(symbol)
-    )
+    known = hints.get(symbol)
     return int(known) if isinstance(known, sympy.Integer) else None
 
 
@@ -359,13 +357,12 @@ def _in(mode: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return run(*args, **kwargs)
 
 
+@cache
 def with_generator_argument(op: Any) -> Any:
     """Returns the overload of `op` that differs at most by taking a generator, or None."""
-    return _with_generator_argument(op) if is_op(op) else None
+    if not is_op(op):
+        return None
 
-
-@cache
-def _with_generator_argument(op: Any) -> Any:
     def signature(overload: Any) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
 

@@ -6,6 +6,7 @@ from tightfit_measure._heap import heap_peak
 from tightfit_measure._meters import Reading, peak, read, time_pairs
 from tightfit_measure._peers import peer_step
 from tightfit_measure._shapes import shapes_only
+from tightfit_measure._torch import stock_backend
 from tightfit_measure._workload import Workload, WorkloadError
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "peer_step",
     "read",
     "shapes_only",
+    "stock_backend",
     "time_pairs",
 ]

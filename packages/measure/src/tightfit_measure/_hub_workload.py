@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tightfit_measure._public_models import images, tokens, transformers
+from tightfit_measure._public_models import images, library, tokens, transformers
 from tightfit_measure._workload import Batches, WorkloadError
 
 # Each head with its table in transformers, in order of preference for a config that names none.
@@ -31,7 +31,7 @@ def from_hub(
     lora: int | None,
     dtype: torch.dtype | None,
 ) -> tuple[torch.nn.Module, Batches]:
-    peft = lora and _peft()
+    peft = lora and library("peft", "peft")
     config = _config(source)
     head = _head(config, source)
     if hasattr(config, "use_cache"):
@@ -60,19 +60,6 @@ def from_hub(
     return model, Batches(make, rows, None)
 
 
-def _peft() -> Any:
-    try:
-        import peft
-    except ModuleNotFoundError as error:
-        if error.name != "peft":
-            raise
-        raise WorkloadError(
-            "LoRA needs the peft library, which is not installed. "
-            "Run: pip install peft (with uv: uv pip install peft)"
-        ) from None
-    return peft
-
-
 def _with_adapters(peft: Any, model: torch.nn.Module, head: str, rank: int) -> Any:
     """Adds LoRA as a script would: peft keeps it in float32, and also trains a classifier head."""
     task = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}.get(head)
@@ -87,7 +74,7 @@ def _with_adapters(peft: Any, model: torch.nn.Module, head: str, rank: int) -> A
 
 
 def _config(source: str) -> Any:
-    library = transformers()
+    reader = transformers().AutoConfig
     folder = Path(source).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -96,7 +83,7 @@ def _config(source: str) -> Any:
     elif not source or source.startswith((".", "/", "~")):
         raise WorkloadError(f"{source!r} is not a folder. Write hf:NAME or hf:FOLDER.")
     try:
-        return library.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        return reader.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise WorkloadError(

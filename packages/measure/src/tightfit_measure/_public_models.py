@@ -1,5 +1,7 @@
 """Public architectures from ``transformers``, sized for two CPU cores. Nothing is downloaded."""
 
+import importlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,18 +11,20 @@ from tightfit_measure._workload import WorkloadError
 Built = tuple[torch.nn.Module, dict[str, torch.Tensor]]
 
 
-def transformers() -> Any:
-    """The library, or an error that gives the command to install it."""
+def library(name: str, requirement: str) -> Any:
+    """Imports an optional library, or raises an error with the command that installs it."""
     try:
-        import transformers
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name != "transformers":
+        if error.name != name:
             raise
         raise WorkloadError(
-            "This workload needs the transformers library, which is not installed. "
-            'Run: pip install "transformers>=5" (with uv: uv pip install "transformers>=5")'
+            f"This workload needs the {name} library, which is not installed. "
+            f"Run: pip install {requirement} (with uv: uv pip install {requirement})"
         ) from None
-    return transformers
+
+
+transformers = partial(library, "transformers", '"transformers>=5"')
 
 
 def tokens(vocabulary: int = 2048, rows: int = 8, length: int = 256) -> dict[str, torch.Tensor]:

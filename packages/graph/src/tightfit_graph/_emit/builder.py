@@ -108,11 +108,6 @@ class Builder:
         marks = {"autograd_backward": self.is_backward, _nodes.SEGMENT: self._segment}
         return {key: mark for key, mark in marks.items() if mark}
 
-    def order_inputs(self, placeholders: list[Node]) -> None:
-        for node in reversed(placeholders):
-            if (first := next(iter(self.graph.nodes))) is not node:
-                first.prepend(node)
-
     def _placeholder(self, like: Node) -> Node:
         node = self.graph.placeholder(like.name)
         node.target, node.meta = node.name, dict(like.meta)

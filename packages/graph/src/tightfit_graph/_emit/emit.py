@@ -87,8 +87,8 @@ def emit(
         backward.graph.output_node().meta[_nodes.HANDOVERS] = described
     given.sort(key=lambda node: (not _nodes.is_tangent(node), "bwd_" not in node.name))
     received = [backward.receive(node) for node in (*scalars, *tensors, *objects)]
-    forward.order_inputs([*forward.inputs, *replay.generators["fwd"]])
-    backward.order_inputs([*received, *given, *replay.generators["bwd"]])
+    _nodes.move_to_front(forward.graph, [*forward.inputs, *replay.generators["fwd"]])
+    _nodes.move_to_front(backward.graph, [*received, *given, *replay.generators["bwd"]])
     return _torch.module(joint, forward.graph), _torch.module(joint, backward.graph)
 
 

@@ -114,22 +114,18 @@ class Probe:
         return self._integer(_workspace.estimate(node, self._card))
 
     def _read(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reading | None:
-        reading = self._read_op(node, args, kwargs)
+        op: Any = node.target
+        is_atens = _torch.is_op(op) and op.namespace == "aten"
+        if program := program_of(node):
+            reading = self._read_program(node, program, args)
+        elif op is ADD_PRODUCT or (is_atens and _has_no_effect(node)):
+            reading = self._read_call(node, args, kwargs)
+        else:
+            return None
         most = _workspace.split_keys(node)
         if reading and getattr(most, "free_symbols", None):  # A plan serves smaller sizes too.
             return replace(reading, workspace=max(reading.workspace, self._integer(most)))
         return reading
-
-    def _read_op(
-        self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Reading | None:
-        op: Any = node.target
-        if program := program_of(node):
-            return self._read_program(node, program, args)
-        is_atens = _torch.is_op(op) and op.namespace == "aten"
-        if not (op is ADD_PRODUCT or (is_atens and _has_no_effect(node))):
-            return None
-        return self._read_call(node, args, kwargs)
 
     def _read_program(self, node: Node, program: Program, args: Sequence[Any]) -> Reading | None:
         if program.body and program.name == "loop":

@@ -227,15 +227,13 @@ class Rules:
 def _chooses(node: Node) -> bool:
     """True if the op picks indices from floats, as a router does. Backward needs the same ones."""
     if launch_of(node):
-        if _nodes.is_checkpointed(node) or not any(
-            map(torch.is_floating_point, _work.operands(node))
-        ):
-            return False
-    elif (
-        _nodes.name(node.target) not in _CHOOSING or not _work.operands(node)[0].is_floating_point()
-    ):
-        return False
-    return any(not each.is_floating_point() for each in _work.tensors(_nodes.value(node)))
+        has_floats = any(map(torch.is_floating_point, _work.operands(node)))
+        may_choose = has_floats and not _nodes.is_checkpointed(node)
+    else:
+        is_listed = _nodes.name(node.target) in _CHOOSING
+        may_choose = is_listed and _work.operands(node)[0].is_floating_point()
+    results = _work.tensors(_nodes.value(node))
+    return may_choose and not all(each.is_floating_point() for each in results)
 
 
 def _is_replayable(node: Node) -> bool:

@@ -155,12 +155,9 @@ def _separated(launch: Node, given: Mapping[str, Any]) -> dict[str, Node]:
 
 def _layout(written: Node, sizes: Mapping[Any, Node]) -> tuple[list[Any], ...]:
     """Returns the shape and strides of an uninitialized tensor as op arguments, or else ()."""
-    base, value = written, _nodes.value(written)
-    while _nodes.is_view(base):
-        base = base.all_input_nodes[0]
-    if not _EMPTY.fullmatch(_nodes.name(base.target)):
+    if not _EMPTY.fullmatch(_nodes.name(_nodes.base_of(written).target)):
         return ()
-    layout = value.shape, value.stride()
+    layout = _nodes.value(written).shape, _nodes.value(written).stride()
     wanted = (_torch.expression(side) for sides in layout for side in sides)
     if not all(getattr(each, "free_symbols", set()) <= sizes.keys() for each in wanted):
         return ()

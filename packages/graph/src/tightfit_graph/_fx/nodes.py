@@ -79,6 +79,11 @@ def is_view(node: Node) -> bool:
     return _torch.returns_alias(node.target) or name(node.target) in _UNDECLARED_VIEWS
 
 
+def base_of(node: Any) -> Node:
+    """Returns the node that `node` is a view of, through any number of views, or else `node`."""
+    return base_of(node.all_input_nodes[0]) if is_view(node) else node
+
+
 def is_size_query(node: Node) -> bool:
     return name(node.target) in _SIZE_QUERIES
 
@@ -209,6 +214,12 @@ def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
         found |= near
         pending += near
     return found
+
+
+def move_to_front(graph: Graph, inputs: list[Node]) -> None:
+    for node in reversed(inputs):
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
 
 
 def results(graph: Graph) -> list[Any]:

@@ -55,9 +55,8 @@ class Program:
         """Registers this program and returns its key. It runs `body`, or else ATen's kernels."""
         nodes = self.body.graph.nodes if self.body else ()
         lines = [(n.format_node(), _layout(n.meta.get("val")), n.meta.get("custom")) for n in nodes]
-        key = hashlib.sha256(repr([self.name, self.settings, salt, lines]).encode()).hexdigest()[
-            :20
-        ]
+        text = repr([self.name, self.settings, salt, lines])
+        key = hashlib.sha256(text.encode()).hexdigest()[:20]
         if body or key not in _KNOWN:
             _KNOWN[key] = body or (self.body and _torch.without_values(self.body)), self.settings
         return key

@@ -60,8 +60,7 @@ def saved_by_eager(forward: GraphModule, backward: GraphModule) -> SavedByEager:
     received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
 
     def is_moved(node: Node) -> bool:
-        while _nodes.is_view(node):
-            node = node.all_input_nodes[0]
+        node = _nodes.base_of(node)
         if (twin := received.get(node.name)) is None:
             return True
         return not (_sides_reading(node) <= {"forward"} and _sides_reading(twin) <= {"backward"})

@@ -219,7 +219,7 @@ def _mask_bytes(query: Node, key: Node, tile: int) -> Any:
 
 
 def _sizes(node: Any) -> list[int]:
-    return [_torch.traced_size(side) or 0 for side in shape(node)]
+    return list(map(ops.traced, shape(node)))
 
 
 def _parts(node: Node) -> dict[Any, Node]:

@@ -51,9 +51,7 @@ def read_mask(mask: Node) -> Mask:
 
     output.args = ((value(mask),),)
     order = sorted(inputs, key=lambda key: not key[1])
-    for key in reversed(order):
-        if (first := next(iter(graph.nodes))) is not inputs[key]:
-            first.prepend(inputs[key])
+    _nodes.move_to_front(graph, [inputs[key] for key in order])
     tables, parts = ([node for node, kind in order if kind == wanted] for wanted in (True, False))
     return Mask(GraphModule({}, graph), tuple(tables), tuple(parts))
 

@@ -19,7 +19,7 @@ from tightfit_graph._rewrites.regions.early import scale_afterwards
 from tightfit_graph._rewrites.regions.loop import Fusion, Looper
 from tightfit_graph._rewrites.regions.narrow import narrow_regions
 from tightfit_graph._rewrites.regions.primitives import spell_out
-from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
+from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, traced
 from tightfit_graph._rewrites.regions.sparse_sums import sum_in_place
 from tightfit_graph._rewrites.writer import UnsuitableError, changing, place_of
 
@@ -122,7 +122,7 @@ class _Tiler:
         heads = filter(wide.is_head, wide.widening(graph, self.outputs))
         widths = {_width(root) for root in heads if not sizing.is_adapter(root)}
         logits = {node for node in graph.nodes if _width(node) in widths}
-        rows = max((shape(node)[0] for node in products), key=lambda n: _torch.traced_size(n) or 0)
+        rows = max((shape(node)[0] for node in products), key=traced)
         looper, fused = self._looper(graph), self.fusion(_torch.module(self.joint, graph))
         is_done = False
         for region, side in narrow_regions(graph, rows, skipped=logits):

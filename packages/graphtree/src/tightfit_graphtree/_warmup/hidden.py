@@ -8,7 +8,7 @@ A kernel that happens to change nothing during the warm-up leaves no sign.
 import ctypes
 import weakref
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -35,13 +35,10 @@ class Checksums:
             low, high = min(low, start), max(high, stop)
             self._sums[storage] = low, high, _checksum(storage, low, high)
 
-    def check(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._check([tensor.untyped_storage() for tensor in tensors])
-
     def check_all(self) -> None:
-        self._check(list(self._sums))
+        self.check(list(self._sums))
 
-    def _check(self, storages: Sequence[torch.UntypedStorage]) -> None:
+    def check(self, storages: Iterable[torch.UntypedStorage]) -> None:
         for storage in storages:
             if not self.changed and storage in self._sums:
                 low, high, expected = self._sums[storage]

@@ -120,7 +120,7 @@ class WarmUp(_torch.Interceptor):
         written = [tensor for tensor in _ops.written(op, args, kwargs) if is_plain(tensor)]
         shapes = tuple(tensor.shape for tensor in given)
         if self._checksums:
-            self._checksums.check(given)
+            self._checksums.check(tensor.untyped_storage() for tensor in given)
         seeds = self._seeds if _ops.may_draw(op) else None
         if seeds:
             seeds.check()

@@ -141,9 +141,7 @@ def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[G
         if not (node.users or _torch.symbols_in([_nodes.value(node)]) & used):
             sizes.remove(node)
             graph.erase_node(node)
-    for node in reversed([*inputs, *sizes]):
-        if (first := next(iter(graph.nodes))) is not node:
-            first.prepend(node)
+    _nodes.move_to_front(graph, [*inputs, *sizes])
     return GraphModule({}, graph), [_nodes.value(node) for node in sizes]
 
 

@@ -120,7 +120,9 @@ def _summed(node: Node, rows: Any) -> Node | None:
     if name == "mm" and kind_of(node) and kind_of(first) == "permute":
         source = first.all_input_nodes[0]
         is_turned = same_shape(shape(first), shape(source)[::-1]) and _has_rows(source, rows)
-        return first if is_turned and _turns(first) and min(map(_size, shape(node))) > 1 else None
+        return (
+            first if is_turned and _turns(first) and min(map(ops.traced, shape(node))) > 1 else None
+        )
     return None
 
 
@@ -129,7 +131,3 @@ def _turns(permute: Node) -> bool:
     if ops.short_name(permute) == "permute":
         return bool(given[0][0] % 2)
     return not given or bool((given[0] - given[1]) % 2)
-
-
-def _size(side: Any) -> int:
-    return _torch.traced_size(side) or 0

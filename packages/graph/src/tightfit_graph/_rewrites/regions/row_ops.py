@@ -70,6 +70,11 @@ def shape(node: Any) -> list[Any]:
     return list(_nodes.value(node).shape)
 
 
+def traced(size: Any) -> int:
+    """Returns a size's traced value, or 0 if it is data-dependent."""
+    return int(_torch.traced_size(size) or 0)
+
+
 def is_one(size: Any) -> bool:
     return _torch.surely(size == 1)
 

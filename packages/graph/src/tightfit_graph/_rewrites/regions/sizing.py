@@ -6,10 +6,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.regions.region import Region
-from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
+from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, traced
 from tightfit_graph._rewrites.writer import UnsuitableError
 
 _FINER = 4
@@ -50,10 +49,10 @@ def for_mlp(root: Node, is_fine: bool) -> int:
 def for_narrow(region: Region, fused: Collection[str]) -> int:
     members = [n for n in region.members if n in region.frames and not _nodes.is_view(n)]
     widest = max(members, key=_bytes, default=region.root)
-    width, rows = _size(shape(widest)[-1]), _size(region.rows)
+    width, rows = traced(shape(widest)[-1]), traced(region.rows)
     stored = [node for node in members if node.name not in fused]
     inner = sum(map(_bytes, stored)) // max(_bytes(region.root), _bytes(widest) // 2, 1)
-    if inner <= _WORTH_A_LOOP or rows < _LONG * min(width, _size(shape(region.root)[-1])):
+    if inner <= _WORTH_A_LOOP or rows < _LONG * min(width, traced(shape(region.root)[-1])):
         return 0
     return _tiles(widest, width, inner // 2, is_fine=True)
 
@@ -74,18 +73,14 @@ def is_smaller_late(head: Region) -> bool:
     """
     rows, narrow, _ = _sides(head.root)
     ends = [node for node in head.ends if kind_of(node) == "product"]
-    gradient = max((math.prod(map(_size, shape(node))) for node in ends), default=0)
-    weights = {_base(node.args[-1]) for node in head.frames if kind_of(node) == "product"}
-    copied = weights - {_base(node.args[-1]) for node in ends}
-    return gradient > max(rows * narrow, sum(math.prod(map(_size, shape(n))) for n in copied))
-
-
-def _base(node: Any) -> Node:
-    return _base(node.all_input_nodes[0]) if _nodes.is_view(node) else node
+    gradient = max((math.prod(map(traced, shape(node))) for node in ends), default=0)
+    weights = {_nodes.base_of(node.args[-1]) for node in head.frames if kind_of(node) == "product"}
+    copied = weights - {_nodes.base_of(node.args[-1]) for node in ends}
+    return gradient > max(rows * narrow, sum(math.prod(map(traced, shape(n))) for n in copied))
 
 
 def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
-    *rows, width = map(_size, shape(wide))
+    *rows, width = map(traced, shape(wide))
     row_bytes = max(width * _nodes.value(wide).element_size(), 1)
     least = max(narrow * _ROWS_PER_WIDTH, _LEAST_BYTES / row_bytes, _LEAST_ROWS)
     most = _power(int(math.prod(rows) / least) + 1) // 2
@@ -94,17 +89,12 @@ def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
 
 
 def _sides(product: Node) -> tuple[int, int, int]:
-    *rows, narrow = map(_size, shape(product.args[-2]))
-    return math.prod(rows), narrow, _size(shape(product)[-1])
+    *rows, narrow = map(traced, shape(product.args[-2]))
+    return math.prod(rows), narrow, traced(shape(product)[-1])
 
 
 def _bytes(node: Node) -> int:
-    return int(math.prod(map(_size, shape(node))) * _nodes.value(node).element_size())
-
-
-def _size(side: Any) -> int:
-    """0 if the data decides it."""
-    return int(_torch.traced_size(side) or 0)
+    return int(math.prod(map(traced, shape(node))) * _nodes.value(node).element_size())
 
 
 def _power(least: int) -> int:
