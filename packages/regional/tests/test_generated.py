@@ -6,9 +6,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tightfit_regional import compiler
+from tightfit_regional import _torch, compiler
 from tightfit_regional._inductor import generated
-from tightfit_regional._inductor.footprint import footprint
 
 SOURCE = """
 cpp_0 = async_compile.cpp_pybinding([], "")
@@ -40,8 +39,6 @@ def test_kernels_are_found_in_both_forms():
 def test_a_statement_that_may_take_memory_is_never_dropped(line):
     kinds = [type(each).__name__ for each in generated.statements(SOURCE.format(line))]
     assert kinds == ["Receive", "Assign", "Launch", "Delete", "Unread", "Return"]
-    assert footprint(SOURCE.format(line), [torch.ones(4)]) is None
-    assert footprint(SOURCE.format("pass"), [torch.ones(4)])[-1].allocated == 16
 
 
 def test_a_timeline_names_a_branch_and_marks_its_gap():
@@ -56,6 +53,13 @@ def test_a_timeline_names_a_branch_and_marks_its_gap():
             *graphs, num_fwd_outputs=1, sizes={}, workspace=lambda *call: 0
         )
     assert "?" in dict(timeline)
+
+
+def test_code_that_inductor_does_not_show_is_an_error_unless_the_graph_calls_nothing():
+    x = torch.ones(4)
+    with pytest.raises(RuntimeError, match="memory is unknown"):
+        _torch.generate(make_fx(lambda x: (x.sin(),))(x), lambda: None)
+    assert _torch.generate(make_fx(lambda x: (x,))(x), lambda: None) == ("", None)
 
 
 def test_building_the_compiler_changes_nothing_in_inductor():

@@ -205,6 +205,24 @@ def test_keep_peak_divides_a_region_whose_fusion_would_hold_more():
     assert "add" not in calls
 
 
+def test_keep_peak_holds_a_step_of_attention_and_convolution_to_atens_measured_peak(caplog):
+    def function(x, weight, kernel):
+        with annotate(MARK):
+            for _ in range(2):
+                h = torch.nn.functional.layer_norm(x, (32,)) @ weight
+                h = torch.nn.functional.scaled_dot_product_attention(h, h.sin(), h.cos())
+                x = x + torch.nn.functional.conv2d(h, kernel, padding=1).tanh()
+            return x.square().mean()
+
+    inputs = leaf(2, 4, 64, 32), leaf(32, 32), leaf(4, 4, 3, 3)
+    ours = compiled(function, compiler("regional", keep_peak=True))
+    aten = compiled(function, compiler("eager"))
+    torch.testing.assert_close(step(ours, *inputs), step(aten, *inputs), rtol=1e-3, atol=1e-3)
+    assert peak(lambda: step(ours, *inputs)) <= peak(lambda: step(aten, *inputs))
+    assert not {"sin", "tanh", "tanh_backward"} & set(aten_calls(lambda: step(ours, *inputs)))
+    assert "cannot be checked" not in caplog.text
+
+
 def test_keep_peak_checks_symbolic_sizes_and_looks_into_branches(caplog):
     def function(x, flag):
         with annotate(MARK):

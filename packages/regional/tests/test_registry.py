@@ -1,23 +1,17 @@
 import sys
-import tomllib
-from pathlib import Path
 
 import pytest
 import torch
 from aot_harness import compiled, leaf, step
 
-from tightfit_regional import Compiler, SettingsError, _registry, compiler
+from tightfit_regional import Compiler, SettingsError, compiler
 
 
-@pytest.mark.parametrize("name", _registry.BUILT_IN)
-def test_built_ins_resolve_without_being_installed(name, monkeypatch):
-    monkeypatch.setattr(_registry, "entry_points", lambda group: [])
+@pytest.mark.parametrize(
+    "name", ["checked", "eager", "inductor", "print", "regional", "torchscript"]
+)
+def test_built_ins_are_found_by_their_entry_points(name):
     assert isinstance(compiler(name), Compiler)
-
-
-def test_built_ins_are_the_declared_entry_points():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    assert project["entry-points"][_registry.GROUP] == _registry.BUILT_IN
 
 
 def test_an_installed_package_adds_its_own(tmp_path, monkeypatch):

@@ -3,20 +3,14 @@
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import entry_points
-from types import MappingProxyType
 
-from ._ilp import ilp
-from ._items import greedy
 from ._numbers import number, paired, total, whole
-from ._tables import dp, hirschberg
 
 Solver = Callable[..., Iterable[int]]
 
 _GROUP = "tightfit.solvers"
-_BUILT_IN: MappingProxyType[str, Solver] = MappingProxyType(
-    {"dp": dp, "greedy": greedy, "hirschberg": hirschberg, "ilp": ilp}
-)
 
 
 @dataclass(frozen=True)
@@ -55,13 +49,11 @@ def solve(
     return Solution(chosen, total([gains[i] for i in chosen]), total([sizes[i] for i in chosen]))
 
 
+@cache  # Listing entry points scans the disk, which takes longer than most solves.
 def _named(name: str) -> Solver:
-    # Built-ins come first: they then work without being installed, and skip a scan of the disk.
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
     installed = entry_points(group=_GROUP)
     if name not in installed.names:
-        known = ", ".join(sorted({*_BUILT_IN, *installed.names}))
+        known = ", ".join(sorted(installed.names))
         raise ValueError(
             f"There is no solver named {name!r}. Choose one of {known}, pass a function, "
             f"or install a package that registers it under {_GROUP!r}."

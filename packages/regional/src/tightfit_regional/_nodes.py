@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from tightfit_regional import _torch
 
@@ -58,6 +58,11 @@ def leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in leaves(item)]
     return [value]
+
+
+def values_in(graph: Graph) -> list[Any]:
+    """Returns the traced values of all the nodes of `graph`, with tuples flattened."""
+    return leaves([node.meta.get("val") for node in graph.nodes])
 
 
 def nested(graph: GraphModule) -> Iterator[GraphModule]:

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import entry_points
 from typing import Any
 
 from tightfit_regional._compiler import Compiler
@@ -10,20 +10,10 @@ from tightfit_regional._errors import SettingsError
 
 GROUP = "tightfit.compilers"
 
-# The entry points of pyproject.toml, for when this package is importable but not installed.
-BUILT_IN = {
-    "checked": "tightfit_regional._checked:Checked",
-    "eager": "tightfit_regional._eager:Eager",
-    "inductor": "tightfit_regional._inductor:Inductor",
-    "print": "tightfit_regional._print:Print",
-    "regional": "tightfit_regional._regional:Regional",
-    "torchscript": "tightfit_regional._torchscript:TorchScript",
-}
-
 
 def compiler(name: str, **options: Any) -> Compiler:
     """The compiler registered as `name` in the entry-point group `tightfit.compilers`."""
-    known = _registered()
+    known = {point.name: point for point in entry_points(group=GROUP)}
     if name not in known:
         near = difflib.get_close_matches(name, known)
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
@@ -42,8 +32,3 @@ def compiler(name: str, **options: Any) -> Compiler:
         ) from None
     made: Compiler = build(**options)
     return made
-
-
-def _registered() -> dict[str, EntryPoint]:
-    installed = {point.name: point for point in entry_points(group=GROUP)}
-    return installed | {name: EntryPoint(name, value, GROUP) for name, value in BUILT_IN.items()}

@@ -16,6 +16,9 @@ from torch.fx.graph import _BoxedCodeGen
 
 from tightfit_regional._compiler import Boxed
 
+_UNKNOWN_SIZE = 1024
+"""Stands for a size that depends on the data. The planner assumes the same."""
+
 to_copy = torch.ops.aten._to_copy.default
 
 torch.library.define("tightfit::store", "(Tensor value) -> ()")
@@ -368,7 +371,8 @@ def trace_of(values: Sequence[Any]) -> str:
 
     settings = f"{torch.get_num_threads()} {torch.are_deterministic_algorithms_enabled()}"
     tensors = [value for value in values if hasattr(value, "fake_mode")]
-    if not has_free_symbols([value for value in values if value is not None]):
+    sized = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    if not has_free_symbols([value for value in values if isinstance(value, sized)]):
         return settings
     env = tensors[0].fake_mode.shape_env
     return f"{settings} {vars(env).setdefault('tightfit_name', uuid.uuid4().hex)}"
@@ -404,8 +408,12 @@ class _Generated(BaseException):
     """Not an `Exception`, which Inductor would report as a crash."""
 
 
-def generate(compile_graph: Callable[[], object]) -> tuple[str, Any]:
-    """Stops Inductor before it builds any kernel. Gives its Python source and `GraphLowering`."""
+def generate(graph: GraphModule, compile_graph: Callable[[], object]) -> tuple[str, Any]:
+    """Runs `compile_graph`, and stops Inductor before it builds any kernel of `graph`.
+
+    Returns the Python source and the `GraphLowering`. A graph that calls nothing has neither,
+    because Inductor runs it as it is.
+    """
     from unittest import mock
 
     from torch._inductor import config
@@ -413,8 +421,10 @@ def generate(compile_graph: Callable[[], object]) -> tuple[str, Any]:
     from torch._inductor.virtualized import V
 
     def stop(source: str) -> None:
-        raise _Generated(source, V.graph)
+        if V.graph.name is None:  # Autotuning compiles candidates too, and names them.
+            raise _Generated(source, V.graph)
 
+    has_calls = any(node.op.startswith("call") for node in graph.graph.nodes)
     uncached = config.patch(
         fx_graph_cache=False, fx_graph_remote_cache=False, cpp_wrapper=False, graph_partition=False
     )
@@ -423,7 +433,13 @@ def generate(compile_graph: Callable[[], object]) -> tuple[str, Any]:
             compile_graph()
     except _Generated as generated:
         return generated.args[0], generated.args[1]
-    return "", None  # The graph has no call, so Inductor runs it as it is.
+    if has_calls:
+        raise RuntimeError(
+            f"Inductor in torch {torch.__version__} compiled a graph without showing tightfit its "
+            "code, so the graph's memory is unknown. Use a torch version that tightfit supports, "
+            "or put `compiler: eager` in the spec's `compile` section."
+        )
+    return "", None
 
 
 def copy_of(graph: GraphModule) -> GraphModule:
@@ -453,17 +469,6 @@ def generated_code(compiled: Any) -> tuple[Any, str, frozenset[int]] | None:
     return compiled.current_callable, compiled.source_code, frozenset(compiled.mutated_input_idxs)
 
 
-def generated_source(compiled: Any) -> str:
-    """The Python module that Inductor wrote. A graph that needed no kernel has none."""
-    return getattr(compiled, "source_code", "")
-
-
-def extern_kernels() -> Any:
-    from torch._inductor.select_algorithm import extern_kernels
-
-    return extern_kernels
-
-
 @contextmanager
 def new_fake_mode() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
@@ -472,13 +477,17 @@ def new_fake_mode() -> Iterator[None]:
         yield
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+def traced_sizes(values: Sequence[Any]) -> dict[str, int]:
+    """Returns the number that each size symbol of these tensors was traced at, by name."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols
 
-
-def symbol_hints(env: Any) -> Mapping[Any, Any]:
-    hints: Mapping[Any, Any] = getattr(env, "backed_var_to_val", None) or env.var_to_val
-    return hints
+    sizes = {}
+    for value in (value for value in values if hasattr(value, "fake_mode")):
+        for symbol in free_symbols(value):
+            env = value.fake_mode.shape_env
+            hints = getattr(env, "backed_var_to_val", None) or env.var_to_val
+            sizes[symbol.name] = int(hints.get(symbol, _UNKNOWN_SIZE))
+    return sizes
 
 
 def has_built_cpp() -> bool:

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +13,13 @@ from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
 from tightfit_regional._errors import MissingToolError
 from tightfit_regional._inductor import fusion as _inductor_fusion
+from tightfit_regional._inductor.generated import Generated
 from tightfit_regional._inductor.pieces import is_in_pieces, mark_if_repetitive, pieces_of
 from tightfit_regional._inductor.placement import placeable
 from tightfit_regional._inductor.settings import as_traced, check_keys, needs_whole_graphs, untimed
 from tightfit_regional._inductor.store import Store
-from tightfit_regional._inductor.timeline import Cut, Generated, step_timeline
+from tightfit_regional._inductor.timeline import Code, PiecewiseGraph, step_timeline
+from tightfit_regional._nodes import values_in
 from tightfit_regional._pieces.outline import replace
 from tightfit_regional._warm_up import WarmUp
 
@@ -60,7 +61,7 @@ class Inductor(Compiler):
         ours = {} if stock else {**_KEEPS_THE_PLAN, **passes}
         self._configs, self._stock, self._keep_peak = {**ours, **given}, stock, keep_peak
         self._may_cut = not (stock or whole)
-        self._pieces = Store(partial(self._compile, role="forward"))
+        self._pieces = Store()
         self._warm_up = WarmUp()
 
     def tracing(self) -> AbstractContextManager[object]:
@@ -71,7 +72,7 @@ class Inductor(Compiler):
         return table
 
     def prepare(self, joint: GraphModule) -> GraphModule:
-        values = [node.meta.get("val") for node in joint.graph.nodes]
+        values = values_in(joint.graph)
         on_cpu = {value.is_cpu for value in values if isinstance(value, torch.Tensor)}
         if on_cpu == {True} and not _torch.has_cpp_compiler():
             raise MissingToolError(
@@ -97,13 +98,13 @@ class Inductor(Compiler):
         sizes: Mapping[str, int],
         workspace: Workspace,
     ) -> Sequence[tuple[str, int]]:
-        def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> Generated | Cut:
+        def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> Code:
             if not is_in_pieces(graph):
-                return _torch.generate(lambda: self._compile(_torch.copy_of(graph), inputs, role))
-            cut = Cut(_torch.with_own_nodes(graph))
+                return self._generate(_torch.copy_of(graph), inputs, role)
+            cut = PiecewiseGraph(_torch.with_own_nodes(graph))
             for piece in pieces_of(cut.graph):
-                lowered = self._pieces.lowered(piece)
-                cut.pieces[replace(piece, list)] = lowered
+                code = self._pieces.generated(piece, self._generate_piece)
+                cut.pieces[replace(piece, list)] = code
             return cut
 
         return step_timeline(forward, backward, num_fwd_outputs, generate, sizes, workspace)
@@ -116,7 +117,8 @@ class Inductor(Compiler):
             return placeable(self._compile(graph, inputs, role))
         graph = _torch.with_own_nodes(graph)
         for piece in pieces_of(graph):
-            replace(piece, self._pieces.function(piece))
+            code = self._pieces.generated(piece, self._generate_piece)
+            replace(piece, self._pieces.function(code))
         return _torch.boxed(graph)
 
     def warm_up(self) -> None:
@@ -128,6 +130,14 @@ class Inductor(Compiler):
     @property
     def status(self) -> str:
         return self._pieces.status
+
+    def _generate(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Generated:
+        return _torch.generate(graph, lambda: self._compile(graph, inputs, role))
+
+    def _generate_piece(self, piece: GraphModule) -> Generated:
+        graph = _torch.copy_of(piece)
+        with _torch.apart_from_the_graph(values_in(piece.graph)):
+            return self._generate(graph, _torch.own_values(graph), "forward")
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         _torch.leave_to_aten(filter(_is_untraced, {node.target for node in graph.graph.nodes}))

@@ -8,6 +8,10 @@ import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
+
+Generated = tuple[str, Any]
+"""The Python source that Inductor wrote for a graph, and the `GraphLowering` that wrote it."""
 
 
 @dataclass(frozen=True)

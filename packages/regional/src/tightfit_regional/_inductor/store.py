@@ -1,43 +1,50 @@
-"""Lowers each distinct piece once, for all the graphs and plans of one compiler."""
+"""Lowers and builds each distinct piece once, for all the graphs and plans of one compiler."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from torch.fx import GraphModule
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed
 from tightfit_regional._inductor.batch import Batch
-from tightfit_regional._inductor.timeline import Generated
+from tightfit_regional._inductor.generated import Generated
 from tightfit_regional._pieces.outline import Piece
+
+T = TypeVar("T")
 
 
 class Store:
-    """Planning reads a piece's code. Only a plan that is chosen has its kernels built."""
+    """Generating code is apart from building it, so code that is only measured is never built.
 
-    def __init__(self, compile_graph: Callable[[GraphModule, Sequence[Any]], Boxed]) -> None:
-        self._compile, self._batch, self.status = compile_graph, Batch(), ""
-        self._lowered: dict[str, Generated] = {}
+    `settings` must describe all that changes a piece's code, other than the piece itself.
+    """
+
+    def __init__(self) -> None:
+        self._batch, self.status = Batch(), ""
+        self._generated: dict[tuple[str, str], Generated] = {}
+        self._compiled: dict[tuple[str, str], Boxed] = {}
         self._functions: dict[str, Boxed] = {}
         self._kernels: dict[str, Callable[..., None]] = {}
+        self._bodies: list[GraphModule] = []
 
-    def lowered(self, piece: Piece) -> Generated:
-        key = f"{_torch.trace_of(piece.values)} {piece.fingerprint()}"
-        if key not in self._lowered:
-            self.status = f"distinct piece {len(self._lowered) + 1}"
-            graph = _torch.copy_of(piece.module())
-            with _torch.apart_from_the_graph(piece.values):
-                inputs = _torch.own_values(graph)
-                self._lowered[key] = _torch.generate(lambda: self._compile(graph, inputs))
-            self.status = ""
-        return self._lowered[key]
+    def generated(
+        self, piece: Piece, generate: Callable[[GraphModule], Generated], settings: str = ""
+    ) -> Generated:
+        """Returns Inductor's code for `piece`, calling `generate` only if the piece is new."""
+        return self._once(self._generated, piece, generate, settings)
 
-    def function(self, piece: Piece) -> Boxed:
-        source, lowered = self.lowered(piece)
+    def compiled(self, piece: Piece, build: Callable[[GraphModule], Boxed], settings: str) -> Boxed:
+        """Returns `piece` as a function, calling `build` only if the piece is new."""
+        return self._once(self._compiled, piece, build, settings)
+
+    def function(self, code: Generated) -> Boxed:
+        """Returns generated code as a function. Its C++ kernels wait for `build`."""
+        source, lowered = code
         if source not in self._functions:
             if self._batch.is_built:
                 self._batch = Batch()
-            self.status = f"piece {len(self._functions) + 1} of {len(self._lowered)}"
+            self.status = f"piece {len(self._functions) + 1} of {len(self._generated)}"
             self._functions[source] = _torch.load(source, lowered, self._kernel)
             self.status = ""
         return self._functions[source]
@@ -49,6 +56,21 @@ class Store:
             self._batch.build()
         finally:
             self.status = ""
+
+    def _once(
+        self,
+        known: dict[tuple[str, str], T],
+        piece: Piece,
+        make: Callable[[GraphModule], T],
+        settings: str,
+    ) -> T:
+        if (key := (settings, piece.key)) not in known:
+            self.status = f"distinct piece {len(known) + 1}"
+            known[key] = make(piece.module())
+            # The key names a subgraph's constants by `id`, so they must stay alive.
+            self._bodies += piece.attributes.values()
+            self.status = ""
+        return known[key]
 
     def _kernel(self, types: Sequence[str], source: str) -> Callable[..., None]:
         """Pieces that differ only in their library calls share one."""

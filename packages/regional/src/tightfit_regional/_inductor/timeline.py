@@ -21,23 +21,22 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tightfit_regional import _torch
 from tightfit_regional._compiler import UNREAD, Role, Workspace
 from tightfit_regional._inductor import generated as code
+from tightfit_regional._inductor.generated import Generated
 from tightfit_regional._nodes import is_size, is_view, leaves
 from tightfit_regional._pieces.outline import hand_over
 from tightfit_regional._segments.split import HANDOVERS, Segment, split
 
-Generated = tuple[str, Any]
-"""Inductor's Python source, and its `GraphLowering`."""
-
 
 @dataclass(frozen=True)
-class Cut:
-    """A graph that runs as it is written, and the code of each of its calls that is a piece."""
+class PiecewiseGraph:
+    """A graph that runs node by node, with Inductor's code for the nodes that call a piece."""
 
     graph: GraphModule
     pieces: dict[Node, Generated] = field(default_factory=dict)
 
 
-Generate = Callable[[GraphModule, Sequence[Any], Role], Generated | Cut]
+Code = Generated | PiecewiseGraph
+Generate = Callable[[GraphModule, Sequence[Any], Role], Code]
 
 _CUDA = torch.device("cuda")
 _CUDA_BLOCK = 512
@@ -51,7 +50,13 @@ class _Block:
     holders: int = 0
 
 
-_Blocks = frozenset[_Block]
+Blocks = frozenset[_Block]
+"""The allocations that one value keeps alive."""
+
+
+def union(blocks: Any) -> Blocks:
+    """Returns all the blocks in some nested lists of `Blocks`."""
+    return Blocks().union(*leaves(blocks))
 
 
 def step_timeline(
@@ -63,19 +68,19 @@ def step_timeline(
     workspace: Workspace,
 ) -> list[tuple[str, int]]:
     """The last entry is what remains when backward has returned."""
-    memory = _Memory(sizes, workspace)
+    memory = Memory(sizes, workspace)
     inputs = [_value(node) for node in forward.graph.find_nodes(op="placeholder")]
     generated = generate(forward, inputs, "forward")
-    lowered = None if isinstance(generated, Cut) else generated[1]
+    lowered = None if isinstance(generated, PiecewiseGraph) else generated[1]
     returned = memory.follow(generated, [frozenset()] * len(inputs))
     results = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
     returned = returned or [frozenset()] * len(results)
-    memory.bind("the outputs", frozenset().union(*returned[:num_fwd_outputs]))
+    memory.bind("the outputs", union(returned[:num_fwd_outputs]))
 
     saved = [i for i in range(num_fwd_outputs, len(results)) if _is_tensor(results[i])]
     inputs, received = [], []
     for node in backward.graph.find_nodes(op="placeholder"):
-        value, blocks = _value(node), _Blocks()
+        value, blocks = _value(node), Blocks()
         if _is_tensor(node) and saved:
             blocks = returned[position := saved.pop(0)]
             value = _restrided(value, lowered.graph_outputs[position]) if lowered else value
@@ -85,47 +90,58 @@ def step_timeline(
         inputs.append(value)
         received.append(blocks)
     if HANDOVERS in backward.graph.output_node().meta:
-        _follow_segments(memory, split(backward, inputs), generate, received)
+        segments = split(backward, inputs, lambda part, given: generate(part, given, "backward"))
+        _follow_segments(memory, segments, received)
     else:
         gradients = memory.follow(generate(backward, inputs, "backward"), received)
-        memory.bind("the gradients", frozenset().union(*gradients))
+        memory.bind("the gradients", union(gradients))
+    for line in memory.unread:
+        warnings.warn(
+            f"tightfit cannot tell what this statement of Inductor's holds: `{line[:200]}`. The "
+            "peak is taken to be the larger of the simulated one and that of the other statements.",
+            stacklevel=1,
+        )
     return [*memory.samples, ("", memory.total)]
 
 
 def _follow_segments(
-    memory: "_Memory", segments: list[Segment], generate: Generate, received: list[_Blocks]
+    memory: "Memory", segments: list[Segment[Code]], received: list[Blocks]
 ) -> None:
-    """Each distinct segment is lowered once."""
-    slots, generated = dict(enumerate(received)), {}
+    slots = dict(enumerate(received))
 
     def keep(wanted: Iterable[int]) -> None:
-        memory.bind("the slots", _Blocks().union(*(slots.get(slot, ()) for slot in wanted)))
+        memory.bind("the slots", Blocks().union(*(slots.get(slot, ()) for slot in wanted)))
 
     for segment in segments:
-        needed = segment.kept.union(segment.handed.values())
-        if segment.graph is not None:
-            if segment.key not in generated:
-                generated[segment.key] = generate(segment.graph, segment.inputs, "backward")
-            keep(needed)
-            made = memory.follow(generated[segment.key], [slots[slot] for slot in segment.reads])
-            slots |= zip(segment.makes, made or repeat(_Blocks()), strict=False)
-        keep(needed)
+        if segment.built is not None:
+            keep(segment.needed)
+            made = memory.follow(segment.built, [slots[slot] for slot in segment.reads])
+            slots |= zip(segment.makes, made or repeat(Blocks()), strict=False)
+        keep(segment.needed)
         memory.samples.append(("", memory.total + segment.workspace))
         for position, slot in segment.handed.items():
             if position not in segment.dropped or segment is segments[-1]:
                 memory.bind(f"gradient {position}", slots[slot])
 
 
-class _Memory:
+class Memory:
+    """Counts the bytes that are held while graphs and generated code run, without running them."""
+
     def __init__(self, sizes: Mapping[str, int], workspace: Workspace) -> None:
         self.total = 0
         self.samples: list[tuple[str, int]] = []
+        """The bytes held during each kernel, with the name of its node if that is known."""
+        self.unread: list[str] = []
+        """The statements whose effect on memory is unknown."""
+        self.held: dict[Node, Any] = {}
+        """The blocks behind each node of the last graph that was followed node by node."""
         self._sizes, self._workspace = sizes, workspace
-        self._names: dict[str, _Blocks] = {}
+        self._largest = max(sizes.values(), default=1)  # For a symbol that Inductor introduced.
+        self._names: dict[str, Blocks] = {}
         self._integers: dict[Any, int] = {}
         self._scratch: dict[str, tuple[int, torch.dtype]] = {}
 
-    def bind(self, name: str, blocks: _Blocks) -> None:
+    def bind(self, name: str, blocks: Blocks) -> None:
         for block in blocks:
             self.total += 0 if block.holders else block.bytes
             block.holders += 1
@@ -140,61 +156,61 @@ class _Memory:
             math.ceil(size / _CUDA_BLOCK) * _CUDA_BLOCK if device.type == "cuda" else size
         )
 
-    def follow(self, generated: Generated | Cut, inputs: Sequence[_Blocks]) -> list[_Blocks]:
-        if not isinstance(generated, Cut):
-            return self.run(*generated, inputs)
+    def allocate(self, value: Any) -> Any:
+        """Returns new blocks for a traced value, in a list if the value has several parts."""
+        if isinstance(value, list | tuple):
+            return list(map(self.allocate, value))
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return Blocks()
+        return Blocks([self.block(value.untyped_storage().nbytes(), torch.uint8, value.device)])
+
+    def follow(self, generated: Code, inputs: Sequence[Blocks]) -> list[Blocks]:
+        if not isinstance(generated, PiecewiseGraph):
+            return self._run(*generated, inputs)
         graph = generated.graph.graph
         held: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        self.held = held
         for node, blocks in held.items():
-            self.bind(f"%{node}", blocks if node.users else _Blocks())
+            self.bind(f"%{node}", blocks if node.users else Blocks())
         last = {source: node for node in graph.nodes for source in node.all_input_nodes}
         for node in (node for node in graph.nodes if node.op == "call_function"):
             sources = node.all_input_nodes
             if node in generated.pieces:  # It empties the list that it is given.
-                self.bind(f"%{sources[0]}", _Blocks())
-                held[node] = self.run(*generated.pieces[node], held[sources[0]])
+                self.bind(f"%{sources[0]}", Blocks())
+                held[node] = self._run(*generated.pieces[node], held[sources[0]])
             else:
                 held[node] = self._made_by(node, held)
-            self.bind(f"%{node}", _Blocks().union(*leaves(held[node])))
+            self.bind(f"%{node}", union(held[node]))
             if "val" in node.meta and not (is_view(node) or is_size(node)):
                 args, kwargs = map_arg((node.args, node.kwargs), _value)
                 self.samples.append((node.name, self.total + self._workspace(node, args, kwargs)))
             for each in (each for each in (*sources, node) if last.get(each, node) is node):
-                self.bind(f"%{each}", _Blocks())
+                self.bind(f"%{each}", Blocks())
         for node in (output := graph.output_node()).all_input_nodes:
-            self.bind(f"%{node}", _Blocks())
-        return [held.get(result, _Blocks()) for result in leaves(output.args[0])]
+            self.bind(f"%{node}", Blocks())
+        return [held.get(result, Blocks()) for result in leaves(output.args[0])]
 
     def _made_by(self, node: Node, held: Mapping[Node, Any]) -> Any:
         """The memory behind the result of a plain call, as a list if that has several parts."""
 
         def behind(source: Any) -> Any:
-            return held.get(source, _Blocks()) if isinstance(source, Node) else _Blocks()
-
-        def new(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return list(map(new, value))
-            if not isinstance(value, torch.Tensor):
-                return _Blocks()
-            return _Blocks(
-                [self.block(value.untyped_storage().nbytes(), torch.uint8, value.device)]
-            )
+            return held.get(source, Blocks()) if isinstance(source, Node) else Blocks()
 
         if node.target is hand_over:
             return list(map(behind, node.args))
         if node.target is operator.getitem and isinstance(parts := behind(node.args[0]), list):
-            return parts[node.args[1]] if parts else _Blocks()  # type: ignore[index]
+            return parts[node.args[1]] if parts else Blocks()  # type: ignore[index]
         if is_view(node) or _torch.returns_only_aliases(node.target):
             return behind(node.args[0])
-        return new(_value(node))
+        return self.allocate(_value(node))
 
-    def run(self, source: str, lowered: Any, inputs: Sequence[_Blocks]) -> list[_Blocks]:
+    def _run(self, source: str, lowered: Any, inputs: Sequence[Blocks]) -> list[Blocks]:
         """Follows one `call` function. Gives the memory behind each of its results."""
         if not source:
             return []
         self._lowered = lowered
         self._parts: dict[str, dict[str, Any]] = {}
-        self._unpacked: dict[str, _Blocks] = {}
+        self._unpacked: dict[str, Blocks] = {}
         self._writers: dict[str, Any] = {}
         for operation in lowered.operations:
             if isinstance(operation, _torch.ir().MultiOutput):
@@ -228,11 +244,7 @@ class _Memory:
 
     def _skip(self, line: str) -> None:
         self.samples.append((UNREAD, self.total))
-        warnings.warn(
-            f"tightfit cannot tell what this statement of Inductor's holds: `{line[:200]}`. The "
-            "peak is taken to be the larger of the simulated one and that of the other statements.",
-            stacklevel=1,
-        )
+        self.unread.append(line)
 
     def _writer(self, call: ast.Call) -> Any:
         """The library op that the call runs, if it is one."""
@@ -256,25 +268,25 @@ class _Memory:
             if name.startswith(("buf", "workspace")):  # Any other name is a size or a stream.
                 self._skip(f"{name} = {ast.unparse(value)}")
         elif "empty" in called:
-            self.bind(name, self._allocate(buffer))
+            self.bind(name, self._blocks_for(buffer))
         elif (scratch := called.partition("[")[0]) in self._scratch:
-            self.bind(name, self._allocate(buffer))
+            self.bind(name, self._blocks_for(buffer))
             self._finish_reduction(scratch, value)
         else:
             self._call_library(name, buffer, value)
 
     def _call_library(self, name: str, buffer: Any, value: ast.expr) -> None:
-        aliased = _Blocks().union(
+        aliased = Blocks().union(
             *(self._names.get(other, ()) for other in buffer.get_inputs_that_alias_output())
         )
         parts = self._parts.get(name, {name: buffer})
         is_new = not _torch.returns_only_aliases(getattr(buffer, "op_overload", None))
         made = {
-            part: self._allocate(each) | aliased if is_new else aliased
+            part: self._blocks_for(each) | aliased if is_new else aliased
             for part, each in parts.items()
         }
         self._unpacked |= made
-        self.bind(name, _Blocks().union(*made.values()))
+        self.bind(name, Blocks().union(*made.values()))
         self._sample(buffer)
         for list_name in (other for other in _buffers(value) if other.endswith("_args")):
             self.bind(list_name, frozenset())  # A subgraph empties the list that it is given.
@@ -297,21 +309,20 @@ class _Memory:
                 self.samples.append(("", self.total + self._workspace(node, args, kwargs)))
 
     def _evaluate(self, expression: ast.expr, **tensors: torch.Tensor) -> Any:
-        largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
         symbols = (name for name in code.names_in(expression) if re.fullmatch(r"(s|u|ps)\d+", name))
-        sizes = {name: self._sizes.get(name, largest) for name in symbols}
+        sizes = {name: self._sizes.get(name, self._largest) for name in symbols}
         return eval(ast.unparse(expression), {"math": math, "torch": torch, **sizes, **tensors})
 
-    def _allocate(self, buffer: Any) -> _Blocks:
+    def _blocks_for(self, buffer: Any) -> Blocks:
         if not isinstance(buffer.get_output_spec(), _torch.ir().Layout):
             return frozenset()
         elements = self._lowered.get_allocation_storage_size(buffer)
         return frozenset([self.block(elements, buffer.get_dtype(), buffer.get_device())])
 
-    def _behind(self, expression: ast.expr) -> _Blocks:
+    def _behind(self, expression: ast.expr) -> Blocks:
         if isinstance(expression, ast.Subscript) and isinstance(expression.value, ast.Call):
             return frozenset()  # A size or a stride.
-        return _Blocks().union(*(self._names.get(name, ()) for name in _buffers(expression)))
+        return Blocks().union(*(self._names.get(name, ()) for name in _buffers(expression)))
 
     def _sample(self, operation: Any) -> None:
         node = getattr(operation, "fx_node", None)
@@ -334,8 +345,7 @@ class _Memory:
         if isinstance(size, int):
             return size
         if size not in self._integers:
-            largest = max(self._sizes.values(), default=1)  # For a symbol that Inductor introduced.
-            values = {s: self._sizes.get(s.name, largest) for s in size.free_symbols}
+            values = {s: self._sizes.get(s.name, self._largest) for s in size.free_symbols}
             self._integers[size] = int(size.subs(values))
         return self._integers[size]
 

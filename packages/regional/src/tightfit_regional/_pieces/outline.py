@@ -7,7 +7,7 @@ give the same piece wherever a partitioner happened to put their views.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed
-from tightfit_regional._nodes import SCALARS, attribute, is_view, leaves
+from tightfit_regional._nodes import SCALARS, attribute, is_view, leaves, values_in
 from tightfit_regional._pieces.symbols import Symbols
 
 
@@ -32,16 +33,14 @@ class Piece:
     last: Node
     attributes: dict[str, GraphModule]
 
-    @property
-    def values(self) -> list[Any]:
-        return [leaf for node in self.body.nodes for leaf in leaves(node.meta.get("val"))]
-
     def module(self) -> GraphModule:
         return GraphModule(self.attributes, self.body)
 
-    def fingerprint(self) -> str:
+    @functools.cached_property
+    def key(self) -> str:
         """Equal for two pieces only if one compiled function serves both."""
-        return fingerprint(self.body, self.attributes.__getitem__)
+        text = fingerprint(self.body, self.attributes.__getitem__)
+        return f"{_torch.trace_of(values_in(self.body))} {text}"
 
 
 def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
@@ -74,29 +73,53 @@ def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
     sizes = symbols.needed_by([leaf for s in values for leaf in leaves(s.meta.get("val"))])
     inputs = list(dict.fromkeys([*sizes, *values]))
 
-    body = Graph()
-    copies: dict[Node, Node] = {}
-    for index, source in enumerate(inputs):
-        copies[source] = body.placeholder(f"input_{index}")
-        copies[source].meta["val"] = (
-            source.meta["val"] if "val" in source.meta else attribute(source)
-        )
-    for index, source in enumerate(bodies):
-        copies[source] = body.get_attr(f"body_{index}")
-    for index, node in enumerate(inside):
-        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = body.create_node("call_function", node.target, args, kwargs, f"v{index}")
-        copies[node].meta = dict(node.meta)
-    body.output(tuple(copies[node] for node in outputs))
+    # Numbered names make equal pieces give equal code, which Inductor's caches can then share.
+    attributes = {source: f"body_{index}" for index, source in enumerate(bodies)}
+    names = {source: f"input_{index}" for index, source in enumerate(inputs)}
+    names |= attributes | {node: f"v{index}" for index, node in enumerate(inside)}
     return Piece(
-        body=body,
+        body=extract(inputs, inside, outputs, names),
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         covered=tuple(covered),
         views_after=tuple(node for node in covered if node in read_later and node not in owners),
         last=ops[-1],
-        attributes={f"body_{index}": attribute(source) for index, source in enumerate(bodies)},
+        attributes={name: attribute(source) for source, name in attributes.items()},
     )
+
+
+def extract(
+    inputs: Sequence[Node],
+    nodes: Iterable[Node],
+    outputs: Sequence[Node],
+    names: Mapping[Node, str],
+) -> Graph:
+    """Returns a graph that computes `outputs` from `inputs` with copies of `nodes`.
+
+    An attribute that is not among the inputs is fetched where it is first read. A node keeps its
+    name, and an attribute its target, unless `names` has another.
+    """
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for source in inputs:
+        copies[source] = placeholder = graph.placeholder(names.get(source, source.name))
+        placeholder.target = placeholder.name
+        is_constant = source.op == "get_attr" and "val" not in source.meta
+        placeholder.meta["val"] = attribute(source) if is_constant else source.meta.get("val")
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            args, kwargs = map_arg((node.args, node.kwargs), copy)
+            target = names.get(node, node.target) if node.op == "get_attr" else node.target
+            name = names.get(node, node.name)
+            copies[node] = graph.create_node(node.op, target, args, kwargs, name)
+            copies[node].meta = dict(node.meta)
+        return copies[node]
+
+    for node in nodes:
+        copy(node)
+    graph.output(tuple(map(copy, outputs)))
+    return graph
 
 
 def replace(piece: Piece, compiled: Boxed) -> Node:

@@ -10,26 +10,15 @@ from torch.fx import GraphModule, Node
 from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
 from tightfit_regional._inductor.settings import check_keys
+from tightfit_regional._inductor.store import Store
 from tightfit_regional._nodes import nested, subgraphs
 from tightfit_regional._pieces.runs import runs
 from tightfit_regional._regional.builder import RegionBuilder
-from tightfit_regional._regional.marks import (
-    Mark,
-    mark_gradient_sums,
-    mark_of,
-    merged,
-    set_mark,
-)
+from tightfit_regional._regional.marks import Mark, mark_gradient_sums, mark_of, merged, set_mark
 from tightfit_regional._regional.rules import Matcher, Rule
 from tightfit_regional._warm_up import WarmUp
 
 _SETTLED = "tightfit_regions_marked"
-_KEEPS_THE_PEAK = {
-    "allow_buffer_reuse": False,  # it holds a dead buffer until the next of that size
-    "graph_partition": False,
-    "layout_optimization": False,  # another layout gives a convolution another workspace
-    "reorder_for_peak_memory": False,  # it cannot see which inputs the region may free
-}
 
 
 class Regional(Compiler):
@@ -47,10 +36,8 @@ class Regional(Compiler):
         self._keep_peak = keep_peak
         self._configs = inductor_configs or {}
         check_keys(self._configs, "the compiler")
-        if keep_peak:
-            self._configs = {**_KEEPS_THE_PEAK, **self._configs}
         rules = [Rule.parse(given, f"regions[{index}]") for index, given in enumerate(regions)]
-        self._matcher = Matcher(rules)
+        self._matcher, self._store = Matcher(rules), Store()
         self._expects_regions, self._warm_up = bool(rules), WarmUp()
 
     @contextmanager
@@ -69,11 +56,18 @@ class Regional(Compiler):
     def check_patterns(self) -> None:
         self._matcher.check()
 
+    def finish(self) -> None:
+        self._store.build()
+
+    @property
+    def status(self) -> str:
+        return self._store.status
+
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         if not any(node.meta.get(_SETTLED) for node in graph.graph.nodes):
             self._mark(graph, role)
         self._warm_up.wait()
-        RegionBuilder(role, self._configs, self._keep_peak).build(graph)
+        RegionBuilder(self._store, role, self._configs, self._keep_peak).build(graph)
         run = _torch.boxed(graph)
         if role != "backward":
             return run

@@ -19,16 +19,8 @@ def in_segments(
     wrap: Callable[[Boxed, GraphModule], Boxed] = lambda compiled, _: compiled,
 ) -> Program:
     """For a backward that `emit` gave cuts. Equal segments are compiled once, and wrapped apart."""
-    compiled: dict[str, Boxed] = {}
-    steps = []
-    for segment in split(graph, inputs):
-        call: Boxed = list
-        if segment.graph is not None:
-            if segment.key not in compiled:
-                compiled[segment.key] = compile_graph(segment.graph, segment.inputs)
-            call = wrap(compiled[segment.key], segment.graph)
-        needed = segment.kept.union(segment.handed.values())
-        steps.append((call, segment.reads, segment.makes, needed, segment.handed, segment.kept))
+    segments = split(graph, inputs, compile_graph)
+    calls: list[Boxed] = [wrap(s.built, s.graph) if s.built and s.graph else list for s in segments]
 
     def run(given: list[Any]) -> Iterator[dict[int, Any]]:
         slots = dict(enumerate(given))
@@ -37,9 +29,9 @@ def in_segments(
 
     def resume(slots: dict[int, Any]) -> Iterator[dict[int, Any]]:
         # No local may name a tensor: it would live on across the yield.
-        for call, reads, makes, needed, handed, kept in steps:
-            slots.update(zip(makes, call(_taken(slots, reads, needed)), strict=True))
-            yield dict(zip(handed, _taken(slots, handed.values(), kept), strict=True))
+        for call, s in zip(calls, segments, strict=True):
+            slots.update(zip(s.makes, call(_taken(slots, s.reads, s.needed)), strict=True))
+            yield dict(zip(s.handed, _taken(slots, s.handed.values(), s.kept), strict=True))
 
     return run
 

@@ -1,20 +1,21 @@
-"""Takes a backward apart where its metadata says that it may pause.
+"""Cuts a backward graph into segments, at the points where its metadata says that it may pause.
 
-Each node has the number of its segment, if that is not the first. The output lists, for each
-segment, the positions of the `results` that are handed over after it, which of those are then
-`dropped`, and the `workspace` that taking them needs.
+A node's metadata holds the number of its segment, unless that is the first. The output's metadata
+lists three things for each segment: the positions of the `results` that are handed over after it,
+which of those results are then `dropped`, and the `workspace` that their receiver needs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from tightfit_regional import _torch
 from tightfit_regional._nodes import attribute, leaves
-from tightfit_regional._pieces.outline import fingerprint, layout
+from tightfit_regional._pieces.outline import extract, fingerprint, layout
 from tightfit_regional._pieces.symbols import Symbols
 
 SEGMENT, HANDOVERS = "tightfit_segment", "tightfit_handovers"
@@ -22,15 +23,20 @@ _SHAPES_CODE = ("custom", "is_static_input")
 """The metadata that makes a compiler write other code."""
 
 
+T = TypeVar("T")
+
+
 @dataclass(frozen=True)
-class Segment:
-    """Values lie in numbered slots, of which the whole graph's inputs fill the first."""
+class Segment(Generic[T]):
+    """One stretch of a backward. Values pass between segments in numbered slots.
+
+    The inputs of the whole graph fill the first slots.
+    """
 
     graph: GraphModule | None
-    """None if it has nothing to compute."""
-    inputs: list[Any]
-    key: str
-    """Equal for two segments only if one compiled function serves both."""
+    """None if the segment computes nothing."""
+    built: T | None
+    """What `build` returned for this graph, or for an earlier one that is equal to it."""
     reads: tuple[int, ...]
     makes: tuple[int, ...]
     handed: dict[int, int]
@@ -40,8 +46,16 @@ class Segment:
     kept: frozenset[int] = frozenset()
     """The slots that later segments need."""
 
+    @cached_property
+    def needed(self) -> frozenset[int]:
+        """The slots that must outlive this segment's call."""
+        return self.kept.union(self.handed.values())
 
-def split(graph: GraphModule, inputs: Sequence[Any]) -> list[Segment]:
+
+def split(
+    graph: GraphModule, inputs: Sequence[Any], build: Callable[[GraphModule, Sequence[Any]], T]
+) -> list[Segment[T]]:
+    """Returns the segments in order. Calls `build` once for each distinct one, with its inputs."""
     output = graph.graph.output_node()
     handovers, results = output.meta[HANDOVERS], leaves(output.args[0])
     given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -60,17 +74,24 @@ def split(graph: GraphModule, inputs: Sequence[Any]) -> list[Segment]:
     reads = [_sources(nodes, sizes) for nodes in members]
     wanted = {*output.all_input_nodes}.union(*reads)
 
-    segments = []
+    segments: list[Segment[T]] = []
+    built: dict[str, T] = {}
     for nodes, sources, handover in zip(members, reads, handovers, strict=True):
         made = [node for node in nodes if node in wanted]
         slots |= {node: len(slots) + index for index, node in enumerate(made)}
         examples = [given.get(node, node.meta.get("val")) for node in sources]
-        module = _module(graph, sources, list(nodes), made) if nodes else None
+        module, key = None, ""
+        if nodes:
+            module = _torch.module(graph, extract(sources, nodes, made, {}))
+            copies = module.graph.find_nodes(op="placeholder")
+            for source, placeholder in zip(sources, copies, strict=True):
+                placeholder.meta.update(source.meta if source in given else {})
+            if (key := _key(module, examples)) not in built:
+                built[key] = build(module, examples)
         segments.append(
             Segment(
                 module,
-                examples,
-                _key(module, examples) if module else "",
+                built.get(key),
                 tuple(slots[node] for node in sources),
                 tuple(slots[node] for node in made),
                 {i: slots[results[i]] for i in handover["results"] if results[i] is not None},
@@ -94,28 +115,8 @@ def _sources(nodes: dict[Node, None], sizes: dict[Node, list[Node]]) -> list[Nod
     return list(dict.fromkeys([*needed, *outer]))
 
 
-def _module(
-    whole: GraphModule, sources: list[Node], nodes: list[Node], made: list[Node]
-) -> GraphModule:
-    graph = Graph()
-    copies: dict[Node, Node] = {}
-    for source in sources:
-        copies[source] = placeholder = graph.placeholder(source.name)
-        kept = source.meta if source.op == "placeholder" else {"val": source.meta.get("val")}
-        placeholder.target, placeholder.meta = placeholder.name, dict(kept)
-
-    def copy(node: Node) -> Node:
-        if node not in copies:  # Each segment fetches the constants that it reads.
-            copies[node] = graph.node_copy(node, copy)
-        return copies[node]
-
-    for node in nodes:
-        copy(node)
-    graph.output(map_arg(tuple(made), copy))
-    return _torch.module(whole, graph)
-
-
 def _key(module: GraphModule, examples: list[Any]) -> str:
+    """Returns a text that two segments share only if one compiled function serves both."""
     nodes = module.graph.nodes
     marks = [node.meta.get(key) for node in nodes for key in _SHAPES_CODE]
     held = {str(node.target): attribute(node) for node in nodes if node.op == "get_attr"}
