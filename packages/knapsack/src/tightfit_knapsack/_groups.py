@@ -74,7 +74,7 @@ def _checked(
     groups = [paired(w, values[g], f"[{g}]", signed=True) for g, w in enumerate(weights)]
     for g, (options, _) in enumerate(groups):
         if not options:
-            raise ValueError(f"Group {g} is empty, but must yield an option. Add one, or drop it.")
+            raise ValueError(f"Group {g} is empty, but needs an option. Add one, or drop it.")
     return [w for w, _ in groups], [v for _, v in groups]
 
 
@@ -84,7 +84,7 @@ def _regrouped(flat: Iterable[int], like: Sequence[Sequence[float]]) -> list[lis
 
 
 def _worthwhile(weights: Sequence[int], values: Sequence[float], spare: int) -> list[int]:
-    """The options that can fit and that beat every lighter one, lightest first."""
+    """Returns the options that can fit and that beat every lighter one, lightest first."""
     lightest, *heavier = sorted(range(len(weights)), key=lambda i: (weights[i], -values[i]))
     menu = [lightest]
     for i in heavier:
@@ -96,13 +96,13 @@ def _worthwhile(weights: Sequence[int], values: Sequence[float], spare: int) -> 
 def _best_picks(
     extras: list[list[int]], values: list[list[float]], spare: int, resolution: int
 ) -> list[int]:
-    """Solve groups whose options rise in weight, from zero, and in value."""
+    """Returns the best option of each group. Options must rise in value, and in weight from 0."""
     if sum(group[-1] for group in extras) <= spare:
         return [len(group) - 1 for group in extras]
     flat, width = columns(list(itertools.chain(*extras)), spare, resolution)
     picks = _trace(_regrouped(flat, extras), values, width)
 
-    # Rounding up may have left real room, which upgrades can use.
+    # Weights were rounded up, so there may be room left for a better option in some groups.
     spare -= sum(group[pick] for group, pick in zip(extras, picks, strict=True))
     for g, group in enumerate(extras):
         allowance = spare + group[picks[g]]

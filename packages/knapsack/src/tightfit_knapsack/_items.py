@@ -40,11 +40,11 @@ class Items:
         return sum(self.weights[i] for i in chosen)
 
     def shares(self) -> Floats:
-        """Each weight as a fraction of the capacity."""
+        """Returns each weight as a fraction of the capacity."""
         return _shares(self.weights, self.capacity)
 
     def filled(self, chosen: Iterable[int]) -> list[int]:
-        """`chosen`, plus whatever else still fits, densest first."""
+        """Returns `chosen`, plus whatever else still fits, densest first."""
         taken = set(chosen)
         room = self.capacity - self.load(taken)
         for i, weight in enumerate(self.weights):
@@ -54,7 +54,10 @@ class Items:
         return sorted(taken)
 
     def greedy(self) -> list[int]:
-        """The better of filling from empty and from the most valuable item: half the optimum."""
+        """Returns a packing that is worth at least half the optimum.
+
+        It is the better of two greedy fills: from empty, and from the most valuable item.
+        """
         return max(self.filled([]), self.filled([int(self.values.argmax())]), key=self.worth)
 
 

@@ -1,4 +1,4 @@
-"""The caller's numbers: checked, summed without drift, and turned into whole units."""
+"""Checks the caller's numbers, sums them exactly, and scales them to integers."""
 
 import math
 import numbers
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def number(value: object, name: str, *, signed: bool = False) -> float:
-    """Return `value` as a plain int or float, refusing what no knapsack can hold."""
+    """Return `value` as a plain int or float, or raise if it is not a valid number."""
     if isinstance(value, int | numbers.Integral):
         plain: float = int(value)
     elif isinstance(value, float | numbers.Real):
@@ -47,7 +47,7 @@ def _entries(given: Iterable[float], name: str, *, signed: bool) -> list[float]:
 
 
 def total(terms: Sequence[float]) -> float:
-    """The sum: exact for ints, correctly rounded for floats."""
+    """Returns the sum: exact for ints, correctly rounded for floats."""
     return sum(terms) if all(isinstance(term, int) for term in terms) else math.fsum(terms)
 
 

@@ -70,7 +70,7 @@ def _trace(sizes: Sequence[int], values: Floats, width: int) -> Iterator[int]:
 
 
 def _profile(sizes: Sequence[int], values: Floats, width: int) -> Floats:
-    """The best value within each capacity from 0 to `width`."""
+    """Returns the best value within each capacity from 0 to `width`."""
     best = np.zeros(width + 1)
     scratch = np.empty(width + 1)
     for size, value in zip(sizes, values, strict=True):

@@ -14,7 +14,7 @@ from tightfit_regional import _torch
 from tightfit_regional._compiler import Boxed, Compiler, Role
 from tightfit_regional._nodes import leaves
 
-# These run their bodies on the traced sizes. Others, such as flex attention, batch them.
+# Ops that run their subgraphs at the traced sizes. Others, such as flex attention, batch them.
 _PLAIN_CALLERS = ("cond", "invoke_subgraph", "while_loop")
 
 
@@ -97,7 +97,7 @@ class _Check(Interpreter):
 
     def _agrees(self, size: Any, number: int) -> bool:
         expected = self._evaluate(size)
-        # A symbol that no value has shown alone could be anything.
+        # A symbol stays unknown until it appears as a whole size, and then any number agrees.
         return bool(getattr(expected, "free_symbols", None)) or bool(expected == number)
 
     def _show(self, sizes: Sequence[Any]) -> str:
@@ -121,7 +121,7 @@ class _Check(Interpreter):
 
 
 def _significant(fake: torch.Tensor, real: torch.Tensor) -> list[int]:
-    """The dimensions whose stride decides where some element is."""
+    """Returns the dimensions whose stride matters: those longer than 1, in a non-empty tensor."""
     if real.numel() == 0 or real.ndim != fake.ndim:
         return []
     return [dim for dim, size in enumerate(real.shape) if size > 1]

@@ -1,4 +1,4 @@
-"""What the pipeline asks of a compiler, with the answers of one that runs ATen kernels."""
+"""The base class of all compilers. Its defaults suit a compiler that runs ATen kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,29 +8,29 @@ from typing import Any, Literal
 from torch.fx import GraphModule, Node
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
-"""A compiled graph. It empties the list it is given, so that an input can be freed early."""
+"""A compiled graph, which takes its inputs as a list and empties that to free them early."""
 
 Role = Literal["forward", "backward", "inference"]
 
 Fusion = Literal["inline", "loop"]
-"""`inline`: needs no buffer if only its own kernel reads it. `loop`: fuses, but has a buffer."""
+"""How a node fuses. `inline` needs no buffer unless another kernel reads it; `loop` needs one."""
 
 Workspace = Callable[[Node, Sequence[Any], Mapping[str, Any]], int]
 """The scratch bytes of one library call, given its node and its arguments as fake tensors."""
 
 UNREAD = "?"
-"""In a timeline, the name of a step whose memory the compiler could not tell."""
+"""In a timeline, the name of an entry whose memory the compiler could not determine."""
 
 
 class Compiler(ABC):
     """Turns FX graphs into callables. An instance is itself an AOTAutograd `fw_compiler`."""
 
     def tracing(self) -> AbstractContextManager[object]:
-        """The settings that AOTAutograd must run under for this compiler."""
+        """Returns the context that AOTAutograd must trace in for this compiler."""
         return nullcontext()
 
     def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
-        """The ops to break up while tracing."""
+        """Returns the decompositions to apply while tracing."""
         return {}
 
     def prepare(self, joint: GraphModule) -> GraphModule:
@@ -38,12 +38,12 @@ class Compiler(ABC):
         return joint
 
     def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
-        """The nodes, by name, that share a kernel with their fusible neighbours."""
+        """Returns the nodes, by name, that share a kernel with their fusible neighbours."""
         return {}
 
     @property
     def has_timeline(self) -> bool:
-        """Whether it is worth building graphs to ask `timeline` about."""
+        """True if the compiler implements `timeline`. Otherwise a caller can skip that work."""
         return type(self).timeline is not Compiler.timeline
 
     def timeline(
@@ -55,10 +55,11 @@ class Compiler(ABC):
         sizes: Mapping[str, int],
         workspace: Workspace,
     ) -> Sequence[tuple[str, int]] | None:
-        """The bytes held during each kernel of the step, with the name of a node that it runs.
+        """Returns, for each kernel of the step, the name of a node in it and the bytes held.
 
         None means that the graphs run node by node as written, so a simulation is already exact.
-        An entry named `"?"` marks a gap in the account: the simulated peak then counts too.
+        An entry named `"?"` has unknown memory. The larger of this peak and the simulated one
+        then counts.
         """
         return None
 

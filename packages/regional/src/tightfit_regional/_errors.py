@@ -1,4 +1,4 @@
-"""The error for a fault that the user can mend."""
+"""Errors that are caused by the user's settings or machine, and not by a bug."""
 
 
 class SettingsError(ValueError):

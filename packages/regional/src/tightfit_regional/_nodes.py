@@ -1,4 +1,4 @@
-"""What an FX node holds and does."""
+"""Questions about an FX node: its kind, its traced value and its subgraphs."""
 
 import operator
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ _SIZE_READS = (
 
 
 def is_view(node: Node) -> bool:
-    """Whether `node` only gives another name to memory that exists."""
+    """True if `node` is a view or picks an item of a tuple, and so allocates nothing."""
     return node.target is operator.getitem or _torch.is_view_op(node.target)
 
 
 def is_size(node: Node) -> bool:
-    """Whether `node` reads a size or does arithmetic on sizes."""
+    """True if `node` reads a size or does arithmetic on sizes."""
     if node.op != "call_function" or not isinstance(node.meta.get("val"), SCALARS):
         return False
     return node.target in _SIZE_READS or all(
@@ -35,7 +35,7 @@ def is_size(node: Node) -> bool:
 
 
 def subgraphs(node: Node) -> list[GraphModule]:
-    """The graphs that a higher-order op runs."""
+    """Returns the graphs that a higher-order op runs."""
     held = (attribute(source) for source in node.all_input_nodes if source.op == "get_attr")
     return [value for value in held if isinstance(value, GraphModule)]
 
@@ -45,7 +45,7 @@ def attribute(node: Node) -> Any:
 
 
 def traced(node: Node) -> Any:
-    """The fake value that tracing recorded for `node`."""
+    """Returns the fake value that tracing recorded for `node`."""
     if "val" not in node.meta and node.users:
         raise ValueError(
             f"Node {node.name!r} has no meta['val'], so its type and size are unknown. "
@@ -66,5 +66,5 @@ def values_in(graph: Graph) -> list[Any]:
 
 
 def nested(graph: GraphModule) -> Iterator[GraphModule]:
-    """`graph` and every graph inside it, once each."""
+    """Yields `graph` and every graph inside it, once each."""
     return (module for module in graph.modules() if isinstance(module, GraphModule))

@@ -12,7 +12,7 @@ GROUP = "tightfit.compilers"
 
 
 def compiler(name: str, **options: Any) -> Compiler:
-    """The compiler registered as `name` in the entry-point group `tightfit.compilers`."""
+    """Returns the compiler registered as `name` in the entry-point group `tightfit.compilers`."""
     known = {point.name: point for point in entry_points(group=GROUP)}
     if name not in known:
         near = difflib.get_close_matches(name, known)

@@ -26,7 +26,7 @@ torch.library.register_fake("tightfit::store", lambda value: None)
 
 
 def boxed(graph: GraphModule) -> Boxed:
-    """`graph` as Python code that takes one list and empties it."""
+    """Returns `graph` as a function that takes a list of inputs and empties it."""
     graph.graph.set_codegen(_BoxedCodeGen())
     graph.recompile()
 
@@ -44,7 +44,7 @@ def as_boxed(run: Boxed) -> Boxed:
 
 
 def module(root: GraphModule, graph: torch.fx.Graph) -> GraphModule:
-    """`graph` with the attributes that it reads from `root`. Its code is written when first run."""
+    """Returns a module for `graph` with `root`'s attributes. Its code is written lazily."""
     made: GraphModule = _make_graph_module(root, graph)
     return made
 
@@ -72,7 +72,7 @@ def is_functional_op(target: Any) -> bool:
 
 
 def is_functional_hop(target: Any) -> bool:
-    """Whether `target` does nothing but run the graphs that it is given."""
+    """True if `target` is a higher-order op whose only effect is to run its subgraphs."""
     return isinstance(target, torch._ops.HigherOrderOperator) and target.name() in (
         "associative_scan",
         "cond",
@@ -86,14 +86,14 @@ def is_functional_hop(target: Any) -> bool:
 
 
 def arguments(node: torch.fx.Node) -> dict[str, Any]:
-    """An op's arguments by name, defaults included."""
+    """Returns an op's arguments by name, defaults included."""
     declared = node.target._schema.arguments  # type: ignore[union-attr]
     defaults = {argument.name: argument.default_value for argument in declared}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def argument_types(node: torch.fx.Node) -> dict[str, str]:
-    """An op's argument types by name, as TorchScript spells them."""
+    """Returns an op's argument types by name, as TorchScript spells them."""
     declared = node.target._schema.arguments  # type: ignore[union-attr]
     return {argument.name: argument.type.annotation_str for argument in declared}
 
@@ -105,7 +105,7 @@ def aten_decompositions(names: Sequence[str]) -> dict[Any, Any]:
 
 
 def script(source: str, name: str) -> Any:
-    """The function `name` of some TorchScript source. 2.16 has no public `torch.jit.script`."""
+    """Compiles a function from TorchScript source. torch 2.16 has no public `torch.jit.script`."""
     names = {"torch": torch, "annotate": torch.jit.annotate, "Tensor": torch.Tensor}
     unit: Any = torch._C.CompilationUnit()
     unit.define(source, names.get)
@@ -113,12 +113,12 @@ def script(source: str, name: str) -> Any:
 
 
 def script_list(tensors: list[torch.Tensor]) -> Any:
-    """A list that TorchScript receives by reference."""
+    """Returns a list that TorchScript receives by reference."""
     return torch._C.ScriptList(tensors)
 
 
 def inductor_settings() -> Sequence[str]:
-    """Every key of Inductor's config, nested ones with a dot."""
+    """Returns every key of Inductor's config. Nested keys are joined with a dot."""
     from torch._inductor import config
 
     return list(config._config)  # type: ignore[attr-defined]
@@ -132,7 +132,7 @@ def inductor_setting(key: str) -> Any:
 
 @contextmanager
 def region_scope(values: Sequence[Any], configs: Mapping[str, Any]) -> Iterator[Any]:
-    """Sets Inductor up for a part of a graph, and gives the fake mode of `values`."""
+    """Sets Inductor up to compile a region, and yields the fake mode of `values`."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.convert_frame import compile_lock
     from torch._guards import TracingContext, tracing
@@ -141,7 +141,7 @@ def region_scope(values: Sequence[Any], configs: Mapping[str, Any]) -> Iterator[
     from torch._subclasses.fake_tensor import FakeTensor
 
     mode = next(value.fake_mode for value in values if isinstance(value, FakeTensor))
-    # The whole graph's context would misdescribe this part's inputs, and collect its strides.
+    # The whole graph's tracing context describes other inputs, and would record our output strides.
     with (
         compile_lock,
         tracing(TracingContext(mode)),
@@ -155,7 +155,7 @@ def region_scope(values: Sequence[Any], configs: Mapping[str, Any]) -> Iterator[
 
 
 def inductor_decompositions() -> Any:
-    import torch._inductor.lowering  # noqa: F401  Some of them use it without importing it.
+    import torch._inductor.lowering  # noqa: F401  Some decompositions need it imported.
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
@@ -164,7 +164,7 @@ def inductor_decompositions() -> Any:
 def compile_region(
     graph: GraphModule, inputs: Sequence[Any], strides: Sequence[Any], is_backward: bool
 ) -> Boxed:
-    """Inductor's code for a decomposed graph, whose outputs will have exactly these strides."""
+    """Compiles a decomposed graph with Inductor. Its outputs will have exactly these strides."""
     from torch._inductor.compile_fx import compile_fx_inner, get_cuda_device_context
 
     output = graph.graph.output_node()
@@ -218,7 +218,7 @@ _ORDINARY = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.boo
 
 
 def has_generated_kernel(node: torch.fx.Node) -> bool:
-    """Whether Inductor has a lowering for the op, other than calling ATen."""
+    """True if Inductor has a lowering for the op, other than calling ATen."""
     from torch._inductor import config, lowering
 
     if not isinstance(node.target, torch._ops.OpOverload):
@@ -231,14 +231,17 @@ def has_generated_kernel(node: torch.fx.Node) -> bool:
 
 
 def _is_ordinary(value: Any) -> bool:
-    """Inductor has kernels for any such tensor. Asking it takes a tenth of the planning."""
+    """True for a dense tensor of a common dtype, for which Inductor always has kernels.
+
+    Asking Inductor about every node would take a tenth of the planning time.
+    """
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     device: Any = getattr(value, "fake_device", None) or getattr(value, "device", None)
     return is_dense and device.type != "meta" and value.dtype in _ORDINARY
 
 
 def leave_to_aten(ops: Iterable[Any]) -> None:
-    """Has Inductor call ATen for those of the ops that it has no lowering for."""
+    """Makes Inductor call ATen for each of `ops` that has no lowering."""
     from torch._inductor import lowering
 
     for op in ops:
@@ -249,10 +252,11 @@ def leave_to_aten(ops: Iterable[Any]) -> None:
 
 
 def _with_aligned_results(lower: Callable[..., Any]) -> Callable[..., Any]:
-    """For a replayed random op, whose results are new tensors.
+    """Wraps the lowering of a replayed random op, so that its results count as aligned.
 
-    Its generator's state is on the CPU, so Inductor would take them for unaligned. It would then
-    copy attention's seed in a kernel, though that too is on the CPU, which its fake does not say.
+    They are new tensors. But the op reads a generator state on the CPU, so Inductor would treat
+    them as unaligned, and copy attention's seed in a GPU kernel. That seed is really on the CPU,
+    although its fake tensor says otherwise.
     """
     from torch._inductor.virtualized import V
 
@@ -268,7 +272,7 @@ def _with_aligned_results(lower: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def store_op() -> Any:
-    """An op that does nothing but make Inductor give its argument a buffer, there and then."""
+    """Returns an op whose only effect is that Inductor writes its argument to a buffer there."""
     from torch._inductor import lowering
 
     op = torch.ops.tightfit.store.default
@@ -282,7 +286,7 @@ def store_op() -> Any:
 
 
 def graph_pass(run: Callable[[torch.fx.Graph], None], key: str) -> Any:
-    """`run` as a post-grad pass that Inductor's cache knows by `key`."""
+    """Returns `run` as a post-grad pass, which Inductor's cache identifies by `key`."""
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class Pass(CustomGraphPass):
@@ -321,7 +325,7 @@ def fusion_between_library_calls() -> Iterator[None]:
 def compile_whole(
     graph: GraphModule, inputs: Sequence[Any], role: str, configs: Mapping[str, Any]
 ) -> Boxed:
-    """Inductor's code for a graph from AOTAutograd."""
+    """Compiles a graph from AOTAutograd with Inductor."""
     from torch._dynamo.convert_frame import compile_lock
     from torch._inductor import compile_fx, config
 
@@ -347,7 +351,7 @@ def compile_whole(
 
 @contextmanager
 def apart_from_the_graph(values: Sequence[Any]) -> Iterator[None]:
-    """For a piece, which the whole graph's context would misdescribe."""
+    """Gives a piece a new tracing context, since the whole graph's describes other inputs."""
     from torch._guards import TracingContext, detect_fake_mode, tracing
 
     with tracing(TracingContext(detect_fake_mode(values))):
@@ -355,7 +359,10 @@ def apart_from_the_graph(values: Sequence[Any]) -> Iterator[None]:
 
 
 def own_values(graph: GraphModule) -> list[Any]:
-    """Its inputs, made anew: Inductor would take two that share a fake tensor for aliases."""
+    """Gives each input of `graph` a new fake tensor, and returns the inputs' values.
+
+    Inductor would treat two inputs that share a fake tensor as aliases.
+    """
     for node in (inputs := graph.graph.find_nodes(op="placeholder")):
         if hasattr(value := node.meta["val"], "fake_mode"):
             shape, steps, offset = value.shape, value.stride(), value.storage_offset()
@@ -366,7 +373,7 @@ def own_values(graph: GraphModule) -> list[Any]:
 
 
 def trace_of(values: Sequence[Any]) -> str:
-    """A name for the symbols that these share, if they have any, and for the global settings."""
+    """Returns a cache key for torch's global settings and the shape environment of `values`."""
     from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
     settings = f"{torch.get_num_threads()} {torch.are_deterministic_algorithms_enabled()}"
@@ -386,7 +393,7 @@ def cpp_kernel(types: Sequence[str], source: str) -> Callable[..., None]:
 
 
 def load(source: str, lowered: Any, cpp: Callable[[Sequence[str], str], Any]) -> Boxed:
-    """What `generate` gave, as a function. Its C++ kernels come from `cpp`."""
+    """Returns the result of `generate` as a function. Its C++ kernels come from `cpp`."""
     from unittest import mock
 
     from torch._inductor.async_compile import AsyncCompile
@@ -397,15 +404,14 @@ def load(source: str, lowered: Any, cpp: Callable[[Sequence[str], str], Any]) ->
     with mock.patch.object(AsyncCompile, "cpp_pybinding", staticmethod(cpp)):
         key, path = PyCodeCache.write(source)
         call: Boxed = PyCodeCache.load_by_key_path(key, path, attrs=lowered.constants).call
+    # Before torch 2.12, the generated code leaves misaligned inputs for a wrapper to copy.
     if (checked := lowered.inputs_to_check) and "misaligned(" not in source:
-        call = align_inputs_from_check_idxs(
-            call, checked, OrderedSet()
-        )  # Before 2.12, a wrapper's job.
+        call = align_inputs_from_check_idxs(call, checked, OrderedSet())
     return call
 
 
 class _Generated(BaseException):
-    """Not an `Exception`, which Inductor would report as a crash."""
+    """Carries generated code out of Inductor, which would report an `Exception` as a crash."""
 
 
 def generate(graph: GraphModule, compile_graph: Callable[[], object]) -> tuple[str, Any]:
@@ -450,7 +456,7 @@ def copy_of(graph: GraphModule) -> GraphModule:
 
 
 def with_own_nodes(graph: GraphModule) -> GraphModule:
-    """A copy that shares its attributes, and whose code is not written until it is run."""
+    """Returns a copy of `graph` that shares its attributes. Its code is written lazily."""
     return _LazyGraphModule(graph, copy.deepcopy(graph.graph))
 
 
@@ -461,7 +467,7 @@ def ir() -> Any:
 
 
 def generated_code(compiled: Any) -> tuple[Any, str, frozenset[int]] | None:
-    """What a result of `compile_fx_inner` runs, its source, and the inputs that it writes to."""
+    """Returns the function, source and mutated inputs of a result of `compile_fx_inner`."""
     from torch._inductor.output_code import CompiledFxGraph
 
     if not isinstance(compiled, CompiledFxGraph):
@@ -491,14 +497,14 @@ def traced_sizes(values: Sequence[Any]) -> dict[str, int]:
 
 
 def has_built_cpp() -> bool:
-    """Whether this process has."""
+    """True if Inductor has already built a C++ kernel in this process."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     return bool(CppPythonBindingsCodeCache.cache)
 
 
 def empty_kernel_builder() -> Callable[[], object]:
-    """A call that makes Inductor probe the CPU and precompile its C++ header."""
+    """Returns a function that makes Inductor probe the CPU and precompile its C++ header."""
     import torch.utils.cpp_extension  # noqa: F401  Two threads must not import it at once.
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 

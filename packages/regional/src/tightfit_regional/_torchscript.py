@@ -18,14 +18,8 @@ from tightfit_regional._pieces.outline import outline, replace
 from tightfit_regional._pieces.runs import runs
 from tightfit_regional._pieces.symbols import Symbols
 
-# The JIT's fuser knows arithmetic, not activations.
-_ACTIVATIONS = (
-    "elu",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-)
+# These are decomposed, because the JIT fuses arithmetic but not activation functions.
+_ACTIVATIONS = ("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu")
 _BACKWARDS = (*_ACTIVATIONS, "gelu", "sigmoid", "silu", "tanh", "threshold", "cudnn_batch_norm")
 _OTHERS = ("conj_physical", "cudnn_batch_norm", "detach", "is_same_size", "masked_fill")
 
@@ -56,7 +50,10 @@ class TorchScript(Compiler):
 
 
 def _scriptable(node: Node) -> bool | None:
-    """The JIT would fold an op that reads no tensor into a constant that every step shares."""
+    """True if the JIT can run `node`, and otherwise None.
+
+    An op that reads no tensor is left out: the JIT would fold it into one constant for all steps.
+    """
     if getattr(node.target, "namespace", None) != "aten":
         return None
     reads_tensor = any(_type(source) == "Tensor" for source in node.all_input_nodes)
@@ -108,7 +105,7 @@ def _call(node: Node) -> str:
 
 
 def _literal(value: Any, kind: str) -> str:
-    """`value` as TorchScript, for an argument declared as `kind`."""
+    """Returns `value` as TorchScript source, for an argument declared as `kind`."""
     if kind.startswith("Optional[") and value is not None:
         kind = kind.removeprefix("Optional[").removesuffix("]")
     if isinstance(value, list | tuple):

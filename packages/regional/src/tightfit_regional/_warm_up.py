@@ -32,5 +32,5 @@ class WarmUp:
 def _attempt(build: Callable[[], object]) -> None:
     try:
         build()
-    except Exception:  # the first real kernel will fail in the same way, and say so
+    except Exception:  # The first real kernel will fail in the same way, and report the error.
         log.debug("The C++ toolchain could not be warmed up.", exc_info=True)

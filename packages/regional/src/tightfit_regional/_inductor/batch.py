@@ -1,6 +1,6 @@
 """Builds the C++ kernels of many pieces as one library.
 
-Most of the time of building a small kernel goes on headers, and on the templates that all use.
+Building a small kernel is mostly spent on headers and on templates that all kernels share.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +13,16 @@ _INTEGER = "int64_t"
 
 
 class Batch:
-    """The library has one function. It takes a kernel's number, tensors and integers, padded."""
+    """Collects C++ kernels, and builds them into a library with one function.
+
+    The function takes a kernel's number, then its tensors and integers, padded to fixed counts.
+    """
 
     def __init__(self) -> None:
         self._kernels: list[tuple[str, Sequence[str]]] = []
 
     def add(self, types: Sequence[str], source: str) -> Callable[..., None]:
-        """The kernel, as generated code calls it. Its first call builds the library."""
+        """Returns a function that runs the kernel. Its first call builds the library if need be."""
         tensors = _tensors(types)
         if not tensors or not all(kind.endswith(_INTEGER) for kind in types[tensors:]):
             return _torch.cpp_kernel(types, source)

@@ -1,4 +1,4 @@
-"""The `inductor` compiler: graphs in the planned order, whole or in pieces."""
+"""The `inductor` compiler: compiles a graph, whole or in pieces, keeping the planned order."""
 
 import hashlib
 import inspect
@@ -28,7 +28,7 @@ _KEEPS_THE_PLAN = {
     "reorder_for_locality": False,
     # A dead buffer waiting to be reused is memory that the plan has given to something else.
     "allow_buffer_reuse": False,
-    # On a card this would merge a cast that the plan repeats with its first run.
+    # On a GPU this pass would merge a recomputed cast with the original one.
     "disabled_passes": "REUSE_DTYPE_CONVERSIONS",
     "graph_partition": False,
     "triton.cudagraphs": False,
@@ -40,10 +40,11 @@ _PASSES = {
 
 
 class Inductor(Compiler):
-    """With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes.
+    """Compiles every op with Inductor.
 
-    With `keep_peak` it times nothing on a card, since that takes memory in the first step. With
-    `whole` it compiles a repetitive graph as one function too, which a runtime can then place.
+    With `stock`, Inductor keeps its own settings, and may reorder and fuse as it likes. With
+    `keep_peak` it benchmarks no kernel on a GPU, since that takes memory in the first step. With
+    `whole` even a repetitive graph becomes one function, whose buffers a runtime can allocate.
     """
 
     def __init__(
@@ -150,7 +151,10 @@ class Inductor(Compiler):
 
 
 def _is_untraced(op: Any) -> bool:
-    """Rewrites add these after tracing. Unless told, Inductor refuses them when `CI` is set."""
+    """True for an op that tightfit adds after tracing.
+
+    When `CI` is set, Inductor refuses such an op unless it has a registered fallback.
+    """
     rewritten = torch.ops.aten.addmm_.default, _torch.to_copy
     is_ours = str(op) == "tightfit.add_product.default"
     return op in rewritten or is_ours or getattr(op, "wraps_one_op", False)

@@ -1,7 +1,7 @@
-"""Which ops Inductor fuses, and the passes that hold it to the planned lifetimes.
+"""Which ops Inductor fuses, and the passes that make it keep the planned tensor lifetimes.
 
 Left alone, Inductor inlines a pointwise value into a reader however far away. That keeps the
-value's inputs alive, and undoes a recomputation's point. So a value is given a buffer whenever a
+value's inputs alive, and defeats recomputation. So a value is given a buffer whenever a
 library call lies between it and a reader.
 """
 
@@ -40,9 +40,10 @@ def fusion_of(node: Node) -> Fusion | None:
 
 
 def pin_products(graph: Graph) -> None:
-    """Inductor merges a product into a sum that alone reads it, and so runs it as late as the sum.
+    """Gives a buffer to each matrix product that is not read before the next library call.
 
-    The gradient of a tied table would then hold that of the logits through the whole backward.
+    Inductor would merge the product into a sum that is its only reader, and so run it as late as
+    the sum. A tied embedding would then keep the logits' gradient through the whole backward.
     """
     unread = None
     for node in graph.nodes:

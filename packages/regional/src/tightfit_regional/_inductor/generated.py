@@ -1,7 +1,7 @@
 """Reads the Python that Inductor writes: its kernels, and the statements of its `call` function.
 
-Nothing is passed over. A statement either cannot change what is held, or is given to the reader as
-one of the kinds below, if need be as `Unread`.
+Only statements that cannot allocate or free memory are skipped. Every other one becomes one of the
+classes below, and `Unread` if it is not understood.
 """
 
 import ast
@@ -16,7 +16,7 @@ Generated = tuple[str, Any]
 
 @dataclass(frozen=True)
 class Receive:
-    """The inputs get their names."""
+    """The statement that unpacks the list of inputs into names."""
 
     names: tuple[str, ...]
 
@@ -56,13 +56,13 @@ Statement = Receive | Assign | Launch | Delete | Return | Unread
 
 @lru_cache(maxsize=256)
 def statements(source: str) -> list[Statement]:
-    """Those of `call`, which is a function or a runner's method. Empty if there is none."""
+    """Returns the statements of the function or method `call`, or none if there is no such one."""
     functions = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
     return list(_read(next((each.body for each in functions if each.name == "call"), [])))
 
 
 def kernel_names(source: str) -> list[str]:
-    """A kernel is handed to `async_compile` as text, or defined in place under `triton.jit`."""
+    """Returns the names of the kernels: those given to `async_compile`, and `triton.jit` ones."""
     names = []
     for statement in ast.parse(source).body:
         match statement:
@@ -74,7 +74,7 @@ def kernel_names(source: str) -> list[str]:
 
 
 def callee(expression: ast.expr) -> str:
-    """What it calls, as written. Empty if it is no call."""
+    """Returns the source text of the function that `expression` calls, or "" if it is no call."""
     return ast.unparse(expression.func) if isinstance(expression, ast.Call) else ""
 
 

@@ -1,8 +1,8 @@
 """Cuts a repetitive graph before its library calls, so that each distinct piece is compiled once.
 
-Idea: Inductor may fuse nothing across a library call anyway. So a piece, which is some such calls
-and the fused ops that follow them, gives the same kernels alone as in the whole graph. A deep model
-has few distinct pieces, whichever plan it follows.
+Idea: Inductor may fuse nothing across a library call anyway. A piece is a stretch of library calls
+and the fused ops that follow them, so it gives the same kernels alone as in the whole graph. A deep
+model has few distinct pieces, whichever plan it follows.
 
 Limits: a piece keeps the traced strides at its edges and cannot write over its inputs. So a graph
 with convolutions, whose layouts Inductor changes, stays whole. So does one that repeats little, or
@@ -31,7 +31,7 @@ _PLAIN = "aten", "prims", "tightfit"
 
 
 def mark_if_repetitive(joint: GraphModule) -> None:
-    """The graphs that are made from its nodes inherit the mark."""
+    """Marks the nodes of `joint` if pieces would pay. Its forward and backward inherit the mark."""
     calls = [node for node in joint.graph.nodes if node.op == "call_function"]
     found: list[list[Any]] = [[]]
     for node in (node for node in calls if not (is_view(node) or is_size(node))):
@@ -51,11 +51,11 @@ def is_in_pieces(graph: GraphModule) -> bool:
 
 
 def pieces_of(graph: GraphModule) -> Iterator[Piece]:
-    """Each must be replaced before the next is asked for."""
+    """Yields the pieces of `graph`. The caller must replace each before it asks for the next."""
     _hoist_seeds(graph)
     symbols = Symbols(graph.graph)
     for ops in [ops for run in runs(graph, _may_be_in_a_piece) for ops in _cut(run)]:
-        if len(ops) > 1 or _namespace(ops[0]) != "aten":  # Alone, an op has a kernel in ATen.
+        if len(ops) > 1 or _namespace(ops[0]) != "aten":  # A single ATen op keeps its kernel.
             yield outline(_with_views(ops), symbols)
     for node in reversed(graph.graph.nodes):
         if is_view(node) and not node.users:
@@ -73,7 +73,7 @@ def _cut(run: list[Node]) -> Iterator[list[Node]]:
 
 
 def _with_views(ops: list[Node]) -> list[Node]:
-    """With their own copies of the views that they read, which cost nothing inside a piece."""
+    """Returns `ops` with their own copies of the views that they read, which cost no memory."""
     graph, found, inside = ops[0].graph, list[Node](), set(ops)
     copies: dict[Node, Node] = {}
 
@@ -109,7 +109,10 @@ def _is_seed(node: Node) -> bool:
 
 
 def _hoist_seeds(graph: GraphModule) -> None:
-    """Each has another index, which would make every layer's piece a new one."""
+    """Moves each lookup of a random seed out of the pieces.
+
+    Every lookup has a different index, which would make every layer's piece distinct.
+    """
     for node in list(filter(_is_seed, graph.graph.nodes)):
         place = node.all_input_nodes[0]
         while place.next.op == "placeholder":

@@ -1,7 +1,7 @@
 """Lets a runtime choose where Inductor's generated code keeps its buffers, and when kernels run.
 
-The generated `call` finds its allocator and its kernels among its module's globals. A clone over a
-copy of those globals can be given others, and the module, which Inductor caches, is left alone.
+The generated `call` finds its allocator and its kernels among its module's globals. So we clone the
+function with a changed copy of those globals, and leave the module, which Inductor caches, alone.
 """
 
 import copy
@@ -25,10 +25,10 @@ Launch = Callable[..., Any]
 
 
 def placeable(compiled: Boxed) -> Boxed:
-    """A result of `compile_fx_inner`, with `with_allocator`, `with_launcher` and `mutated_inputs`.
+    """Adds `with_allocator`, `with_launcher` and `mutated_inputs` to a graph Inductor compiled.
 
-    Where there is no generated Python to clone, as with `cpp_wrapper`, `compiled` comes back as it
-    is, and a runtime sees that it makes no offer.
+    Where there is no generated Python to clone, as with `cpp_wrapper`, `compiled` is returned
+    without them.
     """
     code = _torch.generated_code(compiled)
     if code is None:
@@ -55,11 +55,11 @@ class _Placeable:
         return self._run(inputs)
 
     def with_allocator(self, allocate: Allocate) -> "_Placeable":
-        """The same code, taking its buffers from `allocate`. Library calls still make their own."""
+        """Returns a copy that gets its buffers from `allocate`, except those of library calls."""
         return replace(self, allocate=allocate)
 
     def with_launcher(self, launch: Launch) -> "_Placeable":
-        """The same code, handing `launch` each kernel that torch's dispatcher would not see."""
+        """Returns a copy that passes `launch` each kernel that torch's dispatcher does not see."""
         return replace(self, launch=launch)
 
     @cached_property
@@ -77,7 +77,7 @@ class _Placeable:
 
 @dataclass(frozen=True)
 class _Kernel:
-    """Generated code calls a C++ kernel, and calls `run` on a Triton one."""
+    """Stands in for a kernel. Generated code calls a C++ kernel, or a Triton kernel's `run`."""
 
     kernel: Any
     launch: Launch
@@ -100,7 +100,7 @@ def _on(
 
 
 def _generated_call(entry: Any) -> Any:
-    """The generated function, under the closure that copies misaligned inputs; or None."""
+    """Returns the generated `call`, from inside any wrapper for misaligned inputs, or None."""
     if getattr(entry, "__name__", None) == "call" and isinstance(entry, FunctionType | MethodType):
         return entry
     inner = _cells(entry).get("model")
@@ -108,7 +108,7 @@ def _generated_call(entry: Any) -> Any:
 
 
 def _around(entry: Any, call: Any) -> Any:
-    """`entry` with `call` where `_generated_call` found the original."""
+    """Returns a copy of `entry` that runs `call` in place of the generated function."""
     if entry.__name__ == "call":
         return call
     cells = _cells(entry)
@@ -123,7 +123,7 @@ def _cells(function: Any) -> dict[str, CellType]:
 
 
 def _rebound(call: Any, names: Mapping[str, Any]) -> Any:
-    """A clone of `call`, and of the subgraphs and partitions beside it, that sees `names`."""
+    """Returns a clone of `call`, and of its subgraphs and partitions, with `names` as globals."""
     namespace = dict(call.__globals__)
 
     def clone(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The Inductor settings that a user gives, and those that keep its timing out of a budget."""
+"""Checks the user's Inductor settings, and chooses those that a memory budget needs."""
 
 import difflib
 import reprlib
@@ -18,8 +18,8 @@ _UNTIMED = {
     "dynamic_scale_rblock": False,
     "shape_padding": False,
 }
-"""On CUDA Inductor decides these by timing, with copies of the operands and a buffer as large as
-the L2 cache. That happens at the peak of the first step, where no plan has room for it."""
+"""On CUDA Inductor decides these by benchmarks, with copies of the operands and a buffer the size
+of the L2 cache. That happens at the peak of the first step, where no plan has room for it."""
 _ASKS_FOR_TIMING = (
     "max_autotune",
     "max_autotune_gemm",
@@ -31,7 +31,7 @@ _ASKS_FOR_TIMING = (
 
 
 def untimed(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The settings that keep Inductor from timing `graph`'s kernels, unless the user asks it to."""
+    """Returns the settings that stop Inductor from timing kernels, unless the user asks it to."""
     values = (node.meta.get("val") for node in graph.nodes)
     if not any(isinstance(v, torch.Tensor) and v.device.type == "cuda" for v in values):
         return {}
@@ -48,13 +48,16 @@ def untimed(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def as_traced(graph: Graph) -> Mapping[str, Any]:
-    """A value that is parked must have its traced strides, or it would be held twice as it goes."""
+    """Returns the settings that keep the traced strides, if `graph` offloads a tensor.
+
+    With other strides the tensor would be copied first, and so be held twice.
+    """
     sends = any(str(node.target).startswith("tightfit.send") for node in graph.nodes)
     return {"layout_optimization": False, "comprehensive_padding": False} if sends else {}
 
 
 def needs_whole_graphs(given: Mapping[str, Any]) -> bool:
-    """Whether a setting has Inductor write the library calls too."""
+    """True if a setting, such as one that generates library calls too, rules out pieces."""
     keys = "max_autotune", "max_autotune_gemm", "cpp_wrapper", "freezing", "triton.cudagraphs"
     return any(given.get(key, _torch.inductor_setting(key)) for key in keys)
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Store:
-    """Generating code is apart from building it, so code that is only measured is never built.
+    """A cache of pieces. Code is generated first and built later, so rejected code is not built.
 
     `settings` must describe all that changes a piece's code, other than the piece itself.
     """
@@ -50,7 +50,7 @@ class Store:
         return self._functions[source]
 
     def build(self) -> None:
-        """The C++ kernels that are waiting. The first call of one would build them too."""
+        """Builds the waiting C++ kernels now. Otherwise the first call of one builds them all."""
         self.status = f"C++ for {len(self._functions)} pieces"
         try:
             self._batch.build()
@@ -73,7 +73,7 @@ class Store:
         return known[key]
 
     def _kernel(self, types: Sequence[str], source: str) -> Callable[..., None]:
-        """Pieces that differ only in their library calls share one."""
+        """Returns a C++ kernel, which pieces share if they differ only in their library calls."""
         if source not in self._kernels:
             self._kernels[source] = self._batch.add(types, source)
         return self._kernels[source]

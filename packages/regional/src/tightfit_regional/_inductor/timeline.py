@@ -1,7 +1,7 @@
 """The memory that Inductor's generated code holds, kernel by kernel.
 
-It follows the assignments and `del` statements of the generated `call` functions, so fusion,
-reuse, layout copies and padding are all counted as they will happen.
+This module follows the assignments and `del` statements of the generated `call` functions, so
+fusion, reuse, layout copies and padding are all counted as they will happen.
 """
 
 import ast
@@ -67,7 +67,7 @@ def step_timeline(
     sizes: Mapping[str, int],
     workspace: Workspace,
 ) -> list[tuple[str, int]]:
-    """The last entry is what remains when backward has returned."""
+    """Returns the bytes held during each kernel of a step, and last those held after backward."""
     memory = Memory(sizes, workspace)
     inputs = [_value(node) for node in forward.graph.find_nodes(op="placeholder")]
     generated = generate(forward, inputs, "forward")
@@ -142,6 +142,7 @@ class Memory:
         self._scratch: dict[str, tuple[int, torch.dtype]] = {}
 
     def bind(self, name: str, blocks: Blocks) -> None:
+        """Makes `name` hold `blocks`, and frees the blocks that only its old value held."""
         for block in blocks:
             self.total += 0 if block.holders else block.bytes
             block.holders += 1
@@ -165,6 +166,7 @@ class Memory:
         return Blocks([self.block(value.untyped_storage().nbytes(), torch.uint8, value.device)])
 
     def follow(self, generated: Code, inputs: Sequence[Blocks]) -> list[Blocks]:
+        """Samples the memory of one graph's run, and returns the blocks behind each result."""
         if not isinstance(generated, PiecewiseGraph):
             return self._run(*generated, inputs)
         graph = generated.graph.graph
@@ -175,7 +177,7 @@ class Memory:
         last = {source: node for node in graph.nodes for source in node.all_input_nodes}
         for node in (node for node in graph.nodes if node.op == "call_function"):
             sources = node.all_input_nodes
-            if node in generated.pieces:  # It empties the list that it is given.
+            if node in generated.pieces:  # A piece empties the list that it is given.
                 self.bind(f"%{sources[0]}", Blocks())
                 held[node] = self._run(*generated.pieces[node], held[sources[0]])
             else:
@@ -191,7 +193,7 @@ class Memory:
         return [held.get(result, Blocks()) for result in leaves(output.args[0])]
 
     def _made_by(self, node: Node, held: Mapping[Node, Any]) -> Any:
-        """The memory behind the result of a plain call, as a list if that has several parts."""
+        """Returns the blocks behind an uncompiled op's result, in a list if it is a tuple."""
 
         def behind(source: Any) -> Any:
             return held.get(source, Blocks()) if isinstance(source, Node) else Blocks()
@@ -205,7 +207,7 @@ class Memory:
         return self.allocate(_value(node))
 
     def _run(self, source: str, lowered: Any, inputs: Sequence[Blocks]) -> list[Blocks]:
-        """Follows one `call` function. Gives the memory behind each of its results."""
+        """Follows one generated `call` function, and returns the blocks behind each result."""
         if not source:
             return []
         self._lowered = lowered
@@ -217,7 +219,7 @@ class Memory:
                 whole = operation.inputs[0].get_name()
                 self._parts.setdefault(whole, {})[operation.get_name()] = operation
             elif isinstance(operation, _torch.ir().ExternKernel):
-                for writer in operation, *operation.mutation_outputs:  # A custom op has the latter.
+                for writer in operation, *operation.mutation_outputs:  # The latter: custom ops.
                     self._writers.update(dict.fromkeys(writer.get_mutation_names(), operation))
         outer, self._names = self._names, {}  # Each function has names of its own.
         returned = []
@@ -247,7 +249,7 @@ class Memory:
         self.unread.append(line)
 
     def _writer(self, call: ast.Call) -> Any:
-        """The library op that the call runs, if it is one."""
+        """Returns Inductor's node for the library op that `call` runs, or None."""
         if outs := [word.value for word in call.keywords if word.arg == "out"]:
             return self._lowered.name_to_buffer.get(next(_buffers(outs[0]), ""))
         if call.args and code.callee(call).startswith(("aten.", "torch.ops.")):
@@ -292,13 +294,13 @@ class Memory:
             self.bind(list_name, frozenset())  # A subgraph empties the list that it is given.
 
     def _allocate_scratch(self, name: str, allocation: Any) -> None:
-        """A Triton kernel's workspace, which is none of Inductor's buffers."""
+        """Counts a Triton kernel's workspace, which Inductor does not list among its buffers."""
         shape, _, dtype = map(self._evaluate, allocation.args)
         self._scratch[name] = math.prod(shape), dtype
         self.bind(name, frozenset([self.block(*self._scratch[name], _CUDA)]))
 
     def _finish_reduction(self, scratch: str, value: ast.expr) -> None:
-        """ATen sums the partial results that a kernel left there, with workspace of its own."""
+        """Counts ATen's workspace for summing the partial results in `scratch`."""
         elements, dtype = self._scratch[scratch]
         with _torch.new_fake_mode():
             partial = torch.empty(elements, dtype=dtype, device=_CUDA)
@@ -363,7 +365,7 @@ def _is_tensor(node: Any) -> bool:
 
 
 def _restrided(fake: Any, buffer: Any) -> Any:
-    """`fake` with the strides that Inductor chose for `buffer`, if that has the same shape."""
+    """Returns `fake` with the strides that Inductor chose for `buffer`, if their shapes agree."""
     strides = buffer.maybe_get_stride() if buffer.has_tensor_output() else None
     shape = [side.node.expr if isinstance(side, torch.SymInt) else side for side in fake.shape]
     if strides is None or list(buffer.get_size()) != shape:

@@ -23,7 +23,7 @@ from tightfit_regional._pieces.symbols import Symbols
 
 @dataclass(frozen=True)
 class Piece:
-    """`body` computes `outputs` from `inputs`. All the nodes named here are the outer graph's."""
+    """A graph, `body`, that computes `outputs` from `inputs`. Those are the outer graph's nodes."""
 
     body: Graph
     inputs: tuple[Node, ...]
@@ -44,7 +44,7 @@ class Piece:
 
 
 def outline(ops: Sequence[Node], symbols: Symbols) -> Piece:
-    """The piece for consecutive `ops`."""
+    """Returns the piece that computes `ops`, which must be consecutive."""
     owners = set(ops)
     covered: dict[Node, None] = {}
     for node in _between(ops[0], ops[-1]):
@@ -123,7 +123,7 @@ def extract(
 
 
 def replace(piece: Piece, compiled: Boxed) -> Node:
-    """Makes the outer graph call `compiled` in place of the piece's ops. Gives that call."""
+    """Makes the outer graph call `compiled` in place of the piece's ops. Returns that call."""
 
     def region(inputs: list[Any]) -> Sequence[Any]:
         return compiled(inputs)
@@ -175,7 +175,7 @@ def fingerprint(graph: Graph, held: Callable[[str], Any]) -> str:
 
 
 _spelled = functools.lru_cache(maxsize=1024)(str)
-"""SymPy prints slowly."""
+"""`str` with a cache, because SymPy prints slowly."""
 
 
 def layout(value: Any) -> str:

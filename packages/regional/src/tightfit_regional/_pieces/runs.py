@@ -20,7 +20,7 @@ RECOMPUTED = "tightfit_recomputed"
 
 
 def runs(graph: GraphModule, label: Callable[[Node], Hashable | None]) -> Iterator[list[Node]]:
-    """The longest runs of `graph`. An op whose label is None belongs to none."""
+    """Yields the longest runs of `graph`. An op whose label is None belongs to none."""
     numbers = _value_numbers(graph)
     current: Hashable | None = None
     ops: list[Node] = []
@@ -50,9 +50,9 @@ def runs(graph: GraphModule, label: Callable[[Node], Hashable | None]) -> Iterat
 
 
 def is_compilable(node: Node) -> bool:
-    """Whether `node` is a pure function from tensors and sizes to tensors of known size.
+    """True if `node` is a pure function from tensors and sizes to tensors of known size.
 
-    The rest keeps its ATen kernel. A random op then draws eager's numbers and can be replayed,
+    Any other op keeps its ATen kernel. A random op then draws eager's numbers and can be replayed,
     and writes, effects and collectives happen once and in order.
     """
     bodies = subgraphs(node)

@@ -1,4 +1,4 @@
-"""The sizes that a piece of a graph must be given beside its tensors."""
+"""The symbolic sizes that a piece of a graph needs as inputs, besides its tensors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ _aten = torch.ops.aten
 
 
 class Symbols:
-    """Finds the node that holds each size symbol of a graph, adding one where it takes a read."""
+    """Finds the node that holds each size symbol, or adds one that reads it from a tensor."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -33,7 +33,7 @@ class Symbols:
     def _node(self, symbol: Any) -> Node:
         if symbol not in self._nodes:
             target, arguments, size = self._reads[symbol]
-            place = arguments[0].next  # read at once, so that the tensor lives no longer
+            place = arguments[0].next  # A later read would extend the tensor's life.
             while place.op == "placeholder":
                 place = place.next
             with self._graph.inserting_before(place):

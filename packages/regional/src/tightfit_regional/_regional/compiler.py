@@ -22,8 +22,9 @@ _SETTLED = "tightfit_regions_marked"
 
 
 class Regional(Compiler):
-    """`inductor_configs` hold for every region that does not set the same key itself.
+    """Compiles the marked regions with Inductor, and runs all other ops on ATen kernels.
 
+    `inductor_configs` apply to every region that does not set the same key itself.
     With `keep_peak`, a region that would raise its graph's peak is compiled in smaller parts.
     """
 
@@ -73,7 +74,7 @@ class Regional(Compiler):
             return run
 
         def backward(inputs: list[Any]) -> Sequence[Any]:
-            self.check_patterns()  # whoever drives this compiler, forward is over by now
+            self.check_patterns()  # Every forward graph has been traced by now.
             return run(inputs)
 
         return _torch.as_boxed(backward)
@@ -105,7 +106,7 @@ class Regional(Compiler):
 
 
 def _mark_bodies(node: Node) -> None:
-    """What a marked higher-order op runs is in its region, unless it has a mark of its own."""
+    """Gives a higher-order op's mark to the unmarked ops in its subgraphs."""
     mark = mark_of(node)
     if mark is not None:
         for body in subgraphs(node):
@@ -115,7 +116,10 @@ def _mark_bodies(node: Node) -> None:
 
 
 def _unnamed_in_forward(node: Node) -> bool | None:
-    """Unnamed marks form a region where they touch in the model, not where a plan joins them."""
+    """True for a forward op with an unnamed mark, and otherwise None.
+
+    Such ops form one region where they are adjacent in the model, not where a plan joins them.
+    """
     mark = mark_of(node)
     as_written = node.meta.get("partitioner_tag") != "is_backward"
     return True if mark is not None and mark.region == Mark().region and as_written else None

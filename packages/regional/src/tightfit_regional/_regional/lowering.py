@@ -54,7 +54,7 @@ def _decomposed(
 
 
 def _fresh(value: Any, fake_mode: Any) -> Any:
-    """Copies of a node share one fake tensor, and tracing would take them for one input."""
+    """Returns a new fake tensor. Copies of a node share one, and would trace as a single input."""
     if not isinstance(value, torch.Tensor):
         return value
     if not hasattr(value, "fake_mode"):

@@ -1,4 +1,4 @@
-"""Which region a node belongs to, kept where `torch.fx.traceback.annotate` puts it."""
+"""Records which compiled region a node belongs to, where `torch.fx.traceback.annotate` puts it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ ANNOTATION = "compile_with_inductor"
 
 @dataclass(frozen=True)
 class Mark:
-    """`module` tells apart the modules that one pattern matches: each is a region of its own."""
+    """A node's region and settings. Each `module` that one pattern matches is its own region."""
 
     name: Any = None
     module: str | None = None
@@ -45,7 +45,7 @@ def set_mark(node: Node, mark: Mark) -> None:
 
 
 def mark_gradient_sums(graph: GraphModule) -> None:
-    """Autograd's sums have no forward op. Each joins the region that made its last term."""
+    """Puts each sum of gradients, which has no forward op, in the region of its last term."""
     position = {node: index for index, node in enumerate(graph.graph.nodes)}
     for node in graph.graph.nodes:
         if node.meta.get("is_gradient_acc") and mark_of(node) is None:
@@ -55,7 +55,7 @@ def mark_gradient_sums(graph: GraphModule) -> None:
 
 
 def merged(marks: Iterable[Mark]) -> dict[str, Any]:
-    """All the settings of `marks`, which share a region."""
+    """Returns the union of the settings of `marks`, which share a region."""
     configs: dict[str, Any] = {}
     for mark in marks:
         for key, value in mark.configs.items():

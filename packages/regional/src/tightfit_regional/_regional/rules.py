@@ -18,7 +18,7 @@ from tightfit_regional._regional.marks import Mark, mark_of, merged, set_mark
 
 @dataclass(frozen=True)
 class Rule:
-    """With both `modules` and `ops`, it chooses those ops inside those modules."""
+    """One entry of `regions`. With both `modules` and `ops`, it picks the ops in the modules."""
 
     modules: tuple[str, ...]
     ops: tuple[str, ...]
@@ -127,7 +127,7 @@ def _patterns(given: Any, where: str) -> tuple[str, ...]:
 
 
 def _op_names(node: Node) -> frozenset[str]:
-    """`addmm`, `aten.addmm` and `aten.addmm.default`, and the `linear` that it came from."""
+    """Returns an op's names, such as `addmm`, `aten.addmm`, `aten.addmm.default` and `linear`."""
     names = set()
     if hasattr(node.target, "overloadpacket"):
         packet = str(node.target.overloadpacket)
@@ -142,7 +142,7 @@ def _op_names(node: Node) -> frozenset[str]:
 
 
 def _module_paths(node: Node) -> tuple[str, ...]:
-    """The modules around `node`, outermost first, containers included."""
+    """Returns the paths of the modules around `node`, outermost first, containers included."""
     stack = node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack") or {}
     paths: dict[str, None] = {}
     for source, _ in stack.values():
@@ -153,7 +153,7 @@ def _module_paths(node: Node) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def _parts(source: str) -> tuple[str, ...]:
-    """Dynamo's `L['self']._modules['layers'][0]` as `<self>`, `layers`, `0`."""
+    """Splits Dynamo's `L['self']._modules['layers'][0]` into `<self>`, `layers`, `0`."""
     source = re.sub(r"\[slice\([^)]*\)\]|\._modules\b|\bgetattr\(", "", source)
     source, rooted = re.subn(r"^[LG](?=\[)", "", source)
     parts = re.findall(r"[\w-]+", source)
@@ -161,7 +161,7 @@ def _parts(source: str) -> tuple[str, ...]:
 
 
 def _aliases(path: str) -> tuple[str, ...]:
-    """A path as `named_modules` gives it, and from the variable that holds the model."""
+    """Returns `path` as `named_modules` spells it, and also with the model's variable in front."""
     if not path.startswith("<"):
         return (path,)
     root, _, rest = path[1:].partition(">")

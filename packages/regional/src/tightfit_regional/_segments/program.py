@@ -1,4 +1,4 @@
-"""The executor: calls a backward's segments in turn, and pauses after each."""
+"""Runs a backward's segments in turn, and pauses after each."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from tightfit_regional._compiler import Boxed
 from tightfit_regional._segments.split import split
 
 Program = Callable[[list[Any]], Iterator[dict[int, Any]]]
-"""Empties its list. After each segment it yields the results that are complete, by position."""
+"""Empties its list of inputs, and after each segment yields the finished results by position."""
 
 
 def in_segments(
@@ -18,7 +18,10 @@ def in_segments(
     compile_graph: Callable[[GraphModule, Sequence[Any]], Boxed],
     wrap: Callable[[Boxed, GraphModule], Boxed] = lambda compiled, _: compiled,
 ) -> Program:
-    """For a backward that `emit` gave cuts. Equal segments are compiled once, and wrapped apart."""
+    """Compiles a backward graph that `tightfit_graph.emit` has marked with segments.
+
+    Equal segments are compiled once. `wrap` is called for every segment that computes something.
+    """
     segments = split(graph, inputs, compile_graph)
     calls: list[Boxed] = [wrap(s.built, s.graph) if s.built and s.graph else list for s in segments]
 

@@ -20,7 +20,7 @@ from tightfit_regional._pieces.symbols import Symbols
 
 SEGMENT, HANDOVERS = "tightfit_segment", "tightfit_handovers"
 _SHAPES_CODE = ("custom", "is_static_input")
-"""The metadata that makes a compiler write other code."""
+"""The keys of node metadata that change the code that a compiler writes."""
 
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Segment(Generic[T]):
     reads: tuple[int, ...]
     makes: tuple[int, ...]
     handed: dict[int, int]
-    """The slot of each result that is handed over after it, by that result's position."""
+    """The slots of the results that are handed over after this segment, by position."""
     dropped: tuple[int, ...]
     workspace: int
     kept: frozenset[int] = frozenset()
@@ -69,7 +69,7 @@ def split(
     members: list[dict[Node, None]] = [{} for _ in handovers]
     number = 0
     for node in (node for node in graph.graph.nodes if node.op == "call_function"):
-        number = max(number, node.meta.get(SEGMENT, 0))  # A later edit's nodes have no number.
+        number = max(number, node.meta.get(SEGMENT, 0))  # Nodes added later have no number.
         members[number][node] = None
     reads = [_sources(nodes, sizes) for nodes in members]
     wanted = {*output.all_input_nodes}.union(*reads)
@@ -107,7 +107,7 @@ def split(
 
 
 def _sources(nodes: dict[Node, None], sizes: dict[Node, list[Node]]) -> list[Node]:
-    """What the nodes read from outside, after the sizes of that."""
+    """Returns the inputs of a segment: its symbolic sizes, then the values read from outside."""
     outer = [s for n in nodes for s in n.all_input_nodes if s not in nodes and s.op != "get_attr"]
     needed = (
         size for node in (*outer, *nodes) for size in sizes.get(node, ()) if size not in nodes
