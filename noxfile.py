@@ -26,8 +26,10 @@ ORDER = [
     "report",
     "step",
     "regional",
+    "partition",
     "graphtree",
     "measure",
+    "adapters",
     "tightfit",
     "bench",
 ]

@@ -128,7 +128,9 @@ def ranks_may_recompile_at_different_steps(rank):
 
 def a_rank_that_cannot_fit_stops_the_others(rank):
     step = tightfit.compile(gathering_in_graph(Chain(64, 2)), spec(budget="1MiB"))
-    with pytest.raises(tightfit.BudgetError, match=["Rank 1 cannot fit", "is below"][rank]):
+    with pytest.raises(
+        tightfit.BudgetError, match=["Rank 1 cannot fit", "and the budget is"][rank]
+    ):
         step(batches(64, 8, 8192)[rank])
 
 

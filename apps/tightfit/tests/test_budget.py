@@ -94,7 +94,7 @@ def test_a_percentage_is_of_the_peak_with_no_budget():
 
 
 def test_auto_is_what_is_free_less_the_reserve_and_the_state_to_come(monkeypatch):
-    monkeypatch.setattr("tightfit_step._free_memory.cgroup_room", lambda root: [10_000_000])
+    monkeypatch.setattr("tightfit_step._device.free_memory.cgroup_room", lambda root: [10_000_000])
     loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "7.8MB"}})
     loss(rows())
     report = tightfit.report(loss)
@@ -211,7 +211,7 @@ def test_a_batch_size_finder_takes_a_refusal_as_a_reason_to_try_a_smaller_batch(
         return count
 
     assert 1000 < train() < 2800
-    error = pickle.loads(pickle.dumps(tightfit.BudgetError("Too little.", 7)))
+    error = pickle.loads(pickle.dumps(tightfit.BudgetError(7)))
     assert (error.floor, str(error).count("out of memory")) == (7, 1)
 
 

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tightfit._cli.commands import app
-from tightfit._spec import load_spec
+from tightfit._spec.model import load_spec
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
@@ -320,7 +320,7 @@ def test_plan_takes_a_total_and_gives_one_floor(tightfit):
     assert (found["ok"], found["report"]["footprint"]["total"]) == (True, 2**30)
     assert found["floor"] == found["report"]["graphs"][0]["frontier"][-1]["peak"]
     refused = tightfit(line, "2KiB")
-    assert (refused.exit_code, "A total of 2 KiB is below" in refused.stderr) == (1, True)
+    assert (refused.exit_code, "the total is 2.0 KiB" in refused.stderr) == (1, True)
     assert tightfit(line, "1GiB", "--budget", "min").exit_code == 2
 
 

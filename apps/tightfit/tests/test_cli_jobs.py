@@ -175,7 +175,7 @@ def test_a_length_that_the_model_limits_says_so(tightfit):  # noqa: F811
 def test_if_nothing_fits_the_status_is_1_and_the_cause_is_given(ask):
     found = ask("plan hf:tiny --spec eager.yaml --gpu h100 --total 32MiB --find length", status=1)
     assert (found["ok"], found["found"]["length"]) == (False, None)
-    assert "needs a total of" in found["broken"][0]
+    assert "AdamW's update needs" in found["broken"][0]
 
 
 def trained(name, length, total):

@@ -12,7 +12,8 @@ from cards import ATEN, MIB, assert_holds, mean_of, mlp, peaks
 from torch import nn
 
 import tightfit
-from tightfit_step import _sharing
+from tightfit_step import release_patches
+from tightfit_step._device import sharing
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cuda")]
 
@@ -58,9 +59,9 @@ def test_under_wsl2_segments_stay_fixed(monkeypatch):
 
 
 def test_where_a_container_forbids_sharing_expandable_segments_a_shared_tensor_moves(monkeypatch):
-    monkeypatch.setattr(_sharing, "_may_take_descriptors", lambda: False)
+    release_patches(sharing.keep_tensors_shareable)
+    monkeypatch.setattr(sharing, "_may_take_descriptors", lambda: False)
     monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda storage: storage.data_ptr())
-    _sharing.keep_tensors_shareable.cache_clear()
     tightfit.compile(mean_of(mlp(64, 1), 8, 64), ATEN, budget="1GiB")()
 
     def is_expandable(address):
@@ -75,6 +76,7 @@ def test_where_a_container_forbids_sharing_expandable_segments_a_shared_tensor_m
     assert not is_expandable(shared)
     assert torch.equal(tensor.cpu(), torch.arange(2**20))
     assert settings()["expandable_segments"]
+    release_patches(sharing.keep_tensors_shareable)
 
 
 @pytest.mark.cuda(count=2)
@@ -131,7 +133,7 @@ def test_auto_reads_the_card_that_the_tensors_are_on():
 
 
 def test_a_plan_is_priced_for_its_card_and_not_served_to_another_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("tightfit_partition._torch.cache_dir", lambda: tmp_path)
     real, costs = torch.cuda.get_device_properties(0), []
 
     class Smaller:

@@ -1,49 +1,20 @@
 """A deep model's problem from a trace of a few layers, against a trace of all."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
-from tightfit._cli import sketch
 from tightfit._cli.dry_run import Setup
-from tightfit._cli.layers import stack_of
-from tightfit._planning.deepen import Stack, UnrepeatableError, deepened
-from tightfit._spec import load_spec
-from tightfit_graph import Card, Op, Problem, Schedule, Storage
+from tightfit._cli.sketch import Sketch
+from tightfit._spec.model import load_spec
+from tightfit_adapters import stack_of
+from tightfit_graph import Card
 from tightfit_measure import load_workload, shapes_only
-from tightfit_remat import check
 
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "vocab_size": 512}
 GROUPED = SMALL | {"num_key_value_heads": 2}
-
-
-def chain(layers, skip=False):
-    """A layer reads its weight, the one before it and a mask. With `skip`, the loss reads all."""
-    storages, ops, index = [], [], {}
-
-    def storage(name, role="value"):
-        index[name] = len(storages)
-        storages.append(Storage(name, 8 if name.startswith("h") else 4, role))
-        return index[name]
-
-    def op(target, reads, makes, side, layer=None):
-        module = "" if layer is None else f"model.layers.{layer}.inner"
-        reads, made = tuple(map(index.get, reads)), tuple(map(storage, makes))
-        ops.append(Op(makes[0], target, reads, made, side, module=module))
-
-    for name in "h0", "mask", *(f"w{i}" for i in range(layers)):
-        storage(name, "input")
-    for i in range(layers):
-        op("layer", [f"h{i}", f"w{i}", "mask"], [f"h{i + 1}"], "forward", i)
-    op("loss", [f"h{i}" for i in range(1 if skip else layers, layers + 1)], ["loss"], "forward")
-    op("seed", ["loss"], [f"g{layers}"], "backward")
-    for i in reversed(range(layers)):
-        op("back", [f"g{i + 1}", f"h{i}", f"w{i}"], [f"g{i}", f"dw{i}"], "backward", i)
-    gradients = tuple(index[f"dw{i}"] for i in range(layers))
-    return Problem(tuple(storages), tuple(ops), layers + 1, (index["loss"],), gradients)
 
 
 def wiring(problem):
@@ -59,25 +30,6 @@ def wiring(problem):
     handed = Counter((known[each.gradient], each.workspace) for each in problem.handovers)
     results = (Counter(map(known.get, each)) for each in (problem.outputs, problem.gradients))
     return found, handed, *results, len(problem.storages), problem.boundary
-
-
-@pytest.mark.parametrize("layers", [5, 9])
-def test_a_chain_grows_to_the_deeper_chain(layers):
-    deep = deepened(chain(4), Stack("layers", layers))
-    assert wiring(deep) == wiring(chain(layers))
-    check(deep, Schedule(tuple(range(len(deep.ops))), deep.boundary))
-
-
-def test_a_value_that_skips_layers_is_refused():
-    with pytest.raises(UnrepeatableError, match="neighbours"):
-        deepened(chain(4, skip=True), Stack("layers", 8))
-
-
-def test_unequal_layers_are_refused():
-    problem = chain(4)
-    ops = (replace(op, flops=int(op.name == "h2")) for op in problem.ops)
-    with pytest.raises(UnrepeatableError, match="different ops"):
-        deepened(replace(problem, ops=tuple(ops)), Stack("layers", 8))
 
 
 def hub(folder, family, **settings):
@@ -120,7 +72,7 @@ def test_each_variant_of_a_model_is_wired_as_its_whole_trace(tmp_path, family, s
         for parameter in workload.model.parameters():  # so that gradients are handed over
             parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
         stacks = stack_of(workload.model), None
-        short, whole = (sketch._traced(workload, setup, stack)._problems for stack in stacks)
+        short, whole = (Sketch(workload, setup, stack).problems for stack in stacks)
     torch.compiler.reset()
     assert stacks[0]
     assert len(whole) > 1

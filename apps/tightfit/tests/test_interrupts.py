@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tightfit
-from tightfit._planning import variants
+from tightfit_partition import _variants as variants
+from tightfit_remat import Plan
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -78,12 +79,12 @@ def while_tiling(code):
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """Gives the peaks of the plans that were stored since it was last called."""
-    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("tightfit_partition._torch.cache_dir", lambda: tmp_path)
 
     def take():
         peaks = set()
         for entry in tmp_path.glob("tightfit/*.json"):
-            peaks.add(json.loads(entry.read_text())["plan"]["peak"])
+            peaks.add(Plan.from_json(json.loads(entry.read_text())["plan"]).peak)
             entry.unlink()
         return peaks
 

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 import tightfit
 import tightfit_remat
 from tightfit._backend import sharing
-from tightfit._planning import cache
+from tightfit._stages.build import code_version
 from tightfit_measure import peak
+from tightfit_partition import _cache as cache
 from tightfit_regional import compiler
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("fresh")
 )
 @pytest.mark.slow_after(2)
 def test_a_stored_plan_is_reused_unless_it_is_damaged(tmp_path, monkeypatch, damage):
-    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("tightfit_partition._torch.cache_dir", lambda: tmp_path)
     planned, plan = [], tightfit_remat.plan
     monkeypatch.setattr("tightfit_remat.plan", lambda *a, **k: planned.append(k) or plan(*a, **k))
     model, batch = Stack(2), rows()
@@ -44,8 +45,8 @@ def test_a_stored_plan_is_reused_unless_it_is_damaged(tmp_path, monkeypatch, dam
     first = predicted("min")
     assert (predicted("min"), len(planned)) == (first, 1)
     (entry,) = tmp_path.glob("tightfit/*")
-    text = entry.read_text()
-    entry.write_text(text.replace(f'"peak": {first}', '"peak": 1') if damage == "swap" else damage)
+    text, swapped = entry.read_text(), (f'peak\\": {first}', 'peak\\": 1')
+    entry.write_text(text.replace(*swapped) if damage == "swap" else damage)
     assert (predicted("min"), len(planned)) == (first, 2)
     assert predicted("1GiB") > first
 
@@ -73,7 +74,7 @@ def test_the_partitioners_key_covers_the_spec_and_the_version(monkeypatch):
 
     before = key("1GiB")
     assert before == key("1024 MiB") != key("2GiB")
-    monkeypatch.setattr("tightfit._planning.cache.code_version", lambda: "another release")
+    monkeypatch.setattr("tightfit._stages.build.code_version", lambda: "another release")
     assert key("1GiB")[0] != before[0]
 
 
@@ -101,7 +102,7 @@ def test_a_collective_runs_once_unless_the_user_checkpoints_it(tagged, runs):
 
 @pytest.mark.slow
 def test_a_stored_plan_is_held_to_the_budget_asked_for_and_simulated_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("tightfit_partition._torch.cache_dir", lambda: tmp_path)
     model, batch, budget = Stack(4), rows(), 1_300_000
 
     def planned():
@@ -122,8 +123,8 @@ def test_a_stored_plan_is_held_to_the_budget_asked_for_and_simulated_again(tmp_p
 def test_the_code_version_covers_files_in_folders(monkeypatch):
     read = []
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or b"")
-    cache.code_version.__wrapped__()
-    assert {"descent.py", "_ledger.py"} <= set(read)
+    code_version.__wrapped__()
+    assert {"descent.py", "division.py", "_analysis.py"} <= set(read)
 
 
 def test_backends_by_name_last_as_long_as_their_graphs():

@@ -1,49 +1,36 @@
-"""What programs and stored files of earlier releases rely on is still there."""
+"""What users stored with earlier releases still opens."""
 
-import importlib
 import json
 import pickle
+import pickletools
 import runpy
 import subprocess
 import sys
-from types import ModuleType
+from pathlib import Path
 
 import pytest
-import surface
 import torch
-from stack import Stack, compiled, rows
+import yaml
+from pretrained import labelled, language_model
+from stack import EAGER, Stack, compiled, rows
 
 import tightfit
 from tightfit_graph import load_inputs
 
-STORED = surface.RECORD.parent
+STORED = Path(__file__).with_name("released")
 
 
-def test_no_export_argument_flag_or_key_is_gone_or_has_moved():
-    assert set(surface.RECORD.read_text().splitlines()) - set(surface.lines()) == set()
-
-
-@pytest.mark.parametrize("package", surface.PACKAGES)
-def test_no_folder_hides_an_export(package):
-    module = importlib.import_module(package)
-    assert not [name for name in module.__all__ if isinstance(getattr(module, name), ModuleType)]
-
-
-def test_a_stored_spec_opens_without_torch_and_equals_its_pickle():
-    program = f"""import sys, tightfit
-from tightfit._spec import load_spec
-print(load_spec({str(STORED / "spec.yaml")!r}).model_dump_json(), "torch" in sys.modules)"""
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    pickled = pickle.loads((STORED / "objects.pickle").read_bytes())["spec"]
-    assert printed.strip() == f"{pickled.model_dump_json()} False"
-    assert (str(pickled.remat.budget), pickled.remat.reserve) == ("auto", 2 * 2**30)
-
-
-def test_stored_pickles_load():
-    stored = pickle.loads((STORED / "objects.pickle").read_bytes())
-    assert type(stored["partitioner"]) is type(tightfit.partitioner())
-    assert (type(stored["error"]), stored["error"].floor) == (tightfit.BudgetError, 7)
-    assert "Predicted peak" in str(stored["report"])
+def test_a_stored_spec_opens_whole_and_without_torch():
+    program = f"""import sys
+from tightfit._spec.model import load_spec
+print(load_spec({str(STORED / "spec.yaml")!r}).model_dump_json(exclude_unset=True))
+sys.exit("torch" in sys.modules)"""
+    read = json.loads(subprocess.check_output([sys.executable, "-c", program], text=True))
+    written = yaml.safe_load((STORED / "spec.yaml").read_text())
+    assert {key: set(part) for key, part in written.items() if key != "version"} == {
+        key: set(part) for key, part in read.items() if key != "version"
+    }
+    assert (read["remat"]["budget"], read["remat"]["reserve"]) == ("auto", "2GiB")
 
 
 def test_a_stored_dump_runs():
@@ -74,3 +61,34 @@ def test_a_stored_applied_model_keeps_its_budget_and_can_be_given_back():
     assert tightfit.report(model).budget == 2**20
     tightfit.remove(model)
     assert b"tightfit" not in pickle.dumps(model)
+
+
+def saved(model):
+    """The model after a round trip, and the names of ours in its pickle."""
+    data = pickle.dumps(model, protocol=2)
+    names = {arg for op, arg, _ in pickletools.genops(data) if op.name == "GLOBAL"}
+    return pickle.loads(data), {name for name in names if name.startswith("tightfit")}
+
+
+@pytest.mark.usefixtures("fresh")
+def test_a_model_is_saved_with_one_public_name_and_its_spec_as_data():
+    remat = {"budget": "auto", "reserve": "512B", "max_sizes": {"input_ids": [2, None]}}
+    model, spec = language_model(), EAGER | {"remat": remat}
+    model.gradient_checkpointing_enable()
+    model.disable_input_require_grads()  # That hook cannot be pickled.
+    tightfit.apply(model, spec)
+    loss = model(**labelled(2, 8)).loss
+    loaded, names = saved(model)
+    assert names == {"tightfit restore"}
+    assert loaded._tightfit_applied.recipe == model._tightfit_applied.recipe
+    torch.testing.assert_close(loaded(**labelled(2, 8)).loss, loss)
+    assert tightfit.report(loaded).graphs
+
+    loaded, names = saved(tightfit.compile(Stack(1), EAGER, budget="1GiB"))
+    loaded(rows(4))
+    assert (names, tightfit.report(loaded).budget) == ({"tightfit restore"}, 2**30)
+
+
+def test_a_model_from_a_newer_release_is_refused():
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade tightfit"):
+        tightfit.restore(Stack(1), {"version": 2})

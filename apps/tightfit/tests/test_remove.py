@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -69,3 +72,37 @@ def test_remove_brings_back_what_apply_replaced():
     assert len(graphs) == 1
     with pytest.raises(ValueError, match=r"Stack was not given to tightfit\.apply"):
         tightfit.remove(model)
+
+
+def test_remove_leaves_no_hook_or_patch_in_the_process():
+    program = """
+import peft, torch, trl.trainer.utils, tightfit
+from torch.nn.modules import module
+from torch.optim.optimizer import _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+from trl.kernels import ChunkedLogProbFunction
+from pretrained import labelled, language_model
+from stack import EAGER
+
+def read():
+    hooks = [x for name, x in vars(module).items() if name.startswith("_global_") and x]
+    hooks += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    classes = torch.Tensor, torch.nn.Parameter, ChunkedLogProbFunction
+    return [dict(x) for x in hooks], [dict(vars(x)) for x in classes]
+
+models = [language_model(num_hidden_layers=1) for _ in "ab"]
+optimizer = torch.optim.SGD(models[0].parameters())
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+before = read()
+for model in models:
+    tightfit.apply(model, EAGER, total="1GiB")
+result = models[0](**labelled(2, 8))
+expected = torch.nn.Module._call_impl(models[0], **labelled(2, 8)).logits
+result.loss.backward()
+tightfit.remove(models[1])
+assert read() != before
+tightfit.remove(models[0])
+assert read() == before
+optimizer.step()
+torch.testing.assert_close(result.logits, expected)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)

@@ -16,7 +16,7 @@ def report_of(step, batch):
 
 
 def test_a_cached_plan_gives_the_same_report_and_its_rows_sum(tmp_path, monkeypatch):
-    monkeypatch.setattr("tightfit._torch.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("tightfit_partition._torch.cache_dir", lambda: tmp_path)
     model, batch = Stack(4), rows()
     first = report_of(compiled(model, "70%"), batch)
     torch.compiler.reset()

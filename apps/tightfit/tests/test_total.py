@@ -1,8 +1,10 @@
 """A limit on all that a job holds, measured from building the model to the third update."""
 
+import sys
+
 import pytest
 import torch
-from stack import EAGER, Stack
+from stack import EAGER, Stack, rows
 
 import tightfit
 from tightfit_measure import peak
@@ -60,7 +62,7 @@ def test_a_total_holds_across_graph_breaks():
 
 
 def test_a_refusal_gives_a_total_that_works():
-    with pytest.raises(tightfit.BudgetError, match="A total of 8 MiB is below") as refusal:
+    with pytest.raises(tightfit.BudgetError, match=r"and the total is 8\.0 MiB") as refusal:
         job(8 * MIB, named=True)()
     assert "of parameters" in str(refusal.value)
     assert peak(job(refusal.value.floor, named=True)) <= refusal.value.floor
@@ -107,3 +109,24 @@ def test_a_total_that_makes_no_sense_is_explained(given, message):
 def test_an_optimizer_must_be_one():
     with pytest.raises(TypeError, match=r"optimizer= takes a torch\.optim\.Optimizer"):
         tightfit.compile(Stack(), total="1GiB", optimizer="adamw")
+
+
+def test_a_steady_step_makes_no_more_python_calls_under_a_total_than_under_a_budget():
+    def calls(**limit):
+        model, made = Stack(1), []
+        loss, optimizer = (
+            tightfit.compile(model, EAGER, **limit),
+            torch.optim.SGD(model.parameters()),
+        )
+        for _ in range(6):
+            batch, made[:] = rows(4), ()
+            sys.setprofile(lambda frame, event, _: event == "call" and made.append(frame.f_code))
+            try:
+                loss(batch).backward()
+            finally:
+                sys.setprofile(None)
+            optimizer.step()
+            optimizer.zero_grad()
+        return len(made)
+
+    assert calls(total="1GiB") <= calls(budget="1GiB")

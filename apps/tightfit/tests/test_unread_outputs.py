@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 import tightfit
-from tightfit._backend.outputs import kept
+from tightfit_adapters._outputs import kept
 from tightfit_measure import peak
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -345,7 +345,7 @@ def test_the_floor_is_that_of_outputs_by_name_and_a_read_there_is_refused():
 def test_a_read_that_has_no_room_is_refused_and_loses_nothing():
     (model, plain), batch = pair(Own(words=4096), EAGER, "1800KiB"), labelled(2, 64)
     result = model(**batch)
-    with pytest.raises(tightfit.BudgetError, match=r"no room\. That takes at least 4"):
+    with pytest.raises(tightfit.BudgetError, match=r"(?s)needs 4.*no room"):
         result.logits  # noqa: B018
     (result.loss + plain(**batch).loss).backward()
     torch.testing.assert_close(grads(model), grads(plain))

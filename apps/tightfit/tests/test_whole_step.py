@@ -56,7 +56,10 @@ def test_blocks_compiled_one_by_one_share_their_backends_budget():
     for block in model.stages[0]:
         block.compile(backend=backend)
     reading = settled(model, model, batch, int(0.6 * before.peak))
-    assert reading.flops == before.flops + 8 * tightfit.report(backend).graphs[0].recomputed_flops
+    graphs = tightfit.report(backend).graphs
+    assert sum(graph.calls for graph in graphs) == 8
+    assert graphs[-1].recomputed_flops < graphs[0].recomputed_flops
+    assert reading.flops == before.flops + sum(g.calls * g.recomputed_flops for g in graphs)
 
 
 def test_by_name_it_starts_on_the_floor_and_then_uses_the_budget():

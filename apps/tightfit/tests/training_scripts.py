@@ -72,7 +72,7 @@ READS = [
 ]
 BEFORE_AN_UPDATE = ["clip_norm", "clip_value", "clamp", "rate", "decay", "step_hook"]
 NO_UPDATE = ["skip", "discard", "skip_nan"]
-PLANNERS = ("tightfit._planning", "tightfit_graph", "tightfit_knapsack", "tightfit_remat")
+PLANNERS = ("tightfit_partition", "tightfit_graph", "tightfit_knapsack", "tightfit_remat")
 
 
 class Block(nn.Module):

@@ -52,7 +52,9 @@ def test_max_recompute_caps_the_flops(limit):
 
 def test_a_budget_below_the_floor_names_the_floor_which_then_works():
     problem = chain(9, size=2**20)
-    with pytest.raises(BudgetError, match=r"(?s)1 MiB is below.*Live at that peak.*min") as caught:
+    with pytest.raises(
+        BudgetError, match=r"(?s)budget is 1.0 MiB.*Live at that peak.*min"
+    ) as caught:
         plan(problem, 2**20)
     floor = pickle.loads(pickle.dumps(caught.value)).floor
     assert plan(problem, floor).peak == plan(problem, "min").peak == floor
@@ -90,3 +92,9 @@ def test_exponentially_many_paths_do_not_blow_it_up():
 def test_bad_arguments_are_refused(call):
     with pytest.raises(ValueError, match=r"Give|Use"):
         call()
+
+
+def test_a_graph_that_shares_its_step_can_hold_nothing_for_one_recomputation():
+    chosen = plan(chain(10), 10**6, most_held=0)
+    assert (chosen.held, chosen.recomputed_flops) == (0, 10 * 1000)
+    assert plan(chain(10), 10**6, most_held=400).recomputed_flops == 6 * 1000

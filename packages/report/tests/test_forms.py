@@ -48,7 +48,8 @@ Live at the peak
 
 def test_the_text_of_a_small_step():
     report = reported(chain(4), 9 * KIB)
-    report = replace(report, parameter_bytes=8 * KIB, trained_bytes=2 * KIB)
+    footprint = Footprint(parameters=8 * KIB, assumed_state=4 * KIB, gradients=2 * KIB)
+    report = replace(report, footprint=footprint)
     assert str(report) + "\n" == SNAPSHOT
 
 

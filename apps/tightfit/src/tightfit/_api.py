@@ -11,18 +11,18 @@ from tightfit._backend.backend import Backend
 from tightfit._backend.call import OWNER
 from tightfit._backend.compiled import Applied, undo
 from tightfit._backend.data_parallel import refuse_data_parallel
-from tightfit._backend.outputs.named import Fields
 from tightfit._backend.recipe import Recipe
 from tightfit._backend.sharing import backend_for_options
 from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_sizes
+from tightfit_adapters import Fields
+from tightfit_adapters import step_in_backward as step_in_backward
+from tightfit_remat import BudgetError as BudgetError
+from tightfit_remat import ScheduleError as ScheduleError
 from tightfit_report import Report
-
-# From here, so that its watch on the parameters' `.data` lies on top of the backend's.
-from tightfit_step import step_in_backward as step_in_backward
 
 
 def backend(spec: SpecSource = None, *, budget: object = None, total: object = None) -> Backend:
-    """A backend for `torch.compile`. All the graphs that it compiles share its one budget."""
+    """Returns a backend for `torch.compile`. All the graphs that it compiles share one budget."""
     return Backend(without_max_sizes(load_spec(spec, budget=budget, total=total)))
 
 
@@ -57,7 +57,7 @@ def apply(
     optimizer: torch.optim.Optimizer | None = None,
     **options: Any,
 ) -> None:
-    """`compile`, in place: the model keeps its class, signature and `state_dict` keys."""
+    """Compiles a model in place, as `compile` would. Its class and `state_dict` keys stay."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
             f"apply changes a torch.nn.Module in place, but got a {type(model).__name__}. "
@@ -69,7 +69,7 @@ def apply(
 
 
 def remove(model: torch.nn.Module) -> None:
-    """Undoes `apply`, for the model and for the adapter's wrapper around it, if it has one."""
+    """Undoes `apply`, for the model and any LoRA wrapper, and its hooks and patches of torch."""
     if not (isinstance(model, torch.nn.Module) and undo(model)):
         raise ValueError(
             f"This {type(model).__name__} was not given to tightfit.apply, so there is nothing to "
@@ -78,7 +78,7 @@ def remove(model: torch.nn.Module) -> None:
 
 
 def report(step: Any) -> Report:
-    """The plan of the latest step of what `compile`, `apply` or `backend` gave or changed."""
+    """Returns the plan of the latest step of a compiled function, an applied model or a backend."""
     for holder in (_torch.compiled_call(step), getattr(step, "forward", None), step):
         owner = getattr(holder, OWNER, holder)
         if isinstance(owner, Backend):
@@ -97,7 +97,7 @@ def by_name(
     mode: str | None = None,
     **_: Any,
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="tightfit", options={"budget": ..., "spec": ...})`."""
+    """The backend behind `torch.compile(model, backend="tightfit", options={"budget": ...})`."""
     given = options or {}
     if unknown := [
         *(set(given) - {"budget", "total", "spec"}),

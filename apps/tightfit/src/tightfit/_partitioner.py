@@ -1,8 +1,9 @@
-"""`tightfit.partitioner`: our planning inside somebody else's pipeline."""
+"""`tightfit.partitioner`: only the planner, for a pipeline that the user already has."""
 
 import reprlib
 import uuid
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,13 +12,12 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.agreement import warn_of_nothing_sharded
-from tightfit._planning.cache import spec_key
-from tightfit._planning.planner import Planner
 from tightfit._spec.model import PipelineSpec, SpecError, SpecSource, load_spec, without_max_sizes
-from tightfit._stages.runtime import Runtime
+from tightfit._stages.build import planning_settings, spec_key
 from tightfit_graph import compile_loops
+from tightfit_partition import Request, analyse, partition
 from tightfit_regional import compiler as build_compiler
-from tightfit_step import Ledger
+from tightfit_step import Tracker
 
 Sharded = tuple[int, ...] | Literal["parameters"]
 
@@ -42,16 +42,12 @@ class Partitioner(_torch.CustomPartitionerFn):
         spec, remat = self._spec, self._spec.remat
         is_inductor = compiler == "inductor"
         stage = build_compiler("inductor", stock=True) if is_inductor else build_compiler("eager")
-        ledger = Ledger(remat.budget, remat.reserve)
-
-        static = static_lifetime_input_indices or ()
-        direct = Runtime(load_spec())
-        sharded = self._sharded_among(joint_inputs)
-        planner = Planner(
-            spec, stage, direct, gm, num_fwd_outputs, static, cached=False, sharded=sharded
-        )
-        has_budget = remat.budget is not None and joint_inputs
-        planned = planner.partition(partial(ledger.aim, is_whole=True) if has_budget else None)
+        settings = replace(planning_settings(spec, stage), cache_key=None)
+        static, sharded = static_lifetime_input_indices or (), self._sharded_among(joint_inputs)
+        analysis = analyse(gm, settings, num_fwd_outputs, static, sharded)
+        self._tracker = Tracker(remat.budget, remat.reserve)  # It keeps the allocator's setting.
+        aiming = partial(self._tracker.aim, is_whole=True)
+        planned = partition(analysis, Request(aiming if remat.budget and joint_inputs else None))
         planned.guard()
         for side in (planned.forward, planned.backward):
             compile_loops(side, partial(stage.compile, role="forward"), f"stock {is_inductor}")
@@ -72,7 +68,7 @@ class Partitioner(_torch.CustomPartitionerFn):
         return self._key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Inductor's cache key covers the pickled object, so equal specs must pickle alike."""
+        """Pickles equal specs alike, since Inductor's cache key covers the pickled object."""
         return _restore, (
             self._spec.model_dump_json(exclude_unset=True) if spec_key(self._spec) else None,
             self._sharded,
@@ -89,7 +85,7 @@ def partitioner(
     budget: object = None,
     sharded: Collection[int] | Literal["parameters"] = (),
 ) -> Partitioner:
-    """For Inductor's `custom_partitioner_fn`, or as AOTAutograd's `partition_fn`.
+    """Returns a `custom_partitioner_fn` for Inductor, which is also a `partition_fn`.
 
     It reads the spec's `remat` section. A budget applies to each graph alone. `sharded` says which
     inputs an engine gathers outside the graph: their positions, or all the `"parameters"`.

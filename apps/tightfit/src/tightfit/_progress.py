@@ -10,8 +10,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
+
+Style = Literal["any", "plain", "none"]
+"""`plain` never rewrites a line, as when something else owns the terminal's last line."""
 
 _PATIENCE = 2.0
 _BETWEEN_PLAIN_LINES = 30.0
@@ -23,21 +27,21 @@ _ERASE = "\r\x1b[K"
 
 
 class Progress:
-    """`detail` tells how far the running stage is."""
+    """One backend's messages. `detail` returns how far the running stage is."""
 
-    def __init__(self, detail: Callable[[], str]) -> None:
-        self._detail, self._has_spoken = detail, False
+    def __init__(self, detail: Callable[[], str], style: Style = "any") -> None:
+        self._detail, self._style, self._has_spoken = detail, style, False
         self._stage, self._depth, self._conclusion = "", 0, ""
         self._cause: Callable[[], str] = str
 
     @contextmanager
     def waiting(self, stage: str, cause: Callable[[], str] = str) -> Iterator[None]:
-        """One wait, or a stage of the one that is running. A repeated wait has a `cause`."""
+        """Marks one wait, or a stage of the running one. `cause` says why it is compiling again."""
         ended = threading.Event()
         teller = threading.Thread(target=self._tell, args=(ended,), daemon=True)
         self._stage, self._depth = stage, self._depth + 1
         try:
-            if self._depth == 1 and _is_wanted():
+            if self._depth == 1 and self._style != "none" and _is_wanted():
                 self._cause = cause
                 teller.start()
             yield
@@ -48,7 +52,7 @@ class Progress:
                 teller.join()
 
     def conclude(self, summary: Callable[[], str]) -> None:
-        """After a forward, if the user was told of a wait. That for its backward adds nothing."""
+        """Prints the plan's summary after a forward, if a wait was shown and the summary is new."""
         if self._has_spoken and (line := summary()) != self._conclusion:
             self._conclusion = line
             print(f"tightfit: {line}", file=sys.stderr, flush=True)
@@ -56,7 +60,8 @@ class Progress:
 
     def _tell(self, ended: threading.Event) -> None:
         start = time.monotonic()
-        is_terminal = sys.stderr.isatty() and os.environ.get("TIGHTFIT_PROGRESS") != "plain"
+        is_plain = "plain" in (self._style, os.environ.get("TIGHTFIT_PROGRESS"))
+        is_terminal = sys.stderr.isatty() and not is_plain
         told, told_at = set[str](), 0.0
         ended.wait(_PATIENCE)
         while not ended.is_set():

@@ -2,6 +2,13 @@ from ._dump.draw import draw_graph as draw_graph
 from ._dump.dumper import Dumper as Dumper
 from ._dump.dumper import dump_graph as dump_graph
 from ._dump.loader import load_inputs as load_inputs
+from ._dynamo.feeding import feeding as feeding
+from ._dynamo.functions import break_at_sharing_functions as break_at_sharing_functions
+from ._dynamo.functions import drop_spare_results as drop_spare_results
+from ._dynamo.unread import LateField as LateField
+from ._dynamo.unread import leave_out_unread as leave_out_unread
+from ._dynamo.unread import unread as unread
+from ._dynamo.writes import written_through_data as written_through_data
 from ._emit.collectives import Collectives as Collectives
 from ._emit.emit import emit as emit
 from ._emit.prune import without_tangents as without_tangents

@@ -507,3 +507,44 @@ def is_summed_in_float32(product: torch.Tensor) -> bool:
     """True if oneDNN computes this bfloat16 matmul in a float32 copy, for lack of AVX-512 BF16."""
     is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return product.dtype == torch.bfloat16 and product.device.type == "cpu" and is_emulated
+
+
+def size_guess(size: Any) -> int:
+    """Returns what a size was in tracing, or 0 if the data decides it."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def is_opaque(target: object) -> bool:
+    """True if a graph's function is an operator from outside ATen, or runs a graph of its own."""
+    if isinstance(target, OpOverloadPacket | OpOverload):
+        return not str(target).startswith("aten.")
+    return isinstance(target, torch._ops.OperatorBase)
+
+
+def is_pointwise_or_view(name: str) -> bool:
+    """True if ATen has a pointwise or view operator of that name that draws no random number."""
+    packet = getattr(torch.ops.aten, name, None)
+    forms = [getattr(packet, form) for form in getattr(packet, "overloads", list)()]
+    if any(torch.Tag.nondeterministic_seeded in form.tags for form in forms):
+        return False
+    return any(form.is_view or torch.Tag.pointwise in form.tags for form in forms)
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    return bool(fake._version)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Returns the address of a tensor's storage. Under `vmap` or `grad`, the inner tensor's."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_static(value: object) -> bool:
+    """True if Dynamo takes an input for a module's parameter or buffer."""
+    return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+
+
+def untraced(function: Callable[..., Any]) -> Any:
+    return torch._dynamo.disable(function)

@@ -1,12 +1,18 @@
-"""What planning can refuse, and how it says so."""
+"""The errors that planning raises, and the text of a refusal."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from typing import Literal
 
 from tightfit_remat._simulate import Held, Simulation
+from tightfit_remat._units import format_size
 
-_VERDICT = "\nWithin this budget the step would run out of memory."
+Parts = tuple[tuple[str, int], ...]
+"""What takes memory, each with its bytes."""
+
 _LISTED = 3
-"""Groups of live values that a refusal names: what fits on one line."""
+"""How many groups of live tensors a refusal names: what fits on one line."""
 _REAL_SHARE = 0.1
 """Dropping outputs is advised only where they hold this share of the floor."""
 
@@ -15,58 +21,72 @@ class ScheduleError(ValueError):
     """No valid schedule exists, or a given one is not valid."""
 
 
+@dataclass(eq=False, repr=False)
 class BudgetError(RuntimeError):
-    """The step does not fit. `floor` is the least budget, in bytes, that is known to."""
+    """The step does not fit. Its text is made from its fields, whose sizes are in bytes."""
 
-    def __init__(self, message: str, floor: int) -> None:
-        # Batch-size finders, such as accelerate's, look for these words in the only argument.
-        super().__init__(message.replace(_VERDICT, "") + _VERDICT)
-        self.floor = floor
+    floor: int
+    """The least budget or total that is known to work."""
+    limit: int | None = None
+    """The budget or total that was too low."""
+    live: Parts = ()
+    """The step's own tensors at its lowest peak, largest first."""
+    causes: tuple[str, ...] = ()
+    """Sentences that say why no less will do."""
+    remedies: tuple[str, ...] = ("lower the batch size",)
+    """What may help apart from more memory."""
+    kind: Literal["budget", "total"] = "budget"
+    subject: str = "This step"
+    """What needs the memory."""
+    parts: Parts = ()
+    """Under a total, all that the job holds on the device."""
+
+    def __post_init__(self) -> None:
+        # Batch-size finders look for the last line's words in an error's only argument.
+        super().__init__(
+            "\n".join([*self._lines(), f"Within this {self.kind} it would run out of memory."])
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (str(self), self.floor)
+        return type(self), astuple(self)
+
+    def _lines(self) -> Iterable[str]:
+        needed = format_size(self.floor, round_up=True)
+        if self.limit is None:
+            yield f"{self.subject} needs {needed}."
+        else:
+            given = format_size(self.limit)
+            given = f"{format_size(self.floor - self.limit)} less" if given == needed else given
+            yield f"{self.subject} needs {needed}, and the {self.kind} is {given}."
+        if self.parts:
+            yield f"That is {', '.join(f'{format_size(n)} of {what}' for what, n in self.parts)}."
+        if self.live:
+            listed = [f"{format_size(size)} {what}" for what, size in self.live[:_LISTED]]
+            if rest := sum(size for _, size in self.live[_LISTED:]):
+                listed.append(f"{format_size(rest)} in others")
+            yield f"Live at that peak: {', '.join(listed)}."
+        yield from self.causes
+        *ways, last = [
+            f"Raise the {self.kind} to {needed.replace(' ', '')}",
+            *['use budget="min"'] * (self.kind == "budget"),
+            *self.remedies,
+        ]
+        yield f"{'; '.join(ways)}; or {last}." if ways else f"{last}."
 
 
 def below_floor(budget: int, floor: int, simulation: Simulation) -> BudgetError:
+    """Returns the refusal of a graph whose lowest plan is `simulation`."""
     groups: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
     for held in simulation.live:
-        label = "new gradients" if held.what == "gradient" else _label(held)
-        groups[label] += held.bytes
-        counts[label] += 1
-    ranked = groups.most_common()
-    parts = [f"{amount(size)} {label}" for label, size in ranked[:_LISTED]]
-    if rest := ranked[_LISTED:]:
-        others = sum(counts[label] for label, _ in rest)
-        parts.append(f"{amount(sum(size for _, size in rest))} in {others} others")
-    returned, advice = simulation.returned_bytes, ""
-    if returned > _REAL_SHARE * floor:
-        advice = (
-            f"\nOutputs other than the loss, such as logits, and their incoming gradients take "
-            f'{amount(returned)}. If the loss is among the outputs, pass outputs=["loss"].'
+        groups["new gradients" if held.what == "gradient" else _label(held)] += held.bytes
+    causes, remedies = list[str](), BudgetError.remedies
+    if (returned := simulation.returned_bytes) > _REAL_SHARE * floor:
+        causes.append(
+            "Outputs other than the loss, such as logits, and their incoming gradients take "
+            f"{format_size(returned)}."
         )
-    return BudgetError(
-        f"{amount(budget)} is below the lowest peak found for this step, {amount(floor)} "
-        f"({floor} bytes).\nLive at that peak: {', '.join(parts)}.\n"
-        f'Raise the budget to {_enough(floor)}, use budget="min", or lower the batch size.'
-        + advice,
-        floor,
-    )
-
-
-def amount(size: int) -> str:
-    unit, scale = _unit(size)
-    return f"{round(size / scale, 1):g} {unit}"
-
-
-def _enough(size: int) -> str:
-    unit, scale = _unit(size)
-    return f"{-(-size * 10 // scale) / 10:g}{unit}"
-
-
-def _unit(size: int) -> tuple[str, int]:
-    units = ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)
-    return next((unit for unit in units if size >= unit[1]), ("B", 1))
+        remedies = ('pass outputs=["loss"] if the loss is among the outputs', *remedies)
+    return BudgetError(floor, budget, tuple(groups.most_common()), tuple(causes), remedies)
 
 
 def _label(held: Held) -> str:

@@ -51,6 +51,8 @@ class GraphReport:
     """One training graph. Sizes are bytes; `cost` is seconds, or FLOPs under `cost: flops`."""
 
     device: str
+    calls: int = 1
+    """How many times a step runs this plan."""
     budget: int | None
     """What this graph was planned for: the step's budget, or its share of that."""
     predicted_peak: int

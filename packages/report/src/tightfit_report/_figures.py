@@ -1,9 +1,9 @@
 """The figures of one step, which each form of a report is made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tightfit_remat import Footprint
 from tightfit_report._explain import GraphReport
-from tightfit_report._footprint import Footprint
 
 
 @dataclass(frozen=True)
@@ -28,4 +28,4 @@ class Figures:
     """With it, torch's `max_memory_allocated` for the card: all that the process holds there."""
     reserved_bytes: int | None = None
     """And its `max_memory_reserved`, which is what a card runs out of."""
-    footprint: Footprint | None = None
+    footprint: Footprint = field(default_factory=Footprint)

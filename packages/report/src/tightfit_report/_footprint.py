@@ -1,34 +1,8 @@
-"""The whole device: what the job holds beside the step, and over an iteration."""
+"""What a job holds on its device in each phase of an iteration."""
 
-from dataclasses import dataclass
+from tightfit_remat import Footprint
 
 Parts = dict[str, int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Footprint:
-    """In bytes, as the latest step began."""
-
-    total: int | None = None
-    """The most that the job may hold, if it was given a total or `auto`."""
-    margin: int = 0
-    """What is kept back from the total for the allocator."""
-    parameters: int = 0
-    buffers: int = 0
-    batch: int = 0
-    other: int = 0
-    optimizer: str = ""
-    """The classes of the optimizers that have been named or seen."""
-    state: int = 0
-    """Theirs, whether it exists yet or not."""
-    assumed_state: int = 0
-    """AdamW's, for the parameters whose optimizer is not known."""
-    gradients: int = 0
-    """A whole set, less those that are used up in backward."""
-    accumulated: int = 0
-    """The gradients of earlier micro-batches."""
-    update: int = 0
-    """The optimizer's temporaries."""
 
 
 def phases(footprint: Footprint, step: int) -> dict[str, Parts]:

@@ -4,10 +4,11 @@ from importlib.util import find_spec
 
 import jinja2
 
+from tightfit_remat import format_size
 from tightfit_report import _summary
 from tightfit_report._decisions import ACTIONS
 from tightfit_report._figures import Figures
-from tightfit_report._units import format_flops, format_size, share
+from tightfit_report._units import format_flops, share
 
 
 def page(report: Figures, title: str, subtitle: str) -> str:

@@ -6,10 +6,10 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tightfit_remat import Footprint, size_unit
 from tightfit_report._explain import GraphReport
-from tightfit_report._footprint import Footprint, Parts, highest, phases
+from tightfit_report._footprint import Parts, highest, phases
 from tightfit_report._summary import relative_cost
-from tightfit_report._units import size_unit
 
 _FORWARD, _BACKWARD, _BUDGET, _INK = "#0072b2", "#e69f00", "#c0392b", "#222222"
 _HOST = "#009e73"

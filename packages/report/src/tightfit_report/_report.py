@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from tightfit_report._figures import Figures
 from tightfit_report._footprint import highest
 from tightfit_report._page import page
-from tightfit_report._summary import footprint_of
 from tightfit_report._text import text
 
 _FORMAT = 1
@@ -19,7 +18,13 @@ class Report(Figures):
     @property
     def device_peak(self) -> int:
         """The most that the whole job holds in an iteration, without the allocator's margin."""
-        return sum(highest(footprint_of(self), self.predicted_peak).values())
+        return sum(highest(self.footprint, self.predicted_peak).values())
+
+    @property
+    def extra_compute(self) -> float:
+        """The FLOPs that the step recomputes, as a share of those of a plain step."""
+        again = sum(graph.calls * graph.recomputed_flops for graph in self.graphs)
+        return again / max(sum(graph.calls * graph.flops for graph in self.graphs) - again, 1)
 
     def __str__(self) -> str:
         return text(self)

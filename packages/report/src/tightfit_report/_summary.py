@@ -1,9 +1,10 @@
 """The facts that the tables and the page both state, in words."""
 
+from tightfit_remat import format_size
 from tightfit_report._explain import CORRECTION, GraphReport
 from tightfit_report._figures import Figures
-from tightfit_report._footprint import Footprint, highest, phases
-from tightfit_report._units import format_flops, format_size, share
+from tightfit_report._footprint import highest, phases
+from tightfit_report._units import format_flops, share
 
 NO_STEP = "No training step has run yet."
 _WORTH_SAYING = 0.1
@@ -43,7 +44,7 @@ def step_facts(report: Figures) -> dict[str, str]:
 
 
 def _device_facts(report: Figures) -> dict[str, str]:
-    footprint = footprint_of(report)
+    footprint = report.footprint
     if not footprint.parameters:
         return {}
     facts = {"Parameters": format_size(footprint.parameters)}
@@ -70,15 +71,6 @@ def _device_facts(report: Figures) -> dict[str, str]:
     return facts
 
 
-def footprint_of(report: Figures) -> Footprint:
-    """A report that was stored without one still has its parameters."""
-    return report.footprint or Footprint(
-        parameters=report.parameter_bytes,
-        assumed_state=2 * report.trained_bytes,
-        gradients=report.trained_bytes,
-    )
-
-
 def _verdict(spare: int) -> str:
     words = "fits, with {} to spare" if spare >= 0 else "DOES NOT FIT, by {}"
     return words.format(format_size(abs(spare)))
@@ -95,6 +87,8 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
         "Recomputed": f"{format_flops(graph.recomputed_flops)}, "
         f"{share(graph.recomputed_flops, plain)} on top of {format_flops(plain)}",
     }
+    if graph.calls > 1:
+        facts["Calls"] = f"{graph.calls} in each step run this plan"
     if split := [row for row in graph.decisions if row.action == "split"]:
         several = f"{len(split)} kinds of region run in chunks; the decisions list them"
         facts["Split"] = split[0].why if len({row.why for row in split}) == 1 else several

@@ -9,10 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tightfit_remat import format_size
 from tightfit_report import _summary
 from tightfit_report._explain import CORRECTION, GraphReport, Live, grouped
 from tightfit_report._figures import Figures
-from tightfit_report._units import format_size, share
+from tightfit_report._units import share
 
 _WIDTH = 140
 """Columns. Module paths are long, and a terminal wraps what it cannot show."""

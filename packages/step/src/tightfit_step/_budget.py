@@ -1,4 +1,4 @@
-"""Budgets as plain values: the user's, one graph's part of it, and the runtime's."""
+"""The user's budget or total, and the part of it that a runtime needs for itself."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -25,16 +25,6 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Aim:
-    """The arguments of `tightfit_remat.plan` that say how much memory a graph may use."""
-
-    budget: int | Literal["min"] | None = None
-    fraction: float | None = None
-    most_held: int | None = None
-    beside: int = 0
-
-
-@dataclass(frozen=True)
 class Overhead:
     """What a runtime keeps back from a budget. The default takes nothing."""
 
@@ -46,7 +36,7 @@ class Overhead:
     """What the runtime holds for a plan, in percent of that plan's peak."""
 
     def __or__(self, other: "Overhead") -> "Overhead":
-        """Enough for both."""
+        """Returns an overhead that covers both."""
         return Overhead(
             max(self.workspace, other.workspace),
             max(self.rest, other.rest),
@@ -54,16 +44,16 @@ class Overhead:
         )
 
     def allowance(self, budget: int) -> int:
-        """The bytes that plans may use, so that the runtime's own memory still fits."""
+        """Returns the bytes that plans may use, so that the runtime's own memory still fits."""
         return max(0, (budget - self.workspace - self.rest) * 100 // self.packing)
 
     def gross(self, planned: int) -> int:
-        """The least budget whose allowance is `planned`."""
+        """Returns the least budget whose allowance is `planned`."""
         return -(-planned * self.packing // 100) + self.workspace + self.rest
 
 
 def spell_size(size: int) -> str:
-    """The exact size, in the largest binary unit that divides it."""
+    """Returns the exact size as a spec stores it, in the largest binary unit that divides it."""
     for unit, shift in ("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10):
         count, rest = divmod(size, 1 << shift)
         if count and not rest:

@@ -2,25 +2,20 @@
 
 import copy
 import functools
-import inspect
+import operator
 import sys
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path
-from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-import sympy
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dispatch.python import no_python_dispatcher
 from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
-from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -33,7 +28,7 @@ from torch.utils._python_dispatch import (
     _disable_current_modes,
     _get_current_dispatch_mode,
 )
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
 
 __all__ = ["FakeTensor", "is_fake", "tree_leaves"]
 
@@ -42,12 +37,18 @@ _Call = TypeVar("_Call", bound=Callable[..., Any])
 _TWIN = "_tightfit_twin"
 ENGINE = torch.autograd, "_engine_run_backward"
 """The function through which every `backward()` and `autograd.grad` goes."""
+SHARING = torch.UntypedStorage, "_share_cuda_"
+"""The method through which `torch.multiprocessing` hands a CUDA tensor to another process."""
+gradient_hooks = operator.attrgetter("_backward_hooks")
+"""Returns a leaf's hooks by key, or None. It is called for each parameter in each step."""
+hooks_after_storing = operator.attrgetter("_post_accumulate_grad_hooks")
+"""Returns the hooks that run once a leaf's gradient is stored, or None."""
 SAVED_AS_NOTHING = OrderedDict, ()
 """A `__reduce__` for what hangs on a parameter, which `torch.load` must still be able to read."""
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor, or this rank's shard of it."""
+    """Returns a tensor, or this rank's shard of it."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -55,19 +56,78 @@ def local_bytes(tensor: torch.Tensor) -> int:
     return local(tensor).numel() * local(tensor).element_size()
 
 
-def dense_parts(values: Iterable[object]) -> Iterator[torch.Tensor]:
-    """The tensors that own the memory of those among `values`."""
-    for value in values:
-        if not isinstance(value, torch.Tensor):
-            continue
-        if hasattr(value, "__tensor_flatten__"):
-            yield from dense_parts(getattr(value, name) for name in value.__tensor_flatten__()[0])
-        elif value.layout == torch.strided and torch._C._has_storage(value):
-            yield value
+def dense_parts(nest: object, but: type | None = None) -> list[torch.Tensor]:
+    """Returns the tensors that own the memory of those in a nest, `but` those of one type.
+
+    It runs in every step, so it walks the usual containers itself.
+    """
+    found, pending = [], [nest]
+    for value in pending:
+        if isinstance(value, torch.Tensor) and type(value) is not but:
+            if hasattr(value, "__tensor_flatten__"):
+                pending += [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+            elif value.layout == torch.strided and torch._C._has_storage(value):
+                found.append(value)
+        elif isinstance(value, tuple | list):
+            pending += value
+        elif isinstance(value, dict):
+            pending += dict.values(value)
+        elif type(value) in SUPPORTED_NODES:
+            pending += tree_leaves(value)
+    return found
 
 
 def storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
-    return [part.untyped_storage() for part in dense_parts(values)]
+    return [part.untyped_storage() for part in dense_parts(list(values))]
+
+
+def has_storage(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor)
+
+
+def weak_storage(tensor: torch.Tensor) -> object:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Returns the address of a tensor's storage. Under `vmap` or `grad`, the inner tensor's."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def watched_data(listeners: Callable[[], Iterable[Callable[..., None]]], own: Any) -> object:
+    """Returns a descriptor to stand in for `own`, torch's `.data`, that tells the listeners."""
+
+    class Data:
+        """It compares equal to torch's, by which `__torch_function__` and Dynamo know it."""
+
+        def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
+            if tensor is None:
+                return own
+            alias = own.__get__(tensor)
+            with torch._C.DisableTorchFunction():
+                for listener in listeners():
+                    listener(tensor, alias, False, sys._getframe(1))
+            return alias
+
+        def __set__(self, tensor: torch.Tensor, new: Any) -> None:
+            for listener in listeners() if isinstance(new, torch.Tensor) else ():
+                listener(tensor, new, True, sys._getframe(1))
+            own.__set__(tensor, new)
+
+        __delete__ = own.__delete__
+
+        def __eq__(self, other: object) -> bool:
+            return other is own or other is self
+
+        def __hash__(self) -> int:
+            return hash(own)
+
+    skip_all = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    for method in (Data.__get__, Data.__set__):
+        set_code_exec_strategy(method.__code__, skip_all)
+    return Data()
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -75,7 +135,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
-    """Whether it has values, and the host may wait for them."""
+    """True if the tensor has values, and the host may wait for them."""
     if is_fake(tensor) or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -89,6 +149,16 @@ def backward_id() -> int:
     return int(torch._C._current_graph_task_id())
 
 
+def keeps_graph() -> bool:
+    """True if the running backward was given `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def packs_saved_tensors() -> bool:
+    """True under saved-tensor hooks, as inside a checkpoint, even while a graph is traced."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def running_node() -> Any:
     return torch._C._current_autograd_node()
 
@@ -99,7 +169,7 @@ def untraced(function: _Call) -> _Call:
 
 
 def skipped(function: _Call) -> _Call:
-    """Dynamo compiles none of its frames, and treats what it calls as usual."""
+    """Has Dynamo skip the function's own frames, and treat what it calls as usual."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
     return function
 
@@ -112,50 +182,6 @@ def node_id(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def is_whole_call(graph: GraphModule, caller: FrameType | None) -> bool:
-    """Whether Dynamo traced all that `caller` called into `graph`, with no code run beside it."""
-    if caller is None or getattr(
-        getattr(graph, "compile_subgraph_reason", None), "graph_break", True
-    ):
-        return False
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    codes = [frame.f_code for frame in takewhile(lambda frame: frame is not caller, frames)]
-    dynamos = [i for i, code in enumerate(codes) if "CatchErrorsWrapper." in code.co_qualname]
-    outer = codes[max(dynamos, default=0) + 1 :]
-    return bool(dynamos) and all(map(_only_passes_on, outer))
-
-
-def _only_passes_on(code: CodeType) -> bool:
-    """Torch's wrappers do. Its layers, such as `Sequential`, may go on to call more."""
-    file, root = Path(code.co_filename), Path(torch.__file__).parent
-    is_layer = code.co_name == "forward" and file.is_relative_to(root / "nn" / "modules")
-    return file.is_relative_to(root) and not is_layer
-
-
-def shape_env(graph: GraphModule) -> Any:
-    """Its inputs may be only sizes, or none at all."""
-    values = (node.meta.get("val") for node in graph.graph.nodes)
-    modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
-    return next((mode.shape_env for mode in modes), None)
-
-
-def guard_range(env: Any, name: str, low: int, high: int) -> None:
-    symbol = next(symbol for symbol in env.var_to_range if symbol.name == name)
-    env.evaluate_expr(sympy.Le(symbol, high))
-    env.evaluate_expr(sympy.Ge(symbol, low))
-
-
-def declared_symbols(env: Any) -> set[str]:
-    """The sizes whose range the user fixed with `mark_dynamic`, and which no guard may narrow."""
-    found: set[str] = vars(env).setdefault("tightfit_declared", set())  # Dynamo forgets them.
-    for tracked in env.tracked_fakes or ():
-        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        for side, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
-            if isinstance(constraint, StrictMinMaxConstraint) and isinstance(side, torch.SymInt):
-                found.add(str(side.node.expr))
-    return found
-
-
 def mark_planned(node: Any) -> None:
     """Marks all the autograd nodes that the same compiled graph makes."""
     node._forward_cls.tightfit_planned = True
@@ -165,30 +191,24 @@ def is_planned(node: Any) -> bool:
     return hasattr(getattr(node, "_forward_cls", None), "tightfit_planned")
 
 
-def next_node_id() -> int:
-    return int(torch._C._autograd._get_sequence_nr())
+def with_node(compiled: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+    """Calls a compiled graph, and returns its outputs and its autograd node, or None.
 
-
-def compiled_node(outputs: Iterable[Any], first_id: int) -> Any:
-    """The autograd node of the call that gave `outputs`, which may be views of its results."""
+    The outputs may be views of the node's results.
+    """
+    first_id = torch._C._autograd._get_sequence_nr()
+    outputs = compiled(*inputs)
     pending = [getattr(output, "grad_fn", None) for output in outputs]
     for node in pending:
-        if node is not None and not hasattr(node, "variable") and node_id(node) >= first_id:
+        if node is not None and not hasattr(node, "variable") and node._sequence_nr() >= first_id:
             if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
-                return node
+                return outputs, node
             pending += [parent for parent, _ in node.next_functions]
-    return None
-
-
-def with_node(compiled: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
-    """The outputs of a compiled graph's call, and its autograd node or None."""
-    first_id = next_node_id()
-    outputs = compiled(*inputs)
-    return outputs, compiled_node(outputs, first_id)
+    return outputs, None
 
 
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
-    """What an autograd node holds, read without running any unpack hook."""
+    """Yields what an autograd node holds, read without running any unpack hook."""
     for field in _saved_fields(type(node)):  # type: ignore[arg-type]
         try:
             entries = getattr(node, field)
@@ -205,14 +225,14 @@ def _saved_fields(kind: type) -> list[str]:
 
 
 def incoming_bytes(node: Any) -> int:
-    """The size of the gradients that an autograd node receives."""
+    """Returns the size of the gradients that an autograd node receives."""
     shapes = (meta for meta in node._input_metadata if not meta.is_nested_tensor)
     shapes = (meta for meta in shapes if meta.dtype.is_floating_point or meta.dtype.is_complex)
     return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in shapes)
 
 
 def is_compiling() -> bool:
-    """Whether Dynamo is compiling a frame on this thread, as when DDP tries a bucket on fakes."""
+    """True if Dynamo is compiling a frame on this thread, as when DDP tries a bucket on fakes."""
     return CompileContext.try_get() is not None
 
 
@@ -224,7 +244,7 @@ def outside_tracing() -> Iterator[None]:
 
 
 def allocator_settings() -> dict[str, Any]:
-    """Those of torch's own CUDA allocator. Empty if another is in use."""
+    """Returns the settings of torch's own CUDA allocator, or none if another is in use."""
     if torch.cuda.get_allocator_backend() != "native":
         return {}
     settings: dict[str, Any] = torch.cuda.memory._snapshot()["allocator_settings"]
@@ -233,17 +253,6 @@ def allocator_settings() -> dict[str, Any]:
 
 def set_allocator_settings(text: str) -> None:
     torch._C._accelerator_setAllocatorSettings(text)
-
-
-def before_sharing_cuda_storage(prepare: Callable[[Any], None]) -> None:
-    """`torch.multiprocessing` hands every CUDA tensor to another process through this method."""
-    share: Any = torch.UntypedStorage._share_cuda_
-
-    def prepared(storage: Any) -> Any:
-        prepare(storage)
-        return share(storage)
-
-    torch.UntypedStorage._share_cuda_ = prepared  # type: ignore[method-assign]
 
 
 def is_distributed() -> bool:
@@ -260,18 +269,22 @@ class FsdpGroup:
     """The parameters that `fully_shard` gathers together."""
 
     pairs: list[tuple[torch.Tensor, torch.Tensor]]
-    """Each one as gathered and as sharded. Empty before the first gather."""
+    """Each parameter as gathered and as sharded. Empty before the first gather."""
     bytes: int
     reshards: bool
     root: int
     """The same for all the groups of one model."""
 
 
-def fsdp_groups() -> list[FsdpGroup]:
-    registry = sys.modules.get("torch.distributed._composable_state")
-    states = {ref() for ref in registry._module_state_mapping.values()} if registry else ()
+def fsdp_groups(model: torch.nn.Module | None = None) -> list[FsdpGroup]:
+    """Returns the groups of every model. Raises if a module is sharded and none is found."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if not (fsdp and fsdp.FSDPModule.__subclasses__()):  # `fully_shard` makes one for each class.
+        return []
+    from torch.distributed._composable_state import _module_state_mapping as registry
+
     found = []
-    for state in states:
+    for state in {ref() for ref in registry.values()}:
         # Before 2.12 a module has one group.
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
@@ -282,6 +295,13 @@ def fsdp_groups() -> list[FsdpGroup]:
                 for each in group.fsdp_params
             )
             found.append(FsdpGroup(pairs, size, group._reshard_after_forward, id(group.comm_ctx)))
+    for module in () if found else [*registry, *(model.modules() if model is not None else ())]:
+        if isinstance(module, fsdp.FSDPModule) and [*module.parameters()]:
+            raise RuntimeError(
+                f"{type(module).__name__} is sharded with fully_shard, but tightfit cannot find "
+                f"its parameter groups in torch {torch.__version__}, and so cannot count their "
+                "memory. Upgrade tightfit, or use a torch that it supports."
+            )
     return found
 
 
@@ -290,25 +310,13 @@ def plain_tensors(nest: object) -> list[torch.Tensor]:
     return [x for x in tree_leaves(nest) if type(x) in plain and x.layout == torch.strided]
 
 
-def gradient_hooks(leaf: torch.Tensor) -> dict[int, Any]:
-    return leaf._backward_hooks or {}
-
-
-def with_gradient_hooks(values: Sequence[Any], positions: Iterable[int]) -> list[torch.Tensor]:
-    return [values[i] for i in positions if values[i]._backward_hooks]
-
-
-def has_hooks_after_storing(leaf: torch.Tensor) -> bool:
-    return bool(leaf._post_accumulate_grad_hooks)
-
-
 def is_static(value: object) -> bool:
-    """Whether Dynamo takes an input for a module's parameter or buffer."""
+    """True if Dynamo takes an input for a module's parameter or buffer."""
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
 def is_replicated(parameter: torch.Tensor) -> bool:
-    """Whether other ranks may hold the same parameter, with no engine that has reduced its grad."""
+    """True if other ranks may hold the parameter, and no engine has reduced its gradient."""
     is_one_of_many = is_distributed() and torch.distributed.get_world_size() > 1
     return is_one_of_many and local(parameter) is parameter
 
@@ -320,7 +328,7 @@ def only_shapes() -> Iterator[None]:
 
 
 def twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
-    """It shares the optimizer's state and attributes, and has none of its hooks."""
+    """Returns an optimizer for `groups` with the same state and attributes, but no hooks."""
     made = object.__new__(type(optimizer))
     hooks = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
     vars(made).update(vars(optimizer), param_groups=groups, **{key: {} for key in hooks})
@@ -330,7 +338,7 @@ def twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
 
 
 def bare_twin(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> Optimizer:
-    """It has only the optimizer's class and defaults, so it cannot reach anything real."""
+    """Returns an optimizer with only the same class and defaults, which reaches nothing real."""
     made = object.__new__(type(optimizer))
     vars(made).update(defaults=copy.copy(optimizer.defaults), state=state)
     return twin(made, groups)
@@ -342,34 +350,33 @@ def step_unhooked(optimizer: Optimizer) -> None:
 
 
 def note_stepped(optimizer: Optimizer) -> None:
-    """Or a scheduler would warn that it is stepped first."""
+    """Marks the optimizer as stepped, so that a scheduler does not warn of being stepped first."""
     vars(optimizer)["_opt_called"] = True
 
 
 def chosen_form(group: dict[str, Any], parameters: list[torch.Tensor]) -> dict[str, bool]:
-    """What torch would choose for these parameters, if the group leaves that to it."""
+    """Returns the `foreach` setting that torch would choose, if the group leaves that open."""
     if group.get("foreach", False) is not None or group.get("fused") is not None:
         return {}
     return {"foreach": _default_to_fused_or_foreach(parameters, False)[1]}
 
 
-def around_updates(before: Callable[[Optimizer], None], after: Callable[[Optimizer], None]) -> None:
-    """For each `step()` of any optimizer in the process."""
+def around_updates(
+    before: Callable[[Optimizer], None], after: Callable[[Optimizer], None]
+) -> Callable[[], object]:
+    """Calls the two around each `step()` of any optimizer in the process. Returns the undo."""
 
     def hook(call: Callable[[Optimizer], None]) -> Callable[..., None]:
         return untraced(lambda each, *_: None if _TWIN in vars(each) else call(each))
 
-    register_optimizer_step_pre_hook(hook(before))
-    register_optimizer_step_post_hook(hook(after))
+    undo = ExitStack()
+    undo.enter_context(register_optimizer_step_pre_hook(hook(before)))
+    undo.enter_context(register_optimizer_step_post_hook(hook(after)))
+    return undo.close
 
 
 def after_backward(call: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(call)
-
-
-def generator_bytes() -> int:
-    with outside_tracing():
-        return torch.get_rng_state().numel()
 
 
 def modes() -> int:
@@ -377,7 +384,7 @@ def modes() -> int:
 
 
 class Watching(TorchDispatchMode):
-    """Is shown each op of this thread and its result. Dynamo compiles as if it were not there."""
+    """A dispatch mode that sees each op of this thread and its result. Dynamo ignores it."""
 
     supports_higher_order_operators = True
 
@@ -395,7 +402,7 @@ class Watching(TorchDispatchMode):
         torch._C._push_on_torch_dispatch_stack(self)  # `with self` sets flags for all threads.
 
     def stop(self) -> bool:
-        """False if it is not the innermost mode, and so stays."""
+        """Leaves the mode. Returns False if it is not the innermost one, and so must stay."""
         if is_innermost := _get_current_dispatch_mode() is self:
             torch._C._pop_torch_dispatch_stack(None)
         return is_innermost
@@ -416,6 +423,6 @@ class Watching(TorchDispatchMode):
 
 
 def is_summed_in_float32(product: torch.Tensor) -> bool:
-    """oneDNN does so, in a copy of each matrix, where AVX-512 has no bfloat16 instructions."""
+    """True if oneDNN sums it in a float32 copy, as where AVX-512 has no bfloat16 instructions."""
     is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return product.dtype == torch.bfloat16 and product.device.type == "cpu" and is_emulated

@@ -29,22 +29,22 @@ def agreeing(
     collectives: Collectives,
     is_backward: bool,
 ) -> Any:
-    """A boxed call of `graph`, or of a copy that also takes part in the other ranks' gathers."""
+    """Returns a boxed call of `graph`, or of a copy that also joins the other ranks' gathers."""
     if collectives.group is None:
         return compile_graph(graph, inputs)
     peers, own = _Peers(collectives.group), collectives.order(graph)
-    card = [_digest((is_backward, collectives.outline(graph))), _digest(own), len(own)]
+    summary = [_digest((is_backward, collectives.outline(graph))), _digest(own), len(own)]
     pristine = GraphModule(graph, copy.deepcopy(graph.graph))
     resume = _torch.compile_context()
     compiled_for = {own: compile_graph(graph, inputs)}
     merged: dict[tuple[tuple[int, ...], ...], tuple[int, ...]] = {}
 
     def agreed_order() -> tuple[int, ...]:
-        cards = peers.exchange(card)
-        if all(other == card for other in cards):
+        summaries = peers.exchange(summary)
+        if all(other == summary for other in summaries):
             return own
-        peers.insist_on(cards, "backward" if is_backward else "forward")
-        lengths = [length for *_, length in cards]
+        peers.insist_on(summaries, "backward" if is_backward else "forward")
+        lengths = [length for *_, length in summaries]
         padded = peers.exchange([*own, *[0] * (max(lengths) - len(own))])
         orders = tuple(tuple(order[:n]) for order, n in zip(padded, lengths, strict=True))
         if orders not in merged:
@@ -62,7 +62,7 @@ def agreeing(
 
 
 def refuse(collectives: Collectives, error: BudgetError) -> None:
-    """Tells the ranks that are entering this graph that we will not. It waits for nobody."""
+    """Tells the ranks that are entering this graph that this one has refused. It does not wait."""
     if collectives.group is not None:
         with _torch.real_tensors():
             _Peers(collectives.group).post([_REFUSED, error.floor, 0])
@@ -82,24 +82,21 @@ class _Peers:
         self._name = group_name
 
     def exchange(self, numbers: list[int]) -> list[list[int]]:
-        """Every rank's numbers, of which each gives equally many."""
+        """Returns every rank's numbers. Each rank must give equally many."""
         received, work = self.post(numbers)
         work.wait()
         rows: list[list[int]] = torch.stack(received).tolist()
         return rows
 
-    def insist_on(self, cards: list[list[int]], side: str) -> None:
+    def insist_on(self, summaries: list[list[int]], side: str) -> None:
         """Raises on every rank, unless the graphs differ only in their gathers."""
         ranks = dist.get_process_group_ranks(_torch.process_group(self._name))
-        for rank, (outline, floor, _) in zip(ranks, cards, strict=True):
+        for rank, (outline, floor, _) in zip(ranks, summaries, strict=True):
             if outline == _REFUSED:
-                raise BudgetError(
-                    f"Rank {rank} cannot fit this step in its budget: it needs {floor} bytes. "
-                    "Raise the budget there, or lower that rank's batch size.",
-                    floor,
-                )
-        for rank, (outline, *_) in zip(ranks, cards, strict=True):
-            if outline != cards[0][0]:
+                cause = f"Rank {rank} cannot fit this step, so no rank can go on."
+                raise BudgetError(floor, causes=(cause,), subject=f"The step on rank {rank}")
+        for rank, (outline, *_) in zip(ranks, summaries, strict=True):
+            if outline != summaries[0][0]:
                 raise ScheduleError(
                     f"Ranks {ranks[0]} and {rank} disagree: entering a {side} graph, they have "
                     "different sharded parameters or collectives, and would wait for ever. "

@@ -1,7 +1,9 @@
 """The Dynamo backend."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -10,45 +12,34 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.compilations import Compilations
-from tightfit._backend.functions import break_at_sharing_functions
 from tightfit._backend.graph import Graph
-from tightfit._backend.outputs.marks import without_unread
-from tightfit._backend.stages import Build, Stages
-from tightfit._planning.planner import Planner
-from tightfit._progress import DIFFERENTIATING
+from tightfit._backend.stages import Stages, StandIns
+from tightfit._progress import DIFFERENTIATING, Style
 from tightfit._spec.model import PipelineSpec
-from tightfit_graph import release_host
-from tightfit_report import Footprint, Report, format_size
+from tightfit_adapters import without_unread
+from tightfit_graph import break_at_sharing_functions, release_host
+from tightfit_report import Report, format_size
 
 
 class Backend:
-    """One budget, shared by every graph that is compiled with this object.
-
-    `build` stands in for the spec's compiler and runtime, though not in planning. `may_probe` says
-    whether planning a graph may run ops on dummy tensors. `planner` stands in for `Planner`.
-    """
+    """One budget, shared by every graph that is compiled with this object."""
 
     __name__ = "tightfit"
 
     def __init__(
-        self,
-        spec: PipelineSpec,
-        *,
-        build: Build | None = None,
-        may_probe: Callable[[GraphModule], bool] = lambda _: True,
-        planner: Callable[..., Planner] = Planner,
+        self, spec: PipelineSpec, stand_ins: StandIns | None = None, progress: Style = "any"
     ) -> None:
-        self.spec, self._stages = spec, Stages(spec, build, may_probe, planner)
-        self.ledger, self.tracker = self._stages.ledger, self._stages.tracker
-        self.progress = self._stages.progress
+        self.spec, self._stages = spec, Stages(spec, stand_ins or StandIns(), progress)
+        self.tracker, self.progress = self._stages.tracker, self._stages.progress
         self.compilations = Compilations(spec.remat.limit is not None, self.tracker, self.progress)
 
     def __deepcopy__(self, _: object) -> "Backend":
-        """Once it is imported, Lightning copies the arguments of every `torch.compile`."""
+        """Returns the same backend. Some libraries copy the arguments of every `torch.compile`."""
         return self
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.compilations.count()
+        self.tracker.adopt()
         self._stages.warm_up()
         _torch.guard_empty_hooks()
 
@@ -59,7 +50,7 @@ class Backend:
             return made.compile(inputs)
 
         with self.progress.waiting(DIFFERENTIATING):
-            run = without_unread(graph, inputs, self.ledger, compile_graph)
+            run = without_unread(graph, inputs, self.tracker, compile_graph)
         kept = run if isinstance(run, FunctionType) else lambda *given: run(*given)
         vars(kept)["backend"] = self  # It lives as long as Dynamo keeps this graph.
         return kept
@@ -69,27 +60,30 @@ class Backend:
         return _torch.compiling_under(compiled, self.compilations.compiling)
 
     def report(self) -> Report:
-        latest = self.ledger.latest
-        calls = dict.fromkeys(latest.calls)
+        step, reports = self.tracker.figures(), self._stages.reports
+        calls = Counter(graph for graph in step.calls if graph.needs_gradient)
         return Report(
-            budget=self.ledger.budget,
-            predicted_peak=latest.peak - max((graph.waste for graph in calls), default=0),
-            graphs=tuple(self._stages.reports[graph] for graph in calls if graph.needs_gradient),
-            uncompiled_bytes=latest.uncompiled,
+            budget=step.budget,
+            predicted_peak=step.peak - max((graph.waste for graph in step.calls), default=0),
+            graphs=tuple(replace(reports[graph], calls=count) for graph, count in calls.items()),
+            uncompiled_bytes=step.uncompiled,
             replays=self._stages.runtime.replays,
-            footprint=Footprint(**self.ledger.job.figures()),
-            **self.ledger.job.beside.figures(),
+            engine_bytes=step.engine,
+            parameter_bytes=step.parameters,
+            trained_bytes=step.trained,
+            allocator=step.allocator,
+            allocated_bytes=step.allocated,
+            reserved_bytes=step.reserved,
+            footprint=step.footprint,
         )
 
     def summary(self) -> str:
         report = self.report()
-        again = sum(graph.recomputed_flops for graph in report.graphs)
-        extra = again / max(sum(graph.flops for graph in report.graphs) - again, 1)
         budget = "no budget" if report.budget is None else f"budget {format_size(report.budget)}"
         peak = format_size(report.predicted_peak)
         parked = sum(graph.offload.parked_bytes for graph in report.graphs if graph.offload)
         away = f", {format_size(parked)} parked" if parked else ""
-        return f"{budget}, predicted peak {peak}, {extra:.0%} extra compute{away}"
+        return f"{budget}, predicted peak {peak}, {report.extra_compute:.0%} extra compute{away}"
 
     def release(self) -> None:
         """Frees what the runtime holds. Dynamo keeps a backend for longer than its model lives."""
@@ -98,7 +92,7 @@ class Backend:
             release_host()
 
     def check_spec_was_used(self, declared_largest: bool) -> None:
-        """After a training step, when all its graphs have been seen."""
+        """Raises or warns of a setting that had no effect, once a step has shown all its graphs."""
         self._stages.compiler.check_patterns()
         if declared_largest and not self._stages.has_tried_largest:
             warnings.warn(

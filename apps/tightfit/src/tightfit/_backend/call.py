@@ -8,13 +8,10 @@ import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
-from tightfit._backend.breaks import Breaks
-from tightfit._backend.checkpointing import Checkpointing
 from tightfit._backend.compilations import LimitError
-from tightfit._backend.head_tiles import with_short_tiles
 from tightfit._backend.max_sizes import declare
-from tightfit._backend.scope import BUDGETED
 from tightfit._spec.model import SpecError
+from tightfit_adapters import BUDGETED, Adapters
 from tightfit_remat import BudgetError, ScheduleError
 
 OWNER = "tightfit_backend"
@@ -24,10 +21,14 @@ _OURS = (BudgetError, LimitError, ScheduleError, SpecError)
 _Call = Callable[..., Any]
 
 
-def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any) -> _Call:
-    """`model` is the user's own module or function, whose signature names the arguments."""
+def as_step(
+    compile_for: Callable[[Backend], _Call], owner: Backend, model: Any, adapters: Adapters
+) -> _Call:
+    """Returns a function that runs as one step what `compile_for` compiles for a backend.
+
+    `model` is the user's own module or function, whose signature names the arguments.
+    """
     original = model.forward if isinstance(model, torch.nn.Module) else model
-    checkpointing, breaks = Checkpointing(model), Breaks(model)
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
     remat, is_checked = owner.spec.remat, False
@@ -36,14 +37,12 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any)
     def own_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal is_checked
         is_training, largest = torch.is_grad_enabled(), None
-        if max_sizes and is_training and not owner.ledger.latest.calls:
+        if max_sizes and is_training and not owner.tracker.has_stepped:
             largest = declare(max_sizes, original, args, kwargs)
-        if has_budget and is_training:
-            checkpointing.take_over()
+        adapters.before_call(kwargs, is_planned=has_budget and is_training)
         BUDGETED.set(owner if has_budget else None)
         try:
-            run = functools.partial(owner.tracker.run, own, args, kwargs, largest)
-            result = with_short_tiles(run, kwargs) if has_budget else run()
+            result = owner.tracker.run(own, args, kwargs, largest)
         except _torch.BackendCompilerFailed as failure:
             if isinstance(failure.inner_exception, _OURS):
                 raise failure.inner_exception.with_traceback(None) from None
@@ -64,10 +63,8 @@ def as_step(compile_for: Callable[[Backend], _Call], owner: Backend, model: Any)
         nonlocal latest
         if _torch.in_backward():  # Checkpointing must repeat the graphs that its forward ran.
             return latest(*args, **kwargs)
-        checkpointing.merge_hooks()
-        breaks.settle(kwargs)
         if outer := BUDGETED.get():
-            checkpointing.take_over()
+            adapters.before_call(kwargs, is_planned=True)
             latest = compile_for(outer)
             return latest(*args, **kwargs)
         latest = own

@@ -9,9 +9,9 @@ _NEVER = 2**30
 
 @contextmanager
 def no_full_collections() -> Iterator[None]:
-    """Graphs are many objects that all live on, so each such walk takes a second and finds little.
+    """Turns off collections of the oldest generation. Young garbage is still collected.
 
-    Young garbage is collected as ever.
+    Graphs are many objects that all live on, so a full collection takes a second and finds little.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], _NEVER)

@@ -11,7 +11,7 @@ from tightfit._progress import TRACING, Progress
 from tightfit_step import Tracker
 
 _MOST = 64
-"""Under a budget running uncompiled is an error, so Dynamo's 8 are too few."""
+"""The most compilations of one function under a budget, where running uncompiled is an error."""
 
 
 class LimitError(RuntimeError):
@@ -35,7 +35,7 @@ class Compilations:
 
     @contextmanager
     def compiling(self, cause: Callable[[], str]) -> Iterator[None]:
-        """Around Dynamo's work on one frame."""
+        """Applies tightfit's settings, and shows progress, while Dynamo works on one frame."""
         self._cause = cause
         undo = _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
         try:
@@ -45,7 +45,7 @@ class Compilations:
             undo()
 
     def count(self) -> None:
-        """For each graph, of which DDP makes several in one compilation."""
+        """Counts a graph's compilation, and raises over the limit. Under DDP several share one."""
         if not self._tracker.running:
             if self._budgeted and _torch.is_last_compilation():
                 warnings.warn(

@@ -11,53 +11,53 @@ from torch.fx import GraphModule
 
 from tightfit import _torch
 from tightfit._backend.agreement import agreeing, refuse
-from tightfit._backend.checkpointing import from_checkpoints, in_checkpoints
 from tightfit._backend.collector import no_full_collections
-from tightfit._backend.data_writes import watching
-from tightfit._backend.features import guarding_features
 from tightfit._backend.plans import Compiled, Plans
 from tightfit._backend.stages import HANDOVERS, Stages
 from tightfit._backend.unused import skipping_unused
-from tightfit._planning.planner import Planned, Planner, as_traced
-from tightfit._planning.resizing import Planners
 from tightfit._progress import PLANNING
 from tightfit._torch.trace import Trace
+from tightfit_adapters import from_checkpoints, guarding_features, in_checkpoints
 from tightfit_graph import (
     Collectives,
     SavedByEager,
     adopt_kernels,
+    drop_spare_results,
     keep_unread_calls,
     note_checkpointed,
     note_held_by_caller,
     note_rereadable,
     saved_by_eager,
+    written_through_data,
+)
+from tightfit_partition import (
+    Analysis,
+    Planned,
+    Replanner,
+    Request,
+    Settings,
+    analyse,
+    check_largest,
+    partition,
+    plan_as_traced,
 )
 from tightfit_remat import BudgetError
-from tightfit_step import PlannedGraph, gated, sharded_inputs
+from tightfit_step import GraphInputs, PlannedGraph, checking_data_writes, gated
 
 _Call = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class _Inputs:
-    """What a call's real inputs tell, and the joint graph no longer does."""
-
-    sizes: dict[str, int]
-    sharded: dict[int, int]
-    gradients: int
-    takers: dict[int, tuple[int, bool]]
-    hook_room: int
-
-
-@dataclass(frozen=True)
 class _Partitioned:
+    """What running a graph needs to know of its plan."""
+
     graph: PlannedGraph
     static: frozenset[int]
     collectives: Collectives
     ranges: Mapping[int, range] | None = None
-    """None if Dynamo's guards choose among the plans."""
+    """The sizes that the plan serves, by position. None if Dynamo's guards choose the plan."""
     may_skip: bool = False
-    """Whether its backward takes None for an output that did not reach the loss."""
+    """True if its backward takes None for an output that did not reach the loss."""
     segments: Sequence[Any] = ()
     """What each segment of its backward hands over, if that has cuts."""
     saved: SavedByEager | None = None
@@ -65,10 +65,11 @@ class _Partitioned:
 
 
 class Graph:
-    """`trace_again` runs a graph of Dynamo's through the same backend.
+    """One of Dynamo's graphs, which may be planned and compiled several times.
 
-    `kept` are the positions of the outputs that seldom get a gradient, and `held` the bytes that
-    the caller makes beside each call's results.
+    `trace_again` runs a graph through Dynamo and the same backend once more. `kept` are the
+    positions of the outputs that seldom get a gradient, and `held` the bytes that the caller makes
+    beside each call's results.
     """
 
     def __init__(
@@ -82,22 +83,24 @@ class Graph:
     ) -> None:
         self._kept, self._held = kept, held
         self._stages, self._graph, self._trace_again = stages, graph, trace_again
-        self._is_whole, self._may_probe = stages.tracker.is_whole(graph), stages.may_probe(graph)
+        running = None if stages.tracker.has_calls else stages.tracker.running
+        self._is_whole = running is not None and _torch.is_whole_call(graph, running.frame)
+        self._settings = self._settings_for(graph)
         self._parameters = frozenset(
             i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)
         )
         self._checkpointed = in_checkpoints(inputs)
         self._symbols = _torch.symbol_positions(inputs)
-        _torch.drop_spare_results(graph)
+        drop_spare_results(graph)
         keep_unread_calls(graph)
-        self._written = _torch.written_through_data(graph)
+        self._written = written_through_data(graph)
         self._guarded, self._trace = guarding_features(graph), Trace(self._symbols)
-        self._planners: Planners | None = None
+        self._replanner: Replanner | None = None
 
     def compile(self, inputs: Sequence[Any]) -> _Call:
         decompositions = dict(self._stages.compiler.decompositions())
         through = partial(self._trace.compile, self._graph, inputs, decompositions)
-        run, found = self._compile(through, self._read(inputs))
+        run, found = self._compile(through, inputs)
         if found is None:
             return run
         if found.ranges is None:
@@ -114,33 +117,34 @@ class Graph:
 
     def _plan_again(self, inputs: Sequence[Any], cause: str) -> Compiled:
         with self._stages.progress.waiting(PLANNING, lambda: cause), no_full_collections():
-            run, found = self._compile(self._trace.compile_again, self._read(inputs))
+            run, found = self._compile(self._trace.compile_again, inputs)
         assert found is not None
         return Compiled(run, found.graph, found.ranges or {})
 
-    def _compile(self, through: _Call, read: _Inputs) -> tuple[_Call, _Partitioned | None]:
+    def _compile(self, through: _Call, inputs: Sequence[Any]) -> tuple[_Call, _Partitioned | None]:
         stages, found = self._stages, list[_Partitioned]()
+        read = stages.tracker.note(inputs, self._is_whole)
+        sizes = {name: _torch.size_now(inputs[i]) for name, i in self._symbols.items()}
 
-        def partition(joint: GraphModule, joint_inputs: Any, **given: Any) -> Any:
+        def split(joint: GraphModule, joint_inputs: Any, **given: Any) -> Any:
             outputs = given["num_fwd_outputs"]
             static = frozenset(given.get("static_lifetime_input_indices") or ())
             if joint_inputs:
-                planned = self._partition(joint, outputs, static, read)
+                planned = self._partition(joint, outputs, static, read, sizes)
                 found.append(self._record(planned, read, static))
             else:  # The body of an `invoke_subgraph`, which is one op of the step.
                 note_rereadable(joint)
-                probed = stages.may_probe(joint)
-                planner = stages.planner(
-                    stages.compiler.prepare(joint), outputs, static, probed=probed
-                )
-                planned = planner.partition(None)
+                settings = self._settings_for(joint)
+                analysis = analyse(stages.compiler.prepare(joint), settings, outputs, static)
+                planned = partition(analysis, Request())
             return planned.forward, planned.backward
 
         def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-            """A frozen part of a training step takes memory too, though no plan can lower it."""
+            """Compiles a graph with no backward. As a part of a training step, it is counted."""
             adopt_kernels(graph.graph)
             if stages.tracker.running and stages.spec.remat.limit and not self._is_whole:
-                planned = as_traced(stages.spec, graph, self._may_probe)
+                planned = plan_as_traced(graph, self._settings)
+                planned.guard()
                 counted = PlannedGraph(planned.key, planned.plan, needs_gradient=False)
                 found.append(_Partitioned(counted, self._parameters, Collectives(graph)))
             return stages.build(graph, inputs, "inference")
@@ -153,7 +157,7 @@ class Graph:
         compile_backward = _torch.outside_autocast(partial(compile_side, "backward"))
         with stages.compiler.tracing(), _torch.like_eager():
             run = through(
-                partition_fn=partition,
+                partition_fn=split,
                 fw_compiler=partial(compile_side, "forward"),
                 bw_compiler=partial(
                     skipping_unused, compile_graph=compile_backward, seldom=self._kept
@@ -162,83 +166,77 @@ class Graph:
             )
         return (self._counted(run, found[0]), found[0]) if found else (run, None)
 
-    def _read(self, inputs: Sequence[Any]) -> _Inputs:
-        tracker, sharded = self._stages.tracker, sharded_inputs(inputs)
-        tracker.note(inputs, self._is_whole)
-        takers, hook_room = ({}, 0) if sharded else tracker.takers(inputs, self._is_whole)
-        return _Inputs(
-            sizes={name: _torch.size_now(inputs[i]) for name, i in self._symbols.items()},
-            sharded=sharded,
-            takers=takers,
-            hook_room=hook_room,
-            gradients=sum(
-                sharded.get(i, _torch.local_bytes(x))
-                for i, x in enumerate(inputs)
-                if isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
-            ),
-        )
+    def _settings_for(self, graph: GraphModule) -> Settings:
+        return replace(self._stages.settings, may_probe=self._stages.stand_ins.may_probe(graph))
 
     def _partition(
-        self, joint: GraphModule, outputs: int, static: frozenset[int], read: _Inputs
+        self,
+        joint: GraphModule,
+        outputs: int,
+        static: frozenset[int],
+        read: GraphInputs,
+        sizes: Mapping[str, int],
     ) -> Planned:
-        stages = self._stages
-        if self._planners is None:
+        stages, settings = self._stages, self._settings
+        if self._replanner is None:
             note_rereadable(joint, parameters=self._parameters, checkpointed=self._checkpointed)
             note_checkpointed(from_checkpoints(joint.graph))
             emptied = _torch.primal_positions(joint, read.sharded)
-            settings = {"probed": self._may_probe, "sharded": emptied}
-            make = lambda graph: stages.planner(graph, outputs, static, **settings)  # noqa: E731
             note_held_by_caller(joint := stages.compiler.prepare(joint), self._held)
-            self._planners = Planners(joint, make)
+            make = lambda graph: analyse(graph, settings, outputs, static, emptied)  # noqa: E731
+            self._replanner = Replanner(joint, make)
         try:
             with stages.progress.waiting(PLANNING):
-                return self._planners.plan(read.sizes, partial(self._plan, read))
+                return self._replanner.plan(sizes, partial(self._plan, read, sizes))
         except BudgetError as error:
-            if planner := self._planners.latest:
-                refuse(planner.collectives, error)
-            raise stages.ledger.job.restated(error) from None
+            if analysis := self._replanner.latest:
+                refuse(analysis.collectives, error)
+            raise stages.tracker.restated(error) from None
 
-    def _plan(self, read: _Inputs, planner: Planner) -> Planned:
-        stages, ledger = self._stages, self._stages.ledger
-        planner.start(read.takers, stages.overhead)
-        stages.owes_warning &= not (read.sharded or planner.collectives.group)
+    def _plan(self, read: GraphInputs, sizes: Mapping[str, int], analysis: Analysis) -> Planned:
+        stages, tracker = self._stages, self._stages.tracker
+        stages.owes_warning &= not (read.sharded or analysis.collectives.group)
+        request = Request(early_gradients=read.early_gradients, overhead=stages.overhead)
         if stages.spec.remat.limit is None:
-            return planner.partition(None)
-        if (running := stages.tracker.running) and running.largest:
-            alone = partial(ledger.aim, is_whole=True)
-            stages.has_tried_largest |= planner.try_largest(running.largest, alone)
-        aiming = partial(ledger.aim, is_whole=self._is_whole)
-        return planner.partition(aiming, partial(ledger.ceiling, self._is_whole), read.sizes)
+            return partition(analysis, request)
+        if tracker.running and (largest := tracker.running.largest):
+            alone = replace(request, aiming=partial(tracker.aim, is_whole=True))
+            stages.has_tried_largest |= check_largest(analysis, alone, largest)
+        aiming = partial(tracker.aim, is_whole=self._is_whole)
+        ceiling = partial(tracker.ceiling, self._is_whole)
+        request = replace(request, aiming=aiming, ceiling=ceiling, sizes=sizes)
+        return stages.stand_ins.partition(analysis, request)
 
-    def _record(self, planned: Planned, read: _Inputs, static: frozenset[int]) -> _Partitioned:
+    def _record(self, planned: Planned, read: GraphInputs, static: frozenset[int]) -> _Partitioned:
         stages, report = self._stages, planned.explain()
         stages.overhead = planned.overhead
         segments = planned.backward.graph.output_node().meta.get(HANDOVERS, ())
-        dropped = [i for i, (_, stays) in read.takers.items() if planned.dropped and not stays]
+        early = read.early_gradients if planned.dropped else {}
         ranges = {self._symbols.get(name, -1): each for name, each in planned.ranges.items()}
+        can_plan_again = self._trace.can_repeat and -1 not in ranges
         graph = PlannedGraph(
             planned.key,
             planned.plan,
             is_whole=self._is_whole,
             gradients=max(read.gradients - planned.dropped, 0),
-            terms=stages.ledger.terms_of(planned.plan, planned.overhead, self._is_whole),
             tops={i: each[-1] for i, each in ranges.items() if i >= 0},
-            dropped=tuple(dropped),
+            dropped=tuple(i for i, (_, stays) in early.items() if not stays),
             hook_room=read.hook_room if segments else None,
             overhead=planned.overhead,
             waste=planned.waste,
             left=planned.plan.peak if stages.runtime.holds_memory else report.timeline[-1],
             is_on_cpu=report.device == "cpu",
+            is_tied=not can_plan_again,
         )
-        stages.reports[graph] = report
+        stages.reports[graph := stages.tracker.register(graph)] = report
         may_skip = bool(_torch.optional_tangents(planned.backward))
         found = _Partitioned(graph, static, planned.collectives, ranges, may_skip, segments)
         if not read.sharded:
             found = replace(found, saved=saved_by_eager(planned.forward, planned.backward))
-        if self._trace.can_repeat and -1 not in ranges:
+        if can_plan_again:
             return found
         planned.guard()
-        self._planners = None
+        self._replanner = None
         return replace(found, ranges=None)
 
     def _counted(self, run: _Call, found: _Partitioned) -> _Call:
@@ -251,8 +249,9 @@ class Graph:
                 node.register_prehook(stages.check_something_is_sharded)
 
         run = gated(run, found.segments) if found.segments else run
+        run = checking_data_writes(run, found.saved, self._written) if found.saved else run
         return stages.tracker.counted(
-            self._guarded(watching(run, found.saved, self._written) if found.saved else run),
+            self._guarded(run),
             found.graph,
             static=found.static,
             on_refusal=partial(refuse, found.collectives),

@@ -16,7 +16,7 @@ def declare(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> dict[int, int]:
-    """For each side of this batch that may grow, the most that it may grow to."""
+    """Marks the batch's sides as dynamic, and returns the most that each may grow to."""
     named = {**inspect.signature(function).bind_partial(*args).arguments, **kwargs}
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     largest: dict[int, int] = {}

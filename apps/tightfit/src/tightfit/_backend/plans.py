@@ -1,4 +1,4 @@
-"""The plans of one traced graph, of which each call runs the one that suits its sizes and room.
+"""The plans of one traced graph, of which each call runs the one that suits its sizes and share.
 
 If none does, the graph is planned again, and not traced again.
 """
@@ -16,6 +16,8 @@ _Call = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Compiled:
+    """One plan of a graph, compiled."""
+
     run: _Call
     graph: PlannedGraph
     ranges: Mapping[int, range]
@@ -26,7 +28,10 @@ class Compiled:
 
 
 class Plans:
-    """`plan_again` is given the inputs and the cause. `trace_again` runs the graph traced anew."""
+    """What Dynamo calls in place of one graph.
+
+    `plan_again` is given the inputs and the cause. `trace_again` runs the graph traced anew.
+    """
 
     def __init__(
         self,
@@ -39,8 +44,8 @@ class Plans:
         self._first, self._newest_first, self._tracker, self._trace = first, [first], tracker, trace
         self._plan_again, self._trace_again = plan_again, trace_again
         self.is_spent = False
-        """Whether Dynamo must trace anew: a later compilation was cut short, or has assumed of
-        the sizes what a call has belied."""
+        """True once Dynamo must trace again: replanning was interrupted, or a call's sizes have
+        broken a guard that replanning added."""
 
     def __call__(self, *inputs: Any) -> Any:
         for each in self._newest_first:

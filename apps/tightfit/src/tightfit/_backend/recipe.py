@@ -1,9 +1,10 @@
-"""What `compile` makes. A copy or a pickle of a model is compiled anew, as it was."""
+"""How a model is compiled. A copy or a pickle of the model is compiled anew in the same way."""
 
 import copy
-import functools
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,18 +13,20 @@ from tightfit import _torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.call import as_step
 from tightfit._backend.data_parallel import refuse_data_parallel
-from tightfit._backend.libraries import has_cache, is_pretrained
-from tightfit._backend.outputs.named import Fields, returning_only
-from tightfit._backend.outputs.unread import deferring_unread
 from tightfit._backend.sharing import backend_for
-from tightfit._spec.model import PipelineSpec
+from tightfit._spec.model import PipelineSpec, load_spec, spec_as_data
+from tightfit_adapters import Adapters, Fields, with_fewer_outputs
 
 OPTIMIZER = "tightfit_optimizer"
 """The attribute by which a step holds the optimizer that was named. Its backend holds it weakly."""
+_FORMAT = 1
+_Call = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The arguments of `compile` or `apply`. `options` go to `torch.compile`."""
+
     spec: PipelineSpec
     outputs: Fields | None
     options: Mapping[str, Any]
@@ -35,59 +38,67 @@ class Recipe:
                 "section, and use `runtime: {kind: graph_tree}` for CUDA graphs."
             )
 
-    def __deepcopy__(self, _: object) -> "Recipe":
-        return self
-
     def compile(self, model: Any, owner: Backend | None = None, optimizer: object = None) -> Any:
         if not callable(model):
             raise TypeError(
                 f"A {type(model).__name__} cannot be compiled. Pass a module or a function."
             )
-        if not isinstance(model, torch.nn.Module):
-            step = self.step(model, model, owner or self.backend(model, optimizer))
+        module = _torch.uncompiled(model)
+        owner, adapters = owner or self.backend(module), Adapters(module)
+        owner.tracker.adopt(module, optimizer)
+        if not isinstance(module, torch.nn.Module):
+            step = self.step(model, model, owner, adapters)
             vars(step)[OPTIMIZER] = optimizer
             return step
-        module = _torch.uncompiled(model)
-        owner = owner or self.backend(module, optimizer)
         wrapper = self._through(module, owner)
-        if self.outputs is None and not is_pretrained(module):
-            wrapper.forward = as_step(lambda b: self._through(module, b).forward, owner, module)
-        else:
-            wrapper.forward = self.step(module.__call__, module, owner)
+        whole = lambda backend: self._through(module, backend).forward  # noqa: E731
+        wrapper.forward = self.step(module.__call__, module, owner, adapters, whole)
         vars(wrapper.forward)[OPTIMIZER] = optimizer
         refuse_data_parallel(wrapper)
         # On the instance, since Dynamo does not know a subclass of its wrapper.
-        vars(wrapper)["__reduce_ex__"] = lambda _: (self.compile, (module,))
+        vars(wrapper)["__reduce_ex__"] = lambda _: self.saved("compiled", module)
         vars(wrapper)["__deepcopy__"] = lambda memo: self.compile(copy.deepcopy(module, memo))
         return wrapper
 
-    def backend(self, model: object, optimizer: object = None) -> Backend:
-        owner = backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
-        owner.ledger.job.beside.adopt(model)
-        if optimizer is not None:
-            owner.ledger.job.name_optimizer(optimizer)
-        return owner
+    def backend(self, model: object) -> Backend:
+        return backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
 
-    def step(self, call: Any, model: Any, owner: Backend) -> Any:
-        def step_of(function: Callable[..., Any]) -> Callable[..., Any]:
-            return as_step(lambda backend: self._through(function, backend), owner, model)
+    def step(
+        self,
+        call: _Call,
+        model: Any,
+        owner: Backend,
+        adapters: Adapters,
+        whole: Callable[[Backend], _Call] | None = None,
+    ) -> Any:
+        """Returns `call` of the model as one step. `whole` compiles it if no output is dropped."""
 
-        if self.outputs is not None:
-            step = returning_only(self.outputs, call, model, step_of)
-        elif not is_pretrained(model):
-            return step_of(call)
-        elif self.spec.remat.limit is None:
-            step = step_of(call)
-        else:
-            step = deferring_unread(step_of(call), call, step_of)
+        def step_of(function: _Call) -> _Call:
+            return as_step(partial(self._through, function), owner, model, adapters)
 
-        @functools.wraps(step)
-        def unless_generating(*args: Any, **kwargs: Any) -> Any:
-            """A growing cache would be compiled several times, and no plan lowers its memory."""
-            is_generating = not torch.is_grad_enabled() and has_cache(kwargs)
-            return (call if is_generating else step)(*args, **kwargs)
+        is_budgeted = self.spec.remat.limit is not None
+        if step := with_fewer_outputs(call, model, step_of, self.outputs, is_budgeted):
+            return _torch.untraced(step)
+        return as_step(whole, owner, model, adapters) if whole else step_of(call)
 
-        return _torch.untraced(unless_generating)
+    def saved(self, kind: str, module: torch.nn.Module) -> tuple[Any, ...]:
+        """Returns the `__reduce__` of a model's step: `tightfit.restore`, and versioned data."""
+        data = {"version": _FORMAT, "kind": kind, "spec": spec_as_data(self.spec)}
+        data |= {"outputs": self.outputs, "options": dict(self.options)}
+        return importlib.import_module("tightfit").restore, (module, data)
+
+    @staticmethod
+    def from_saved(data: Mapping[str, Any]) -> "Recipe":
+        if data["version"] != _FORMAT:
+            raise ValueError(
+                f"This model was saved in tightfit's format {data['version']!r}, and this release "
+                f"reads {_FORMAT}. Upgrade tightfit."
+            )
+        return Recipe(load_spec(data["spec"]), data["outputs"], data["options"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Migrates a model that was saved before there was a format, whose spec may lack keys."""
+        vars(self).update(state, spec=load_spec(spec_as_data(state["spec"])))
 
     def _through(self, model: Any, backend: Backend) -> Any:
         compiled = torch.compile(model, backend=backend, **self.options)

@@ -11,11 +11,11 @@ from tightfit._backend.backend import Backend
 from tightfit._spec.model import PipelineSpec
 
 _BACKENDS = weakref.WeakValueDictionary[Hashable, Backend]()
-"""Each lasts as long as a step or a graph of its own does."""
+"""Each backend lasts as long as a step or a graph of its own does."""
 
 
 def backend_for(subject: object, spec: PipelineSpec, options: Mapping[str, Any]) -> Backend:
-    """One for each model or function and its settings, however often it is compiled."""
+    """Returns the one backend for a model or function and its settings, made when first needed."""
     remat = spec.remat
     if remat.max_sizes or str(remat.budget) == "auto":  # Each first step reads or checks anew.
         return _released_with(subject, Backend(spec))
@@ -24,7 +24,10 @@ def backend_for(subject: object, spec: PipelineSpec, options: Mapping[str, Any])
 
 
 def backend_for_options(options: Mapping[str, Any] | None, spec: PipelineSpec) -> Backend:
-    """Dynamo passes the same `options` object for every graph of one `torch.compile` call."""
+    """Returns the one backend for an `options` dict.
+
+    Dynamo passes the same `options` object for every graph of one `torch.compile` call.
+    """
     return _shared((_Same(options, keeps=True), repr(spec)), lambda: Backend(spec))
 
 
@@ -41,7 +44,7 @@ def _released_with(subject: object, backend: Backend) -> Backend:
 
 
 def _parts(subject: Any) -> Iterator[object]:
-    """A lambda or a bound method is a new object each time, made of the same parts."""
+    """Yields what identifies a callable. A lambda or a bound method is a new object each time."""
     if isinstance(subject, torch.nn.Module) or not hasattr(subject, "__code__"):
         yield subject
         return
@@ -52,7 +55,7 @@ def _parts(subject: Any) -> Iterator[object]:
 
 
 class _Same:
-    """Equal for the very same object, and not for a later one at its address."""
+    """A key that is equal for the very same object, and not for a later one at its address."""
 
     def __init__(self, value: object, keeps: bool = False) -> None:
         self._id = id(value)

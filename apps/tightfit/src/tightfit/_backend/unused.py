@@ -17,7 +17,7 @@ _STAND_INS = "tightfit_stand_ins"
 def skipping_unused(
     graph: GraphModule, inputs: Sequence[Any], compile_graph: CompileGraph, seldom: range
 ) -> Any:
-    """A boxed backward that accepts None for an incoming gradient.
+    """Returns a boxed backward that accepts None for an incoming gradient.
 
     That is expected for the forward's outputs at the positions in `seldom`.
     """

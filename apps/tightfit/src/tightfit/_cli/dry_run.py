@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch.fx import GraphModule
 
 from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
-from tightfit._planning.planner import Planner
+from tightfit._backend.stages import StandIns
 from tightfit._spec.model import PipelineSpec
 from tightfit_graph import Card
 from tightfit_measure import Workload
+from tightfit_partition import Analysis, Planned, Request, partition
 from tightfit_regional import compiler
+from tightfit_remat import Aim
 
 LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
@@ -33,24 +34,22 @@ class Setup:
 class DryRun:
     """Plans as the spec's compiler would, then passes only shapes through each graph."""
 
-    def __init__(self, setup: Setup, planner: Callable[..., Planner] = Planner) -> None:
+    def __init__(
+        self, setup: Setup, partition: Callable[[Analysis, Request], Planned] = partition
+    ) -> None:
         self.probed = setup.card is None
-        self.backend = Backend(
-            setup.spec,
-            build=compiler("eager").compile,
-            may_probe=self._may_probe,
-            planner=partial(planner, card=setup.card),
-        )
-        if setup.optimizer:
-            self.backend.ledger.job.name_optimizer(setup.optimizer)
+        stand_ins = StandIns(compiler("eager").compile, self._may_probe, partition, setup.card)
+        self.backend = Backend(setup.spec, stand_ins, progress="none")  # The command has its own.
+        self.tracker = self.backend.tracker
+        self.tracker.adopt(None, setup.optimizer)
 
     def settle(self, workload: Workload) -> None:
-        """Call it under `shapes_only`. The backend's report is then that of a settled step."""
+        """Runs forwards until the plans stay the same. Call it under `shapes_only`."""
         torch.compiler.reset()
         loss = Recipe(self.backend.spec, None, {}).compile(workload.loss_function(), self.backend)
         for _ in range(_STEPS):
             workload.forward(loss)
-            if not any(graph.is_stale for graph in self.backend.ledger.latest.calls):
+            if self.tracker.figures().is_settled:
                 return
 
     def _may_probe(self, graph: GraphModule) -> bool:
@@ -58,6 +57,12 @@ class DryRun:
         sizes = (_bytes(each) for each in examples if isinstance(each, torch.Tensor))
         self.probed &= max(sizes, default=0) <= LARGEST_PROBED
         return self.probed
+
+
+def whole_aim(analysis: Analysis, request: Request) -> Aim | None:
+    """Returns a graph's aim if it is the whole step. Raises if the update cannot fit."""
+    aim = request.aiming(None, analysis.devices, request.overhead) if request.aiming else None
+    return aim if aim and aim.most_held is None else None
 
 
 def _bytes(tensor: torch.Tensor) -> int:

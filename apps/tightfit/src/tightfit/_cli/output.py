@@ -1,11 +1,9 @@
 """Shows progress on standard error, and a result as a table or as JSON on standard output."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from unittest import mock
 
 import rich.progress
 from rich import box
@@ -23,18 +21,14 @@ def showing_progress() -> Iterator[Progress]:
     if not console.is_interactive:
         yield lambda stage: console.print(f"{stage}...", soft_wrap=True)
         return
-    style = os.environ.get("TIGHTFIT_PROGRESS", "plain")  # The last line is the spinner's.
-    with (
-        mock.patch.dict(os.environ, TIGHTFIT_PROGRESS=style),
-        rich.progress.Progress(
-            rich.progress.SpinnerColumn(),
-            rich.progress.TimeElapsedColumn(),
-            rich.progress.TextColumn("{task.description}", markup=False),
-            console=console,
-            transient=True,
-            refresh_per_second=2,  # its thread competes with the step being timed
-        ) as display,
-    ):
+    with rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=2,  # its thread competes with the step being timed
+    ) as display:
         task = display.add_task("", total=None)
         yield lambda stage: display.update(task, description=stage, refresh=True)
 

@@ -2,11 +2,9 @@
 
 import gc
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
@@ -25,7 +23,6 @@ from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit_graph import Card
 from tightfit_measure import Workload
 from tightfit_report import Report, format_size
-from tightfit_step import Parameters
 
 _HEADROOM = 0.12
 """What must be spare on a card that is not here, as a share of a floor less its gradients. There
@@ -52,9 +49,11 @@ class Forecaster:
         progress: Progress,
     ) -> None:
         self._workload, self._spec, self._training = workload, spec, training
-        self._gpu, self._progress, self._parameters = gpu, progress, Parameters()
-        self._parameters.note(workload.model.parameters())  # also those of uncompiled code
-        if gpu and any(each.dtype == torch.bfloat16 for each in self._parameters):
+        self._gpu, self._progress = gpu, progress
+        parameters = list(workload.model.parameters())  # also those of uncompiled code
+        trained = [each for each in parameters if each.requires_grad]
+        self._bytes, self._trained = (sum(x.nbytes for x in each) for each in (parameters, trained))
+        if gpu and any(each.dtype == torch.bfloat16 for each in parameters):
             check_bfloat16(gpu)
         optimizer, on_card = None, bool(gpu) or workload.device.type == "cuda"
         if training.optimizer:
@@ -62,10 +61,10 @@ class Forecaster:
         if optimizer and training.step_in_backward:
             tightfit.step_in_backward(optimizer)
         # A later micro-batch is planned: it holds all that the first does, and its gradients.
-        for parameter in self._parameters.trained if training.accumulate > 1 else ():
+        for parameter in trained if training.accumulate > 1 else ():
             parameter.grad = torch.empty_like(parameter)
         # `auto` reads the free memory, of which the parameters have not yet taken their part.
-        spec = with_remat(spec, reserve=spec.remat.reserve + self._parameters.bytes)
+        spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
         self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
 
     def forecast(self) -> Forecast:
@@ -137,7 +136,7 @@ class Forecaster:
 
     def _headroom(self, floor: int) -> int:
         is_dropped = self._training.accumulate > 1 or self._training.step_in_backward
-        gradients = 0 if is_dropped else self._parameters.trained_bytes
+        gradients = 0 if is_dropped else self._trained
         return int(_HEADROOM * max(floor - gradients, _HEADROOM * floor)) if self._gpu else 0
 
     def _broken(self, attempt: Attempt) -> list[str]:
@@ -153,7 +152,7 @@ class Forecaster:
         ]
 
     def _forecast(self, attempt: Attempt, found: Found | None) -> Forecast:
-        outcome, parameters = attempt.outcome(), self._parameters
+        outcome = attempt.outcome()
         return Forecast(
             workload=self._workload.name,
             device="cuda" if self._gpu else str(self._workload.device),
@@ -165,9 +164,7 @@ class Forecaster:
             broken=self._broken(attempt),
             found=found,
             report=replace(
-                outcome.report,
-                parameter_bytes=parameters.bytes,
-                trained_bytes=parameters.trained_bytes,
+                outcome.report, parameter_bytes=self._bytes, trained_bytes=self._trained
             ),
         )
 
@@ -177,8 +174,7 @@ def _planning() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
-        # The command tells its own progress, and the backend would speak of compiling.
-        with compiler_refusals(), mock.patch.dict(os.environ, TIGHTFIT_PROGRESS="0"):
+        with compiler_refusals():
             yield
     finally:
         gc.set_threshold(*thresholds)
@@ -191,8 +187,6 @@ def _card(gpu: Gpu) -> Card:
 
 def _price(size: int, report: Report) -> Price:
     graphs = report.graphs
-    again = sum(graph.recomputed_flops for graph in graphs)
-    plain = sum(graph.flops for graph in graphs) - again
-    fastest = sum(graph.frontier[0].cost for graph in graphs)
-    cost = sum(graph.cost for graph in graphs) / fastest if fastest else 1.0
-    return Price(size, report.predicted_peak, report.device_peak, again / max(plain, 1), cost)
+    fastest = sum(graph.calls * graph.frontier[0].cost for graph in graphs)
+    cost = sum(graph.calls * graph.cost for graph in graphs) / fastest if fastest else 1.0
+    return Price(size, report.predicted_peak, report.device_peak, report.extra_compute, cost)

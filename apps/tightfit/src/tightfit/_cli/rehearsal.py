@@ -1,18 +1,17 @@
 """Plans a workload through the same backend that would train it."""
 
 from dataclasses import replace
-from typing import Any
 
-from tightfit._cli.dry_run import DryRun, Setup
+from tightfit._cli.dry_run import DryRun, Setup, whole_aim
 from tightfit._cli.outcome import Outcome, down_to
 from tightfit._cli.pipeline import at_floor
 from tightfit._cli.results import Progress
-from tightfit._planning.planner import Aiming, Planned, Planner
 from tightfit._spec.model import SpecError
 from tightfit_measure import Workload, WorkloadError
-from tightfit_remat import BudgetError
+from tightfit_partition import Analysis, Planned, Request, partition
+from tightfit_remat import Aim, BudgetError
 from tightfit_report import Report
-from tightfit_step import Aim, Budget
+from tightfit_step import Budget
 
 
 class Rehearsal:
@@ -21,10 +20,10 @@ class Rehearsal:
     def __init__(self, workload: Workload, setup: Setup, progress: Progress) -> None:
         self._workload, self._setup, self._progress = workload, setup, progress
         self._floors: list[Planned] = []
-        self._run = DryRun(setup, self._planner)
+        self._run = DryRun(setup, self._partition)
         report, refusal = self._with_floor()
         self._outcome = Outcome(report, refusal, self._run.probed)
-        self.room, self.floor = self._run.backend.ledger.bytes, report.floor
+        self.room, self.floor = self._run.tracker.figures().room, report.floor
 
     def chosen(self) -> Report:
         return self._outcome.report
@@ -32,8 +31,13 @@ class Rehearsal:
     def outcome(self) -> Outcome:
         return self._outcome
 
-    def _planner(self, *args: Any, **kwargs: Any) -> Planner:
-        return _WithFloor(self._floors, *args, **kwargs)
+    def _partition(self, analysis: Analysis, request: Request) -> Planned:
+        """Also plans a graph that is a whole step for its floor, while it is still traced."""
+        planned = partition(analysis, request)
+        if (aim := whole_aim(analysis, request)) is not None:
+            lowest = replace(request, aiming=lambda *_: Aim("min"))
+            self._floors.append(planned if aim.budget == "min" else partition(analysis, lowest))
+        return planned
 
     def _with_floor(self) -> tuple[Report, str | None]:
         """The report of the run's budget or, with the refusal, that of the floor."""
@@ -45,14 +49,14 @@ class Rehearsal:
         except BudgetError as error:
             refusal = str(error)
         else:
-            calls = backend.ledger.latest.calls
-            if len(self._floors) == len(calls) == 1 and not calls[0].hooks:
+            step = backend.tracker.figures()
+            if len(self._floors) == len(step.calls) == 1 and not step.hooks:
                 (floor,) = self._floors
                 size = floor.overhead.gross(floor.plan.peak)
                 return down_to(self._as_budget(size, report), (floor.explain(),), report), None
             lowest = report if remat.budget == Budget("min") else self._lowest()
             return down_to(lowest.budget, lowest.graphs, report), None
-        lowest, budget = self._lowest(), backend.ledger.bytes
+        lowest, budget = self._lowest(), backend.tracker.figures().room
         is_below = budget is not None and budget < lowest.predicted_peak  # or it was max_sizes
         report = replace(lowest, footprint=backend.report().footprint)
         report = replace(report, budget=budget if is_below else None)
@@ -61,32 +65,18 @@ class Rehearsal:
     def _as_budget(self, peak: int, report: Report) -> int:
         """A budget covers the gradients of earlier micro-batches. What a total leaves does not."""
         footprint = report.footprint
-        return peak + footprint.accumulated if footprint and footprint.total is None else peak
+        return peak + footprint.accumulated if footprint.total is None else peak
 
     def _own_part(self, lowest: Report) -> int | None:
-        is_apart = self._run.backend.ledger.job.is_whole_device
-        held = lowest.footprint.accumulated if lowest.footprint and is_apart else 0
+        """Returns the floor as this run's limit counts it. A total sets earlier gradients apart."""
+        is_apart = self._run.tracker.figures().footprint.total is not None
+        held = lowest.footprint.accumulated if is_apart else 0
         return lowest.budget and lowest.budget - held
 
     def _lowest(self) -> Report:
         self._progress("Finding the floor")
         setup = replace(self._setup, spec=at_floor(self._setup.spec))
         return _planned(self._workload, DryRun(setup))
-
-
-class _WithFloor(Planner):
-    """Also plans a graph that is a whole step for its floor, while that is still traced."""
-
-    def __init__(self, floors: list[Planned], *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._floors = floors
-
-    def partition(self, aiming: Aiming | None, *rest: Any, **more: Any) -> Planned:
-        planned = super().partition(aiming, *rest, **more)
-        if aiming and (aim := self.aim(aiming)).most_held is None:
-            is_floor = aim.budget == "min"
-            self._floors.append(planned if is_floor else super().partition(lambda *_: Aim("min")))
-        return planned
 
 
 def _planned(workload: Workload, run: DryRun) -> Report:

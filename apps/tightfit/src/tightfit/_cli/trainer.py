@@ -87,8 +87,8 @@ class Trainer:
 def _with_accumulated(earlier: int, report: Report) -> tuple[int | None, int]:
     """A budget includes the gradients of earlier micro-batches. What a total leaves does not."""
     budget, footprint = report.budget, report.footprint
-    held = footprint.gradients if footprint and earlier else 0
-    if budget is not None and footprint and footprint.total is not None:
+    held = footprint.gradients if earlier else 0
+    if budget is not None and footprint.total is not None:
         budget += held
     return budget, report.predicted_peak + held
 

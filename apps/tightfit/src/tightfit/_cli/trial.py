@@ -9,6 +9,8 @@ import torch
 
 import tightfit
 import tightfit_measure as measure
+from tightfit._backend.backend import Backend
+from tightfit._backend.recipe import Recipe
 from tightfit._cli.pipeline import at_floor, compiler_refusals
 from tightfit._cli.results import Gradients, Progress, Row, Trial
 from tightfit._cli.trainer import Trainer
@@ -36,7 +38,7 @@ def try_out(
 ) -> tuple[Trial, Baseline]:
     eager = run_eager(workload, progress)
     with compiler_refusals():
-        loss = tightfit.compile(workload.loss_function(), spec, optimizer=trainer.optimizer)
+        loss = _compiled(workload, spec, trainer.optimizer)
         trained = trainer.train(loss, steps, progress)
 
     progress("Timing")
@@ -90,6 +92,13 @@ def measure_row(
     return replace(row, time_ratio=timing.ratio), timing.theirs
 
 
+def _compiled(workload: Workload, spec: PipelineSpec, optimizer: object = None) -> Loss:
+    """Returns `tightfit.compile` of the loss, with progress that leaves the spinner its line."""
+    backend = Backend(spec, progress="plain")
+    loss: Loss = Recipe(spec, None, {}).compile(workload.loss_function(), backend, optimizer)
+    return loss
+
+
 def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseline) -> Gradients:
     if eager.step is None:
         return Gradients(None, note="eager is out of memory")
@@ -98,7 +107,7 @@ def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseli
         check = measure.check_gradients(workload, loss)
     except tightfit.BudgetError:  # With no dropout, or no update, it has a floor of its own.
         notes.append("at that graph's floor")
-        lowest = tightfit.compile(workload.loss_function(), at_floor(spec))
+        lowest = _compiled(workload, at_floor(spec))
         check = measure.check_gradients(workload, lowest)
     if check is None:
         return Gradients(None, note="the step draws random numbers even with dropout off")

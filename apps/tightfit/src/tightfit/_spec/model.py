@@ -173,7 +173,7 @@ class CompileSpec(_Stage):
     """What turns the forward and backward graphs into kernels."""
 
     compiler: values.Compiler = "inductor"
-    """`inductor` compiles whole graphs and `regional` only chosen regions; `eager` runs ATen
+    """`inductor` compiles every op and `regional` only chosen regions; `eager` runs ATen
     kernels and needs no C++ compiler; `checked`, `print` and `torchscript` are for debugging."""
     inductor_configs: values.Options = Field(default={})
     """Inductor settings, as in the `options` of `torch.compile`."""
@@ -288,7 +288,7 @@ def _given(section: Section) -> dict[str, object]:
 
 
 def _with_limit(data: object, which: str, limit: Budget) -> object:
-    """Malformed data is passed on as it is, for validation to describe."""
+    """Returns the data with this limit. Malformed data is left for validation to describe."""
     if not isinstance(data, Mapping | None):
         return data
     data = data or {}
@@ -303,13 +303,28 @@ def _with_limit(data: object, which: str, limit: Budget) -> object:
     return {**data, name: kept | {which: limit}}
 
 
+def spec_as_data(section: Section) -> dict[str, Any]:
+    """Returns the keys that were set, as `load_spec` reads them. Custom stages stay objects."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Section):
+            return spec_as_data(value)
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return str(value) if isinstance(value, Budget | Path) else value
+
+    given = _given(section)
+    sizes = {key: f"{given[key]}B" for key in ("reserve", "host_budget") if given.get(key)}
+    return {key: plain(value) for key, value in given.items()} | sizes
+
+
 def with_remat(spec: PipelineSpec, **keys: object) -> PipelineSpec:
-    """A copy with other `remat` values, which are not validated."""
+    """Returns a copy with other `remat` values, which are not validated."""
     return spec.model_copy(update={"remat": spec.remat.model_copy(update=keys)})
 
 
 def without_max_sizes(spec: PipelineSpec) -> PipelineSpec:
-    """For the ways in that never see the step's arguments."""
+    """Returns the spec, or raises if it has `max_sizes`, for callers that never see arguments."""
     if spec.remat.max_sizes:
         raise SpecError(
             "remat.max_sizes names arguments, which a bare backend or partitioner never sees. Use "

@@ -20,11 +20,6 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A pickle from an earlier release lacks the keys that have come since."""
-        defaults = {key: field.default for key, field in type(self).model_fields.items()}
-        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
-
     def unused(self) -> dict[str, str]:
         """The keys that mean nothing beside this section's other values, each with the reason."""
         return {}

@@ -15,7 +15,7 @@ from tightfit import _torch
 from tightfit._spec.model import PipelineSpec, SpecError
 from tightfit._stages.build import build_compiler, compiler_options
 from tightfit_graph import Dumper, compile_loops, dump_graph
-from tightfit_regional import Compiler
+from tightfit_regional import Compiler, SettingsError
 from tightfit_remat import BudgetError
 
 _REPRODUCE = '''"""Compiles graph.py as tightfit did when the compiler crashed."""
@@ -57,17 +57,17 @@ class DumpingCompiler(Compiler):
 
     @property
     def has_timeline(self) -> bool:
-        return getattr(self._inner, "has_timeline", True)
+        return self._inner.has_timeline
 
     @property
     def status(self) -> str:
-        return str(getattr(self._inner, "status", ""))
+        return self._inner.status
 
     def warm_up(self) -> None:
-        getattr(self._inner, "warm_up", lambda: None)()
+        self._inner.warm_up()
 
     def finish(self) -> None:
-        getattr(self._inner, "finish", lambda: None)()
+        self._inner.finish()
 
     def timeline(self, forward: GraphModule, backward: GraphModule, **step: Any) -> Any:
         with self._reproducing(forward=forward, backward=backward):
@@ -80,7 +80,7 @@ class DumpingCompiler(Compiler):
         return compile_graph(graph, inputs)
 
     def compile_loops(self, graph: GraphModule) -> None:
-        """A dump of `graph` has their bodies in it, so they are not dumped again."""
+        """Compiles the bodies of the graph's tile loops. The graph's own dump has them already."""
 
         def compile_body(body: GraphModule, inputs: Sequence[Any]) -> Any:
             with _torch.beside_the_graph():
@@ -91,8 +91,8 @@ class DumpingCompiler(Compiler):
     def check_patterns(self) -> None:
         """Raises if the step has been traced and one of the spec's regions matched nothing."""
         try:
-            getattr(self._inner, "check_patterns", lambda: None)()
-        except ValueError as error:
+            self._inner.check_patterns()
+        except SettingsError as error:
             raise SpecError(f"compile.regions: {error}") from None
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
@@ -105,7 +105,7 @@ class DumpingCompiler(Compiler):
         untouched = {role: copy.deepcopy(graph.graph) for role, graph in graphs.items()}
         try:
             yield
-        except (BudgetError, SpecError, *_torch.DYNAMO_SIGNALS):
+        except (BudgetError, SettingsError, SpecError, *_torch.DYNAMO_SIGNALS):
             raise
         except Exception as crash:
             try:

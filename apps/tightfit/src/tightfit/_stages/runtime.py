@@ -24,6 +24,8 @@ _PADDING = {"cpu": 64, "cuda": 512}
 
 
 class Runtime:
+    """Runs compiled graphs directly, or through one graph tree."""
+
     def __init__(self, spec: PipelineSpec) -> None:
         self._tree = Tree() if spec.runtime.kind == "graph_tree" else None
         self._runs_aten = spec.compile.compiler == "eager"
@@ -41,7 +43,7 @@ class Runtime:
         return self._tree.counters.arena_bytes if self._tree else 0
 
     def spare(self, overhead: Overhead) -> int | None:
-        """What the budget has left beside an arena that is held between steps, if there is one."""
+        """Returns what the budget has left beside an arena that is held between steps."""
         if self._tree is None or self._tree.max_bytes is None:
             return None
         return self._tree.max_bytes + overhead.workspace - self._tree.counters.arena_bytes
@@ -71,7 +73,7 @@ class Runtime:
         static_inputs: Collection[int],
         so_far: Overhead,
     ) -> tuple[Overhead, list[Problem]]:
-        """What all the variants need, and each as it must be planned beside that.
+        """Returns the overhead for all the variants, and each as it must be planned beside that.
 
         The problems have integer sizes. Their workspace moves into the overhead.
         """

@@ -92,6 +92,7 @@ class Trace:
         return lambda *inputs: run(list(inputs))
 
     def allows(self, inputs: Sequence[Any]) -> bool:
+        """False if these sizes break a guard that a later compilation has added."""
         if not self._assumed:
             return True
         if (sizes := tuple(inputs[i] for i in self._symbols.values())) not in self._allowed:
@@ -103,7 +104,7 @@ class Trace:
         return True
 
     def _keep(self, graph: GraphModule, state: Any, capture: Any) -> None:
-        """Not where the second stage changes more than the metadata, or DDP drives the first."""
+        """Keeps the trace, unless the second stage changes more than metadata or DDP drives it."""
         joint = capture.graph_module
         context: Any = TracingContext.try_get()
         self.can_repeat = not (
@@ -123,7 +124,7 @@ class Trace:
 
 
 def _without_unread_logs(state: Any) -> Any:
-    """AOTAutograd prints all three graphs whether or not a log takes them, which costs seconds."""
+    """Returns the state with logging off if no log reads it. Printing the graphs costs seconds."""
     logs = graph_compile.aot_graphs_log, graph_compile.aot_joint_log
     if trace_log.handlers or any(log.isEnabledFor(logging.INFO) for log in logs):
         return state

@@ -1,12 +1,13 @@
 """From a policy and a budget to one checked plan."""
 
+import json
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal
 
-from tightfit_graph import Problem, Schedule
+from tightfit_graph import Problem, Schedule, Transfer
 from tightfit_remat._arrays.lifetimes import Lifetimes
 from tightfit_remat._arrays.tables import Tables
 from tightfit_remat._check import check
@@ -23,8 +24,8 @@ from tightfit_remat._plan.variants import (
 )
 from tightfit_remat._policies.peak.holding import holding_at_most
 from tightfit_remat._policies.peak.search import Peak, Point
-from tightfit_remat._share import Option
 from tightfit_remat._simulate import simulate
+from tightfit_remat._step import Option
 
 Policy = Callable[[Problem], Schedule]
 
@@ -55,6 +56,20 @@ class Plan:
     """The seconds of its transfers that compute does not hide."""
     wants_variants: bool = False
     """Whether memory was short enough for a rewrite to matter."""
+
+    def to_json(self) -> str:
+        """Returns the plan in an internal format, which only the same release is sure to read."""
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        fields = json.loads(text)
+        stored = fields["schedule"]
+        cuts = tuple((position, tuple(gradients)) for position, gradients in stored["cuts"])
+        transfers = tuple(Transfer(**each) for each in stored["transfers"])
+        schedule = Schedule(tuple(stored["ops"]), stored["boundary"], cuts, transfers)
+        options = tuple(Option(**option) for option in fields["options"])
+        return Plan(**fields | {"schedule": schedule, "options": options})
 
 
 def plan(

@@ -1,0 +1,13 @@
+from ._api import BudgetError as BudgetError
+from ._api import ScheduleError as ScheduleError
+from ._api import apply as apply
+from ._api import backend as backend
+from ._api import compile as compile
+from ._api import remove as remove
+from ._api import report as report
+from ._api import step_in_backward as step_in_backward
+from ._backend.compiled import restore as restore
+from ._partitioner import partitioner as partitioner
+from ._presets import memory_efficient_fusion as memory_efficient_fusion
+from ._spec.errors import SpecError as SpecError
+from ._spec.model import PipelineSpec as PipelineSpec

@@ -1,1 +1,0 @@
-"""One partition call, from a joint graph to a checked plan."""

@@ -1,0 +1,1 @@
+"""What a compiled call returns: fields are dropped in the traced code, so no graph makes them."""

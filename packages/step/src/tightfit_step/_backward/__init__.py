@@ -1,0 +1,1 @@
+"""What happens in backward: early gradients, the update, and checks of saved tensors."""

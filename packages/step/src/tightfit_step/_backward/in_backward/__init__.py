@@ -1,0 +1,1 @@
+"""The optimizer in backward: it gives the plain loop's weights, or raises."""

@@ -1,0 +1,36 @@
+"""A running count of the memory of some tensors, which keeps none of them alive."""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+import torch
+
+_Ref = weakref.ref[torch.UntypedStorage]
+
+
+class LiveStorages:
+    """Counts each storage once, under the label that it was first added with, until it is freed."""
+
+    def __init__(self) -> None:
+        self.lost: set[Hashable] = set()
+        """The labels under which memory has been freed. The owner clears it."""
+        self._bytes: Counter[tuple[Hashable, torch.device]] = Counter()
+        self._counted: dict[_Ref, tuple[Hashable, torch.device, int]] = {}
+        self._freed: list[_Ref] = []
+
+    def add(self, label: Hashable, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if (key := weakref.ref(storage, self._freed.append)) not in self._counted:
+                self._counted[key] = label, tensor.device, storage.nbytes()
+                where = label, tensor.device
+                self._bytes[where] = self._bytes.get(where, 0) + storage.nbytes()
+
+    def bytes(self) -> Counter[tuple[Hashable, torch.device]]:
+        """Returns the bytes that are alive now, by label and device."""
+        while self._freed:
+            if counted := self._counted.pop(self._freed.pop(), None):
+                self._bytes[counted[:2]] -= counted[2]
+                self.lost.add(counted[0])
+        return self._bytes

@@ -1,0 +1,1 @@
+"""Follows a running job from step to step."""
