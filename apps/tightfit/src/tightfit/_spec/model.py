@@ -73,42 +73,42 @@ class GraphSpec(_Stage):
 
 
 class RematSpec(_Stage):
-    """What forward keeps, and what backward computes again."""
+    """Which activations forward saves, and which backward recomputes."""
 
     policy: values.Policy = "peak"
-    """`peak` finds the fastest step under a budget, `min_cut` chooses one set of values to save,
-    and `save_all` recomputes nothing."""
+    """`peak` finds the fastest step that fits a budget, `min_cut` chooses one set of activations
+    to save, and `save_all` recomputes nothing."""
     budget: values.OptionalBudget = None
-    """The most that one step may hold: a size (`6GiB`), a share of the peak with no budget
-    (`50%`), `min` or `auto`. Left out, the plan is the fastest one."""
+    """The most memory that one step may use: a size (`6GiB`), a share of the peak with no budget
+    (`50%`), `min` or `auto`. Without a budget or a total, the fastest plan is used."""
     total: values.OptionalTotal = None
-    """In place of a budget: the most that the whole job may hold on the device, such as `24GiB`."""
+    """In place of a budget: the most device memory that the whole job may use, such as `24GiB`."""
     reserve: values.Size = 0
-    """With `budget: auto`, memory to leave free beside the whole job."""
+    """With `budget: auto`, how much device memory the job must leave free."""
     max_sizes: dict[str, tuple[Annotated[int, Field(ge=1)] | None, ...]] = Field(default={})
-    """The largest shape of a tensor argument, such as `input_ids: [8, 512]`; `null` leaves a side
-    as it is. The first step then fails if a batch of that shape could not fit."""
+    """The largest shape of a tensor argument, such as `input_ids: [8, 512]`; `null` keeps a
+    dimension as it is. The first step then fails if a batch of that shape would not fit."""
     max_recompute: Annotated[values.Number, Field(ge=1), values.NOT_A_FLAG] = 2.0
-    """The most FLOPs allowed, as a multiple of a plain step's."""
+    """The most FLOPs allowed, as a multiple of those of a step that recomputes nothing."""
     effort: Annotated[values.Number, Field(gt=0), values.NOT_A_FLAG] = 1.0
-    """Scales how many moves the planner may try."""
+    """Scales how long the planner searches, counted in moves tried."""
     split_loss: bool = True
     """Let the planner run a wide loss head in chunks of rows, where the budget needs it."""
     tile: bool = True
-    """Let it run whatever works row by row in tiles: loss heads, MLPs, norms, and attention's masks
-    and heads. `false` forbids all of that."""
+    """Let the planner run row-wise computations in tiles: loss heads, MLPs, norms, and attention's
+    masks and heads. `false` turns off all tiling, including `split_loss`."""
     offload: values.Offload = "never"
-    """With `auto` it may also park idle values: in pinned memory for a card, and in a temporary
-    file for a CPU."""
+    """With `auto`, the planner may also offload saved activations until backward needs them: from
+    a GPU to pinned host memory, or from a CPU to a temporary file."""
     host_budget: values.OptionalSize = None
-    """The most that the process may park. Left out, it is at most half of what is free there."""
+    """The most that the process may offload. The default is at most half of the free space."""
     run_once: values.Names = ()
     """Ops that are never recomputed, even in a checkpoint: `mylib.log`, `triton.my_kernel`."""
     cost: values.CostModel = "roofline"
-    """How an op is priced: by arithmetic and memory traffic, by arithmetic alone, or by timing."""
+    """How an op's cost is estimated: by FLOPs and memory traffic, by FLOPs alone, or by timing."""
     regather: values.Regather = "auto"
-    """Whether backward gathers a sharded parameter again instead of keeping it: where the policy
-    finds that worth the communication, before each use, or never."""
+    """Whether backward gathers a sharded parameter again instead of keeping it: only where the
+    policy finds the memory worth the communication, before each use, or never."""
     saved_ratio: Annotated[values.Number, Field(ge=0, le=1), values.NOT_A_FLAG] = 1.0
     """How much to save, from 0 (only the inputs) to 1 (the cut that is fastest to run)."""
     solver: values.Solver = "dp"
@@ -120,7 +120,7 @@ class RematSpec(_Stage):
     save_far_apart: bool = True
     """Do not recompute an op that reads a value on the far side of an unfusible op."""
     save_long_chains: bool = True
-    """Break fusible chains over 100 ops long."""
+    """Save a value part-way along any chain of more than 100 fusible ops."""
     save_reductions: bool = True
     """Do not recompute an op whose output is under a quarter of its inputs."""
 
@@ -170,7 +170,7 @@ class RegionSpec(Section):
 
 
 class CompileSpec(_Stage):
-    """What turns the forward and backward graphs into kernels."""
+    """How the forward and backward graphs are compiled into kernels."""
 
     compiler: values.Compiler = "inductor"
     """`inductor` compiles every op and `regional` only chosen regions; `eager` runs ATen
@@ -188,7 +188,7 @@ class RuntimeSpec(_Stage):
     """How the compiled graphs are run."""
 
     kind: values.RuntimeKind = "direct"
-    """`direct` calls them; `graph_tree` records them once and replays the recording."""
+    """`direct` calls the graphs; `graph_tree` records them once and replays the recording."""
 
 
 class PipelineSpec(Section):
@@ -213,7 +213,7 @@ class PipelineSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _check_version(cls, data: object) -> object:
-        """Runs before anything else, because a newer format's keys would all look unknown."""
+        """Checks the version first, because a newer format's keys would all look unknown."""
         for key, version in data.items() if isinstance(data, Mapping) else ():
             if fold(str(key)) == "version" and str(version).strip() not in ("1", "1.0"):
                 cause = (
@@ -227,8 +227,8 @@ class PipelineSpec(Section):
     def _refuse_recorded_transfers(self) -> Self:
         if self.remat.offload == "auto" and self.runtime.kind == "graph_tree":
             cause = (
-                "'kind: graph_tree' cannot be given with 'offload: auto'. A recording holds each "
-                "buffer for good, and cannot choose where on the host a value goes. Keep one."
+                "'kind: graph_tree' cannot be given with 'offload: auto'. A recording never frees "
+                "its buffers, and cannot choose where on the host a value goes. Keep one."
             )
             raise KeyRefusedError({"runtime": cause})
         return self
@@ -242,8 +242,8 @@ def load_spec(
 ) -> PipelineSpec:
     """Reads a spec from a YAML or JSON file, a mapping or another spec. Raises ``SpecError``.
 
-    ``budget`` replaces the spec's own, and with it the ``reserve`` of an ``auto`` that it replaces.
-    ``total`` replaces the spec's own too.
+    ``budget`` and ``total`` override the spec's keys of those names. A budget other than ``auto``
+    also drops the spec's ``reserve``.
     """
     data: object
     origin = Origin()
@@ -272,6 +272,7 @@ def load_spec(
 
 
 def _unread_by(stage: object, what: str, reads: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
+    """Returns an error message for each key that only other built-in stages read."""
     if not isinstance(stage, str) or stage not in reads:
         return {}
     return {
@@ -324,7 +325,7 @@ def with_remat(spec: PipelineSpec, **keys: object) -> PipelineSpec:
 
 
 def without_max_sizes(spec: PipelineSpec) -> PipelineSpec:
-    """Returns the spec, or raises if it has `max_sizes`, for callers that never see arguments."""
+    """Returns the spec, or raises if it has `max_sizes`, which needs the call's arguments."""
     if spec.remat.max_sizes:
         raise SpecError(
             "remat.max_sizes names arguments, which a bare backend or partitioner never sees. Use "
