@@ -9,19 +9,24 @@ import yaml
 
 import tightfit
 
-DOCS = Path(__file__).parents[3] / "docs"
+ROOT = Path(__file__).parents[3]
+DOCS = ROOT / "docs"
 # The examples of cli.md and distributed.md run beside the tests of their subjects.
 PAGES = [
-    "budgets",
+    "fitting",
     "getting-started",
+    "memory",
     "migrating",
-    "offload",
-    "policies",
     "reports",
-    "stages",
-    "total",
+    "internals/policies",
+    "internals/stages",
 ]
-PAGES_OF_FRAGMENTS = ["compilers", "graph-trees", "outputs"]
+PAGES_OF_FRAGMENTS = ["internals/compilers", "internals/graph-trees"]
+DOCUMENTS = sorted(
+    str(path.relative_to(ROOT))
+    for pattern in ("*.md", "docs/**/*.md", "apps/*/README.md", "packages/*/README.md")
+    for path in ROOT.glob(pattern)
+)
 WHAT_FRAGMENTS_ASSUME = """
 import types, torch, tightfit
 model = function_or_module = torch.nn.Linear(2, 2)
@@ -31,6 +36,10 @@ self, x = types.SimpleNamespace(mlp=model), torch.ones(2)
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
 
 
 @pytest.fixture
@@ -67,7 +76,7 @@ def test_the_lightning_loop_runs(run):
 def test_the_fine_tuning_example_learns_within_its_total(monkeypatch):
     def run(*options):
         monkeypatch.setattr("sys.argv", ["finetune_sft.py", "--epochs", "2", *options])
-        names = runpy.run_path(str(DOCS.parent / "examples" / "finetune_sft.py"))
+        names = runpy.run_path(str(ROOT / "examples" / "finetune_sft.py"))
         logs = names["trainer"].state.log_history
         return [log["loss"] for log in logs if "loss" in log], names["model"]
 
@@ -78,14 +87,18 @@ def test_the_fine_tuning_example_learns_within_its_total(monkeypatch):
     assert report.predicted_peak <= report.budget < 300 * 2**20
 
 
-@pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md")))
-def test_a_pages_specs_load_and_its_links_lead_somewhere(page):
-    for text in blocks(page, "yaml"):
+@pytest.mark.parametrize("document", DOCUMENTS)
+def test_a_documents_specs_load_and_its_links_lead_somewhere(document):
+    path = ROOT / document
+    for text in re.findall(r"```yaml\n(.*?)```", path.read_text(), re.DOTALL):
         tightfit.PipelineSpec(**yaml.safe_load(text))
-    prose = re.sub(r"```.*?```", "", (DOCS / f"{page}.md").read_text(), flags=re.DOTALL)
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = DOCS / (file or f"{page}.md")
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(path)):
+        target = path.parent / (file or path.name)
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_users_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in DOCS.glob("*.md")) <= 12_000
