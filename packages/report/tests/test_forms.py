@@ -106,7 +106,7 @@ def test_the_json_is_versioned_and_its_rows_sum():
 
 
 def test_the_manual_describes_every_field():
-    manual = (Path(__file__).parents[3] / "docs" / "reports.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "internals" / "formats.md").read_text()
     found = json.loads(replace(reported(chain()), footprint=Footprint()).to_json())
     (graph,) = found["graphs"]
     fields = [*found, *graph, *graph["live"][0], *graph["decisions"][0], *graph["frontier"][0]]
