@@ -17,7 +17,7 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims import rng_prims
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental._backward_state import BackwardState
@@ -38,6 +38,9 @@ run_and_save_rng_state = rng_prims.run_and_save_rng_state
 run_with_rng_state = rng_prims.run_with_rng_state
 graphsafe_run_with_rng_state = rng_prims.graphsafe_run_with_rng_state
 triton_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
+without_autocast = torch._C._DisableAutocast
+real_tensors = unset_fake_temporarily
+"""A context in which real tensors can be used although a graph is being traced."""
 
 
 def is_op(target: Any) -> bool:
@@ -94,10 +97,6 @@ def returns_alias(op: Any) -> bool:
     return bool(results) and all(result.alias_info for result in results)
 
 
-def is_impure(node: Node) -> bool:
-    return bool(node.is_impure(impure_random=False))
-
-
 def is_erased(node: Node) -> bool:
     return bool(node._erased)
 
@@ -137,10 +136,15 @@ def is_plain_input(placeholder: Node) -> bool:
     return isinstance(placeholder.meta.get("desc"), plain)
 
 
+def descriptions(graph: Graph) -> list[Any]:
+    """AOTAutograd's description of each result, or nothing for a graph from elsewhere."""
+    return tree_leaves(graph.output_node().meta.get("desc", []))
+
+
 def _described(graph: Graph, field: str) -> dict[int, Node]:
     inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     found = {}
-    for position, description in enumerate(tree_leaves(graph.output_node().meta.get("desc", []))):
+    for position, description in enumerate(descriptions(graph)):
         owner = getattr(description, field, None)
         if owner is not None and owner in inputs:
             found[position] = inputs[owner]
@@ -166,13 +170,13 @@ def gradient_owners(graph: Graph) -> dict[int, Node]:
 
 def subclass_results(graph: Graph) -> list[int]:
     """The positions of the results that are inner tensors of a subclass."""
-    described = enumerate(tree_leaves(graph.output_node().meta.get("desc", [])))
+    described = enumerate(descriptions(graph))
     return [i for i, each in described if isinstance(each, descriptors.SubclassGetAttrAOTOutput)]
 
 
 def output_position(graph: Graph, position: int) -> int | None:
     """Returns the index of the function's output that a result is, or is a part of."""
-    description = tree_leaves(graph.output_node().meta.get("desc", []))[position]
+    description = descriptions(graph)[position]
     while isinstance(description, descriptors.SubclassGetAttrAOTOutput):
         description = description.base
     return description.idx if isinstance(description, descriptors.PlainAOTOutput) else None
@@ -204,10 +208,6 @@ def without_values(graph: GraphModule) -> GraphModule:
     for node in bare.nodes:
         node.meta = {}
     return GraphModule({}, bare)
-
-
-def without_autocast() -> Any:
-    return torch._C._DisableAutocast()
 
 
 def as_boxed(run: Any) -> Callable[..., Any]:
@@ -330,8 +330,15 @@ def outside_tracing() -> Iterator[None]:
         yield
 
 
-def uses_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+def plain_op(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], exact: bool = True
+) -> Any:
+    """Defines the op `tightfit.name`. With `exact`, compilers keep its operands' traced strides."""
+    tags = [torch.Tag.needs_exact_strides] if exact else []
+    torch.library.define(f"tightfit::{name}", schema, tags=tags)
+    torch.library.impl(f"tightfit::{name}", "default", run)
+    torch.library.register_fake(f"tightfit::{name}", fake)
+    return getattr(torch.ops.tightfit, name).default
 
 
 def wrapping_op(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -343,18 +350,17 @@ def wrapping_op(name: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             return super().__call__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def faked(mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return fake(*args, **kwargs)
+
     op: Any = Wrapping(name, cacheable=True)  # type: ignore[no-untyped-call]
     op.py_impl(torch._C.DispatchKey.CompositeExplicitAutograd)(run)
     op.py_impl(torch._C.DispatchKey.BackendSelect)(run)
-    op.py_impl(FakeTensorMode)(lambda mode, *args, **kwargs: _in(mode, fake, args, kwargs))
+    op.py_impl(FakeTensorMode)(faked)
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradOther"):
         op.fallthrough(getattr(torch._C.DispatchKey, key))
     return op
-
-
-def _in(mode: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with mode:
-        return run(*args, **kwargs)
 
 
 @cache
@@ -477,11 +483,6 @@ def triton_source(function: Any) -> str:
     return f"@triton.jit\n{source.strip()}\n"
 
 
-def real_tensors() -> Any:
-    """A context in which real tensors can be used although a graph is being traced."""
-    return unset_fake_temporarily()
-
-
 def size_node(graph: Graph, size: Any, known: Mapping[sympy.Expr, Node]) -> Node | int:
     """A size as a node of `graph`, computed from the nodes that hold its symbols."""
     wanted = expression(size)
@@ -492,8 +493,15 @@ def size_node(graph: Graph, size: Any, known: Mapping[sympy.Expr, Node]) -> Node
     tracer = torch.fx.proxy.GraphAppendingTracer(graph)
     symbols: Any = {symbol: torch.fx.Proxy(known[symbol], tracer) for symbol in wanted.free_symbols}
     node: Node = sympy_interp(PythonReferenceAnalysis, symbols, wanted).node
-    node.meta["val"] = size
+    _evaluated(node)
     return node
+
+
+def _evaluated(node: Any) -> Any:
+    """Returns the value of arithmetic on sizes, and records it for each step that has none."""
+    if "val" not in node.meta:
+        node.meta["val"] = node.target(*map_arg(node.args, _evaluated))
+    return node.meta["val"]
 
 
 def outermost_first(tensor: torch.Tensor) -> list[int]:
@@ -507,11 +515,6 @@ def is_summed_in_float32(product: torch.Tensor) -> bool:
     """True if oneDNN computes this bfloat16 matmul in a float32 copy, for lack of AVX-512 BF16."""
     is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return product.dtype == torch.bfloat16 and product.device.type == "cpu" and is_emulated
-
-
-def size_guess(size: Any) -> int:
-    """Returns what a size was in tracing, or 0 if the data decides it."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def is_opaque(target: object) -> bool:
@@ -544,7 +547,3 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_static(value: object) -> bool:
     """True if Dynamo takes an input for a module's parameter or buffer."""
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
-
-
-def untraced(function: Callable[..., Any]) -> Any:
-    return torch._dynamo.disable(function)

@@ -1,5 +1,6 @@
 """Draws a graph, with the values that are saved and the ops that are recomputed marked."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -77,10 +78,11 @@ def _dot(graph: GraphModule, backward: GraphModule | None, details: bool) -> Ite
         lines = [node.name, str(node.target) if _torch.is_op(node.target) else _kind(node)]
         if details:
             lines += [describe(_nodes.value(node)), _nodes.source_line(node)]
-        label = "\\n".join(_escaped(line) for line in (*lines, " and ".join(marks[node])) if line)
+        lines.append(" and ".join(marks[node]))
+        label = json.dumps("\n".join(filter(None, lines)), ensure_ascii=False)  # Quotes it.
         colours = [_COLOURS[mark] for mark in marks[node]]
         plain = "white" if node.op == "call_function" else "#e5e5e5"
-        yield f'  "{node.name}" [label="{label}", fillcolor="{":".join(colours) or plain}"];'
+        yield f'  "{node.name}" [label={label}, fillcolor="{":".join(colours) or plain}"];'
         for source in node.all_input_nodes:
             yield f'  "{source.name}" -> "{node.name}";'
     yield "}"
@@ -116,7 +118,3 @@ def _counterparts(nodes: list[Node], graph: GraphModule) -> set[Node]:
         return set(nodes)
     names = {node.meta.get(ORIGIN, node.name) for node in nodes}
     return {node for node in graph.graph.nodes if node.meta.get(ORIGIN, node.name) in names}
-
-
-def _escaped(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"')

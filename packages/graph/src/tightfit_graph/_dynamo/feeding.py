@@ -1,11 +1,11 @@
 """Finds the outputs of Dynamo's graph from which it also computes other outputs."""
 
 from collections import defaultdict
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from tightfit_graph._dynamo.writes import storages_of, tensors_of, written_by
+from tightfit_graph._fx import nodes as _nodes
 
 
 def feeding(graph: GraphModule) -> list[tuple[int, int]]:
@@ -14,7 +14,7 @@ def feeding(graph: GraphModule) -> list[tuple[int, int]]:
     Only values that carry a gradient count. Each is given as a position in the graph's outputs
     followed by its inputs.
     """
-    results: Any = graph.graph.output_node().args[0]
+    results = _nodes.results(graph.graph)
     writes = {node: written_by(node) for node in graph.graph.nodes}
     written = {storage for each in writes.values() for x in each for storage in storages_of(x)}
     reached = {

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._dynamo.writes import storages_of, storages_of_all, tensors_of, written_by
+from tightfit_graph._fx.nodes import subgraphs
 
 
 def break_at_sharing_functions(graph: GraphModule) -> bool:
@@ -21,7 +23,7 @@ def break_at_sharing_functions(graph: GraphModule) -> bool:
     if nodes:
         drop_spare_results(graph)
         for node in nodes:
-            node.target = _torch.untraced(partial(node.target))
+            node.target = torch.compiler.disable(partial(node.target))
         graph.recompile()
     return bool(nodes)
 
@@ -34,7 +36,7 @@ def drop_spare_results(graph: GraphModule) -> None:
     """
     modules = (each for each in graph.modules() if isinstance(each, GraphModule))
     for call in [node for each in modules for node in each.graph.nodes if _calls_function(node)]:
-        forward, backward = _bodies_of(call)
+        forward, backward = subgraphs(call)
         output: Any = forward.graph.output_node()
         results, saved = output.args[0]
         kept = {user.args[1] for user in call.users} | {*call.kwargs["non_differentiable_idx"]}
@@ -48,8 +50,8 @@ def drop_spare_results(graph: GraphModule) -> None:
 
 
 def _shares_memory(graph: GraphModule, outer: Node) -> bool:
-    for node in _in_forward([outer]):
-        results, saved = _function_parts(node) or ([], [])
+    for node in filter(_calls_function, _in_forward([outer])):
+        results, saved = _function_parts(node)
         changed = storages_of_all(x for x in saved if any(map(_torch.was_written, tensors_of(x))))
         if not changed:
             continue
@@ -57,7 +59,7 @@ def _shares_memory(graph: GraphModule, outer: Node) -> bool:
         returned = storages_of_all(graph.graph.output_node().all_input_nodes)
         if returned & storages_of(outer):  # Dynamo has other examples for them inside the function.
             returned |= storages_of_all(results)
-        early, late = _written(graph.graph.nodes), _written(_bodies_of(node)[1].graph.nodes)
+        early, late = _written(graph.graph.nodes), _written(subgraphs(node)[1].graph.nodes)
         if changed & ((inputs & early) | ((returned - inputs) & late)):
             return True
     return False
@@ -67,27 +69,18 @@ def _in_forward(nodes: Iterable[Node]) -> Iterator[Node]:
     """Yields the nodes and those of their subgraphs, except a function's backward."""
     for node in nodes:
         yield node
-        for body in _bodies_of(node)[: 1 if _function_parts(node) else None]:
+        for body in subgraphs(node)[: 1 if _calls_function(node) else None]:
             yield from _in_forward(body.graph.nodes)
 
 
 def _written(nodes: Iterable[Node]) -> set[int]:
-    plain = (node for node in _in_forward(nodes) if not _bodies_of(node))
+    plain = (node for node in _in_forward(nodes) if not subgraphs(node))
     return storages_of_all(target for node in plain for target in written_by(node))
 
 
-def _bodies_of(node: Node) -> list[GraphModule]:
-    """Returns the subgraphs that a node of a graph from Dynamo calls."""
-    owner, names = node.graph.owning_module, (x for x in node.all_input_nodes if x.op == "get_attr")
-    parts = (getattr(owner, str(each.target), None) for each in names)
-    return [each for each in parts if isinstance(each, GraphModule)]
-
-
-def _function_parts(node: Node) -> tuple[list[Node], list[Node]] | None:
-    """Returns what an `autograd.Function`'s forward returns and saves, if the node calls one."""
-    if not _calls_function(node):
-        return None
-    forward, backward = _bodies_of(node)
+def _function_parts(node: Node) -> tuple[list[Node], list[Node]]:
+    """Returns what the forward of the `autograd.Function` that a node calls returns and saves."""
+    forward, backward = subgraphs(node)
     output: Any = forward.graph.output_node()
     results, saved = output.args[0]
     inputs = backward.graph.find_nodes(op="placeholder")

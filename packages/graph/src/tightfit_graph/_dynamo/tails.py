@@ -149,7 +149,8 @@ def _is_switch(node: Node) -> bool:
 
 
 def _size(node: Node) -> int:
-    return sum(math.prod(map(_torch.size_guess, each.shape)) for each in tensors_of(node))
+    """Returns the traced number of elements, or 0 if the data decides it."""
+    return sum(math.prod(_torch.traced_size(n) or 0 for n in x.shape) for x in tensors_of(node))
 
 
 def _bytes(node: Node) -> int:

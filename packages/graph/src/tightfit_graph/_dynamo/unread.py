@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from tightfit_graph import _torch
 from tightfit_graph._dynamo.feeding import feeding
 from tightfit_graph._dynamo.tails import Tail, Tails
 from tightfit_graph._dynamo.writes import storages_of, storages_of_all
+from tightfit_graph._fx import nodes as _nodes
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ def leave_out_unread(
     An output that stays is given by its new position, as in a `LateField`.
     """
     output, given = graph.graph.output_node(), graph.graph.find_nodes(op="placeholder")
-    names = {i: str(x.args[1]) for i, x in enumerate(_results(graph)) if x.target is unread}
+    marked = enumerate(_nodes.results(graph.graph))
+    names = {i: str(x.args[1]) for i, x in marked if x.target is unread}
     for mark in graph.graph.find_nodes(op="call_function", target=unread):
         mark.replace_all_uses_with(mark.args[0])
         graph.graph.erase_node(mark)
-    results, pairs = _results(graph), feeding(graph)
+    results, pairs = _nodes.results(graph.graph), feeding(graph)
     weights = {node for node, each in zip(given, inputs, strict=False) if _torch.is_static(each)}
     finder, others = Tails(graph, weights), [x for i, x in enumerate(results) if i not in names]
     tails = {i: tail for i in names if (tail := finder.of(results[i], others))}
@@ -71,8 +73,3 @@ def leave_out_unread(
 
     layout = [field(i) if i in tails else places[node] for i, node in enumerate(results)]
     return layout, range(len(returned), len(outputs))
-
-
-def _results(graph: GraphModule) -> list[Node]:
-    results: Any = graph.graph.output_node().args[0]
-    return list(results)

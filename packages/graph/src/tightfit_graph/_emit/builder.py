@@ -1,14 +1,13 @@
 """Builds the forward or the backward graph op by op, and rebuilds views next to their readers."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from tightfit_graph import _torch
-from tightfit_graph._emit.random_replay import RandomReplay
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx.values import Values
 from tightfit_graph._problem import Op, Problem
@@ -19,7 +18,7 @@ class Builder:
         self,
         values: Values,
         problem: Problem,
-        replay: RandomReplay,
+        replay: Callable[["Builder", Node, Any, Any], Node | None],
         forward: "Builder | None" = None,
     ) -> None:
         self.graph = Graph()
@@ -61,7 +60,7 @@ class Builder:
         targets = {self._root.get(s, s): self.actual(s) for s in op.overwrites}
         bound |= targets
         args, kwargs = map_arg((node.args, node.kwargs), lambda arg: self._value(arg, bound))
-        result = self._replay.call(self, node, args, kwargs) or self.call(node, args, kwargs)
+        result = self._replay(self, node, args, kwargs) or self.call(node, args, kwargs)
         if wait := _nodes.wait_of(node):
             result = self.call(wait, (result,), {})
         self._ran.add(node)

@@ -8,6 +8,7 @@ The other collectives carry activations, so no rank can add one: they must alrea
 import copy
 from collections import Counter, deque
 from collections.abc import Sequence
+from itertools import takewhile
 
 from torch.fx import GraphModule, Node
 
@@ -32,7 +33,7 @@ class Collectives:
         gathers = [(tuple(result.shape), result.dtype) for result in results]
         others = [
             (_nodes.name(node.target), _nodes.group_name(node) == self.group)
-            for node in _launches(graph)
+            for node in filter(_nodes.is_launch, graph.graph.nodes)
             if _gathers.number(node) is None
         ]
         return repr((gathers, others))
@@ -40,7 +41,7 @@ class Collectives:
     @staticmethod
     def order(graph: GraphModule) -> tuple[int, ...]:
         """Returns the order, which may differ by rank: each gather's number, and -1 for others."""
-        return tuple(map(_number, _launches(graph)))
+        return tuple(map(_number, filter(_nodes.is_launch, graph.graph.nodes)))
 
     @staticmethod
     def merged(orders: Sequence[Sequence[int]]) -> tuple[int, ...]:
@@ -68,7 +69,7 @@ class Collectives:
         """
         joined = copy.deepcopy(graph.graph)
         inputs = {node.name: node for node in joined.find_nodes(op="placeholder")}
-        own = deque(node for node in joined.nodes if _nodes.is_launch(node))
+        own = deque(filter(_nodes.is_launch, joined.nodes))
         end = joined.output_node()
         if not is_backward:
             last = own[-1] if own else [*inputs.values()][-1]
@@ -86,20 +87,11 @@ class Collectives:
         return _torch.module(graph, joined)
 
 
-def _launches(graph: GraphModule) -> list[Node]:
-    return [node for node in graph.graph.nodes if _nodes.is_launch(node)]
-
-
 def _number(launch: Node) -> int:
     return _OTHER if (number := _gathers.number(launch)) is None else number
 
 
 def _comes_later(number: int, queues: Sequence[deque[int]]) -> bool:
     """True if a rank needs this gather later, but before its next non-gather collective."""
-    for queue in queues:
-        for item in queue if queue[0] != number else ():
-            if item == number:
-                return True
-            if item == _OTHER:
-                break
-    return False
+    others = (queue for queue in queues if queue[0] != number)
+    return any(number in takewhile(lambda item: item != _OTHER, queue) for queue in others)

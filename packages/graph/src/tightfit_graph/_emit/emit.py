@@ -38,15 +38,14 @@ def emit(
     values = Values(joint.graph)
     inputs = joint.graph.find_nodes(op="placeholder")
     results = _nodes.results(joint.graph)
-    descriptions = _torch.tree_leaves(joint.graph.output_node().meta.get("desc", []))
-    descriptions = descriptions or [None] * len(results)
+    descriptions = _torch.descriptions(joint.graph) or [None] * len(results)
     calls = {node.name: node for node in values.calls}
     order = [calls[problem.ops[index].name] for index in schedule.ops]
     runs = Counter(node.name for node in order)
     repeats = {calls[op.name]: runs[op.name] for op in problem.ops if op.random}
     replay = RandomReplay({node: n for node, n in repeats.items() if n > 1}, graph_safe_rng)
 
-    forward, transfers = Builder(values, problem, replay), Transfers(problem, schedule)
+    forward, transfers = Builder(values, problem, replay.call), Transfers(problem, schedule)
     for position, node in enumerate(n for n in inputs if not _nodes.is_backward_input(n)):
         forward.take(node).meta["is_static_input"] = position in static_inputs
     for position in range(schedule.boundary):
@@ -55,7 +54,7 @@ def emit(
         transfers.send(forward, position + 1)
     returned = forward.results(results[:num_fwd_outputs], problem.outputs)
 
-    backward = Builder(values, problem, replay, forward)
+    backward = Builder(values, problem, replay.call, forward)
     given = [backward.take(node) for node in inputs if _reaches_backward_directly(node)]
     wanted, cuts, handed = results[num_fwd_outputs:], dict(schedule.cuts), list[dict[int, Node]]()
     for position in range(schedule.boundary, len(order)):
@@ -132,7 +131,7 @@ def _saved(
             for symbol in _torch.symbols_bound_by(scalar) & used:
                 bindings.setdefault(symbol, node)
     scalars = [node for node in crossing if isinstance(_nodes.value(node), _nodes.SCALARS)]
-    tensors = [node for node in crossing if isinstance(_nodes.value(node), torch.Tensor)]
+    tensors = [node for node in crossing if _nodes.is_tensor(node)]
     kinds = (torch.Tensor, *_nodes.SCALARS)
     objects = [node for node in crossing if not isinstance(_nodes.value(node), kinds)]
     tensors.sort(key=lambda node: bool(node.meta.get(_torch.UNCHECKED)))

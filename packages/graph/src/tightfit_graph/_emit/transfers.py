@@ -7,10 +7,8 @@ from torch.fx import Node
 from tightfit_graph import _torch
 from tightfit_graph._emit.builder import Builder
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._offload.ops import TRANSFERS, fake_ticket
+from tightfit_graph._offload.ops import FETCH, FETCHED, SEND, SENT, fake_ticket
 from tightfit_graph._problem import Problem, Schedule, Transfer
-
-_SEND, _SENT, _FETCH, _FETCHED = TRANSFERS
 
 
 class Transfers:
@@ -25,21 +23,18 @@ class Transfers:
     def send(self, side: Builder, position: int) -> None:
         for each in self._due.get(("sent", position), ()):
             value = self._values[each] = side.actual(each.storage)
-            self._tickets[each] = side.add(_SEND, (value, self._limit), _ticket_for(value))
+            ticket = fake_ticket(_nodes.value(value))
+            self._tickets[each] = side.add(SEND, (value, self._limit), ticket)
         for each in self._due.get(("freed", position), ()):
             given = self._tickets[each], self._values[each]
-            self._tickets[each] = side.add(_SENT, given, _ticket_for(given[1]))
+            self._tickets[each] = side.add(SENT, given, fake_ticket(_nodes.value(given[1])))
 
     def fetch(self, side: Builder, position: int) -> None:
         for each in self._due.get(("fetched", position), ()):
             value, ticket = _nodes.value(self._values[each]), side.receive(self._tickets[each])
             form = _torch.outermost_first(value), value.dtype, value.device
             like = value.new_empty_strided(value.shape, value.stride())
-            self._values[each] = side.add(_FETCH, (ticket, *form), like)
+            self._values[each] = side.add(FETCH, (ticket, *form), like)
         for each in self._due.get(("needed", position), ()):
-            side.add(_FETCHED, (self._values[each], side.receive(self._tickets[each])), None)
+            side.add(FETCHED, (self._values[each], side.receive(self._tickets[each])), None)
             side.bind(each.storage, self._values[each])
-
-
-def _ticket_for(value: Node) -> object:
-    return fake_ticket(_nodes.value(value))

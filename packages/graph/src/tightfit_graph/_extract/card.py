@@ -33,7 +33,8 @@ def card_of(device: torch.device, multiplies: bool) -> Card:
         bytes=2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8,
         blas_workspace=_blas_workspace(device) if multiplies else 0,
     )
-    return replace(found, flops=found.half_flops / 2) if _torch.uses_tf32() else found
+    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return replace(found, flops=found.half_flops / 2) if uses_tf32 else found
 
 
 def allocated_so_far(device: torch.device) -> int:

@@ -54,7 +54,7 @@ def extract(
     volatile = volatile_roots(joint, values, num_fwd_outputs)
     # An engine that shards a parameter would gather it again too.
     volatile -= set(values.held_by([n for steps in rules.gathers.values() for n in steps]))
-    volatile = (volatile | rules.written_inputs["forward"]) - rules.written_only_in_backward
+    volatile = (volatile - rules.written_inputs["backward"]) | rules.written_inputs["forward"]
     fused = fusion(joint) if fusion else {}
     device = torch.device("cuda") if card else device_of(values)
     if not card and device.type == "cuda" and torch.cuda.is_available():
@@ -83,9 +83,7 @@ def _storage(values: Values, rules: Rules, index: int, volatile: bool, fused: Fu
     root = values.roots[rules.root[index]]
     name = root.node.name + "".join(f"[{i}]" for i in root.path)
     inherited = 0 if root.node.name in fused else _work.inherited_bytes(root.node)
-    if launch_of(
-        root.node
-    ):  # A Triton kernel's result keeps the gaps of the slice that it writes to.
+    if launch_of(root.node):  # Its result keeps the gaps of the slice that the kernel writes to.
         inherited = _work.rounded(_work.span_bytes(root.value), root.value.device)
     size = _work.storage_bytes(root.value)
     size = _size(size if inherited == 0 else _work.largest(size, inherited))

@@ -1,5 +1,6 @@
 """The constraints on each call of a joint graph: what it reads, where it runs, and how often."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, Literal
 
@@ -34,14 +35,11 @@ class Rules:
         self.overwrites: dict[Node, tuple[int, ...]] = {}
         self.written_inputs: dict[str, set[int]] = {"forward": set(), "backward": set()}
         self._number_writes(_nodes.results(graph), num_fwd_outputs)
-        self.written_only_in_backward = (
-            self.written_inputs["backward"] - self.written_inputs["forward"]
-        )
         self._maker = {storage: node for node in values.calls for storage in self.makes[node]}
-        self._readers: dict[int, list[Node]] = {}
+        self._readers = defaultdict[int, list[Node]](list)
         for node in values.calls:
             for storage in self.reads[node]:
-                self._readers.setdefault(storage, []).append(node)
+                self._readers[storage].append(node)
         self._changing = {s for written in self.overwrites.values() for s in written}
         self._changing -= self.written_inputs["forward"]  # Backward reads snapshots of these.
         self._changing.update(range(len(values.roots), len(self.root)))
@@ -65,7 +63,7 @@ class Rules:
         # A checkpointed region's outputs may be saved, since the next region starts from them.
         region = _torch.checkpoint_region(node)
         for storage in self.makes[node]:
-            readers = [r for r in self._readers.get(storage, []) if self._traced[r] == "forward"]
+            readers = [r for r in self._readers[storage] if self._traced[r] == "forward"]
             if any(_torch.checkpoint_region(r) != region for r in readers if self.makes[r]):
                 return None
         return None if set(self.makes[node]) & set(self.outputs) else "recompute"
@@ -73,7 +71,7 @@ class Rules:
     def feeds_checkpoint(self, node: Node) -> bool:
         """True if the node's result is an input of a checkpointed region."""
         region = _torch.checkpoint_region(node)
-        readers = (r for storage in self.makes[node] for r in self._readers.get(storage, []))
+        readers = (r for storage in self.makes[node] for r in self._readers[storage])
         return self._traced[node] == "forward" and any(
             self.tag(reader) == "recompute" and _torch.checkpoint_region(reader) != region
             for reader in readers

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +98,7 @@ class Trial:
         made = [tensor.untyped_storage() for tensor in _work.tensors(result)]
         sizes = [(0 if each in given else each.nbytes(), each.device) for each in made]
         del result, made
-        seconds = [_seconds(run) for _ in range(_TIMED_RUNS * timed)]
+        seconds = timeit.repeat(run, number=1, repeat=_TIMED_RUNS) if timed else []
         return Reading(
             max(peak - sum(_work.rounded(*size) for size in sizes), 0),
             tuple(_work.rounded(*size) for size in sizes),
@@ -115,9 +115,3 @@ def _counted(run: Callable[[], Any], cards: Collection[torch.device]) -> tuple[A
     """Returns the result and the total bytes allocated, which for a matmul equals the peak."""
     before = sum(map(allocated_so_far, cards))
     return run(), sum(map(allocated_so_far, cards)) - before
-
-
-def _seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start

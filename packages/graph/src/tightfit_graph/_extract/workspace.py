@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import gathers as _gathers
@@ -54,10 +54,10 @@ def estimate(node: Node, card: Card | None) -> Any:
         restores = launch.is_tuned and launch.kernel.restore_value
         return _work.result_bytes(node) if restores else 0
     if program := program_of(node):
-        body = program.body.graph.nodes if program.body and program.name == "loop" else ()
-        return program.workspace + _all_results(body, card) + split_keys(node)
+        of_body = _all_results(program.body, card) if program.body and program.name == "loop" else 0
+        return program.workspace + of_body + split_keys(node)
     if modules := _nodes.subgraphs(node):
-        bodies = (_all_results(module.graph.nodes, card) for module in modules)
+        bodies = (_all_results(module, card) for module in modules)
         return _work.largest(*bodies) + _scores(node)
     name, inputs = _nodes.name(node.target), _work.operands(node)
     if "convolution" in name or "attention" in name:  # Each operand may change layout in a copy.
@@ -169,9 +169,8 @@ def _has_unit_stride(tensor: torch.Tensor) -> bool:
     return tensor.dim() < 2 or any(_torch.surely(step == 1) for step in tensor.stride()[-2:])
 
 
-def _all_results(nodes: Any, card: Card | None) -> Any:
-    calls = [n for n in nodes if n.op == "call_function"]
-    calls = [n for n in calls if not _nodes.is_view(n) and not _nodes.is_getitem(n)]
+def _all_results(body: GraphModule, card: Card | None) -> Any:
+    calls = [n for n in _nodes.calls(body.graph) if not (_nodes.is_view(n) or _nodes.is_getitem(n))]
     scratch = _work.largest(0, *(estimate(call, card) for call in calls))
     return sum(map(_work.result_bytes, calls)) + scratch
 

@@ -45,7 +45,7 @@ def find(graph: Graph, may_repeat: Callable[[Node], bool]) -> dict[Node, list[No
 
 
 def _recipe(gather: Node) -> list[Node]:
-    return sorted(_nodes.reachable([gather], downstream=False))
+    return sorted(_nodes.with_ancestors([gather]))
 
 
 def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from tightfit_graph import _torch
@@ -96,8 +96,8 @@ def _adopt(node: Node, sizes: Mapping[Any, Node]) -> None:
     written = {given[name]: value for name, value in traced.items()}
     fresh = {each: _layout(each, sizes) for each in written}
     leaves = _torch.tree_leaves([given, grids, blocks])
-    tensors = [each for each in dict.fromkeys(leaves) if _is_tensor(each) and not fresh.get(each)]
-    numbers = [each for each in leaves if not _is_tensor(each)]
+    tensors = [x for x in dict.fromkeys(leaves) if _nodes.is_tensor(x) and not fresh.get(x)]
+    numbers = [each for each in leaves if not _nodes.is_tensor(each)]
     numbers += [side for layout in fresh.values() for sides in layout for side in sides]
     numbers = list({repr(each): each for each in numbers}.values())  # 1 is not 1.0, nor True.
     places = {repr(each): i for i, each in enumerate([*tensors, *numbers, *written])}
@@ -161,12 +161,7 @@ def _layout(written: Node, sizes: Mapping[Any, Node]) -> tuple[list[Any], ...]:
     wanted = (_torch.expression(side) for sides in layout for side in sides)
     if not all(getattr(each, "free_symbols", set()) <= sizes.keys() for each in wanted):
         return ()
-    graph = written.graph
-    before = set(graph.nodes) if sizes else None
-    found = tuple([_torch.size_node(graph, side, sizes) for side in sides] for sides in layout)
-    for step in () if before is None else (node for node in graph.nodes if node not in before):
-        step.meta["val"] = step.target(*map_arg(step.args, _nodes.value))
-    return found
+    return tuple([_torch.size_node(written.graph, n, sizes) for n in sides] for sides in layout)
 
 
 def _drop_unread(nodes: Sequence[Node]) -> None:
@@ -176,10 +171,6 @@ def _drop_unread(nodes: Sequence[Node]) -> None:
             sources = node.all_input_nodes
             node.graph.erase_node(node)
             _drop_unread(sources)
-
-
-def _is_tensor(argument: Any) -> bool:
-    return isinstance(argument, Node) and isinstance(_nodes.value(argument), torch.Tensor)
 
 
 def _configs(kernel: Any) -> Sequence[Any]:
@@ -242,11 +233,6 @@ def _results(key: str, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) 
     return kernel_results(tensors, numbers, results=_KNOWN[key].settings["results"])
 
 
-torch.library.define(
-    "tightfit::kernel",
-    "(str key, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
-    tags=[torch.Tag.needs_exact_strides],
+KERNEL = _torch.plain_op(
+    "kernel", "(str key, Tensor[] tensors, Scalar[] numbers) -> Tensor[]", _run, _results
 )
-torch.library.impl("tightfit::kernel", "default", _run)
-torch.library.register_fake("tightfit::kernel", _results)
-KERNEL = torch.ops.tightfit.kernel.default

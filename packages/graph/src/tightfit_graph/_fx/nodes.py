@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any, Literal
 
@@ -59,6 +59,11 @@ def _packet_name(op: Any) -> str:
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def is_tensor(argument: Any) -> bool:
+    """True if the argument is a node whose value is a tensor."""
+    return isinstance(argument, Node) and isinstance(value(argument), torch.Tensor)
 
 
 def is_tangent(placeholder: Node) -> bool:
@@ -147,7 +152,8 @@ def is_effect(node: Node) -> bool:
         return True
     if any(is_effect(inner) for inner in inner_nodes(node)):
         return True
-    return node.op == "call_function" and node.target not in _KEPT and _torch.is_impure(node)
+    may_be_impure = node.op == "call_function" and node.target not in _KEPT
+    return may_be_impure and node.is_impure(impure_random=False)
 
 
 def must_run(node: Node) -> bool:
@@ -170,7 +176,7 @@ def keep_unread_calls(graph: GraphModule) -> None:
     The call may be there for its side effect. torch applies the mark to the op, process-wide.
     """
     for module in (each for each in graph.modules() if isinstance(each, GraphModule)):
-        read = reachable([module.graph.output_node()], downstream=False)
+        read = with_ancestors([module.graph.output_node()])
         unread = (node for node in module.graph.nodes if node not in read)
         for op in (op for node in unread for op in _torch.overloads(node.target) or ()):
             is_dropped = _is_foreign(op) and not _torch.has_declared_effect(op)
@@ -206,20 +212,32 @@ def _is_foreign(op: Any) -> bool:
     return not name(op).startswith(("aten.", "prims.", "tightfit."))
 
 
-def reachable(nodes: Iterable[Node], downstream: bool) -> set[Node]:
-    """Returns the nodes with all their descendants if `downstream`, or else all their ancestors."""
+def reachable(nodes: Iterable[Node], near: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """Returns the nodes, and all that steps from a node to those `near` it lead to."""
     found = set(pending := list(nodes))
     for node in pending:
-        near = set(node.users if downstream else node.all_input_nodes) - found
-        found |= near
-        pending += near
+        new = set(near(node)) - found
+        found |= new
+        pending += new
     return found
+
+
+def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    return reachable(nodes, lambda node: node.all_input_nodes)
+
+
+def with_descendants(nodes: Iterable[Node]) -> set[Node]:
+    return reachable(nodes, lambda node: node.users)
 
 
 def move_to_front(graph: Graph, inputs: list[Node]) -> None:
     for node in reversed(inputs):
         if (first := next(iter(graph.nodes))) is not node:
             first.prepend(node)
+
+
+def calls(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "call_function"]
 
 
 def results(graph: Graph) -> list[Any]:
@@ -233,9 +251,8 @@ def subgraphs(node: Node) -> list[GraphModule]:
     return [module for module in found if isinstance(module, GraphModule)]
 
 
-def inner_nodes(node: Node) -> Iterator[Node]:
-    for module in subgraphs(node):
-        yield from (inner for inner in module.graph.nodes if inner.op == "call_function")
+def inner_nodes(node: Node) -> list[Node]:
+    return [inner for module in subgraphs(node) for inner in calls(module.graph)]
 
 
 def attribute(node: Node) -> Any:
@@ -280,8 +297,7 @@ def traced_sides(graph: Graph) -> dict[Node, Literal["forward", "backward"]]:
     """Returns each call's side. An untagged call, such as a custom function's, follows the last."""
     sides: dict[Node, Literal["forward", "backward"]] = {}
     side: Literal["forward", "backward"] = "forward"
-    calls: Iterable[Node] = (node for node in graph.nodes if node.op == "call_function")
-    for node in calls:
+    for node in calls(graph):
         tagged = _torch.traced_side(node)
         if tagged and not _torch.written(node):
             side = tagged

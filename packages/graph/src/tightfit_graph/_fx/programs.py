@@ -45,7 +45,7 @@ class Program:
 
     @property
     def op(self) -> Any:
-        return getattr(torch.ops.tightfit, self.name).default
+        return _OPS[self.name]
 
     @property
     def run(self) -> Callable[..., Any]:
@@ -75,7 +75,7 @@ def compile_loops(
     `compile_body` returns a callable that takes one list. `salt` identifies that compiler.
     """
     keys: dict[Any, str] = {}
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.tightfit.loop.default):
+    for node in graph.graph.find_nodes(op="call_function", target=_OPS["loop"]):
         program: Any = program_of(node)
         if node.args[0] not in keys:
             inputs = [each.meta["val"] for each in program.body.graph.find_nodes(op="placeholder")]
@@ -106,18 +106,9 @@ def _results(name: str, key: str, tensors: Sequence[torch.Tensor], sizes: Sequen
     return _RUNS[name][1](tensors, sizes, **_KNOWN[key][1])
 
 
-for _name in _RUNS:
-    torch.library.define(
-        f"tightfit::{_name}",
-        "(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
-        tags=[torch.Tag.needs_exact_strides],
-    )
-    torch.library.impl(f"tightfit::{_name}", "default", partial(_run, _name))
-    torch.library.register_fake(f"tightfit::{_name}", partial(_results, _name))
+_SCHEMA = "(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]"
+_OPS = {n: _torch.plain_op(n, _SCHEMA, partial(_run, n), partial(_results, n)) for n in _RUNS}
 
-
-torch.library.define("tightfit::add_product", "(Tensor(a!) total, Tensor left, Tensor right) -> ()")
-torch.library.impl("tightfit::add_product", "default", loop.add_product)
-torch.library.register_fake("tightfit::add_product", lambda *_: None)
-ADD_PRODUCT = torch.ops.tightfit.add_product.default
+_ADDS = "(Tensor(a!) total, Tensor left, Tensor right) -> ()"
+ADD_PRODUCT = _torch.plain_op("add_product", _ADDS, loop.add_product, lambda *_: None, exact=False)
 """The op with which a loop's body adds to a 16-bit weight's gradient."""

@@ -26,7 +26,7 @@ _INPUT = "tightfit_rereadable"
 _PARAMETER = "tightfit_parameter"
 _OUTPUTS = "tightfit_rereadable_outputs"
 _SAVED_AS_WRITTEN = "tightfit_saved_as_written"
-_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_CASTS = (_torch.to_copy, _torch.convert_element_type)
 
 
 def note_rereadable(
@@ -69,15 +69,13 @@ def saved_by_eager(forward: GraphModule, backward: GraphModule) -> SavedByEager:
     for node in forward.graph.find_nodes(op="placeholder"):
         is_saved = node.meta.get(_INPUT) or node.meta.get(_SAVED_AS_WRITTEN)
         position = _torch.input_position(node)
-        if is_saved and position is not None and isinstance(_nodes.value(node), torch.Tensor):
+        if is_saved and position is not None and _nodes.is_tensor(node):
             inputs[position] = inputs.get(position) or is_moved(node)
+    saved = forward.graph.output_node().meta[_OUTPUTS]
     outputs = {
         _torch.output_position(forward.graph, i)
         for i, node in enumerate(_nodes.results(forward.graph))
-        if i in forward.graph.output_node().meta[_OUTPUTS]
-        and isinstance(node, Node)
-        and isinstance(_nodes.value(node), torch.Tensor)
-        and is_moved(node)
+        if i in saved and _nodes.is_tensor(node) and is_moved(node)
     }
     moved = frozenset(position for position in inputs if inputs[position])
     return SavedByEager(tuple(inputs), moved, tuple(i for i in outputs if i is not None))

@@ -39,19 +39,16 @@ def _merge_equal(graph: Graph) -> None:
 
 def _must_stay_distinct(graph: Graph) -> set[Node]:
     """Returns the returned and mutated nodes, with their bases. Merging would alias two tensors."""
-    pending = list(graph.output_node().all_input_nodes)
-    for node in graph.nodes:
-        if node.op == "call_function":
-            opaque = not _torch.is_op(node.target) and _nodes.is_opaque(node)
-            pending += node.all_input_nodes if opaque else _torch.written(node)
-    found = set()
-    while pending:
-        node = pending.pop()
-        if node not in found and not isinstance(_nodes.value(node), _nodes.SCALARS):
-            found.add(node)
-            if _nodes.is_getitem(node) or _nodes.is_view(node):
-                pending.append(node.all_input_nodes[0])
-    return found
+    exposed = list(graph.output_node().all_input_nodes)
+    for node in _nodes.calls(graph):
+        opaque = not _torch.is_op(node.target) and _nodes.is_opaque(node)
+        exposed += node.all_input_nodes if opaque else _torch.written(node)
+
+    def base(node: Node) -> list[Node]:
+        return node.all_input_nodes[:1] if _nodes.is_getitem(node) or _nodes.is_view(node) else []
+
+    exposed = [node for node in exposed if not isinstance(_nodes.value(node), _nodes.SCALARS)]
+    return _nodes.reachable(exposed, base)
 
 
 def _identity(node: Node) -> Hashable | None:

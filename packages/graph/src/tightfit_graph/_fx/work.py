@@ -72,8 +72,8 @@ def dense_bytes(tensor: Any) -> Any:
 
 def note_sparse_sizes(graph: Graph) -> None:
     """Records a bound on each sparse result's bytes, since a fake sparse tensor has no `nnz`."""
-    for node in graph.nodes:
-        for result in tensors(_nodes.value(node)) if node.op == "call_function" else ():
+    for node in _nodes.calls(graph):
+        for result in tensors(_nodes.value(node)):
             if result.layout != torch.strided and _SPARSE_BYTES not in vars(result):
                 vars(result)[_SPARSE_BYTES] = _sparse_bytes(node, result)
 
@@ -184,7 +184,7 @@ def scalar_ops(node: Node) -> Any:
         return program.scalar_ops
     name = _nodes.name(node.target)
     results = tensors(_nodes.value(node))
-    if inner := list(_nodes.inner_nodes(node)):
+    if inner := _nodes.inner_nodes(node):
         return sum(scalar_ops(call) for call in inner if not _nodes.is_view(call))
     if not results or name in _PRODUCTS or "convolution" in name or _nodes.is_getitem(node):
         return 0

@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tightfit_graph._offload.memory import Memory, Wait
+from tightfit_graph._offload.space import Space, Wait
 
 _SAMPLE = 2**23
 """Bytes of the copy that measures the speed: a few milliseconds' worth."""
 
 
-class File(Memory):
+class File:
     def __init__(self) -> None:
-        super().__init__()
+        self.space = Space()
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         except OSError as error:
@@ -28,11 +28,13 @@ class File(Memory):
         weakref.finalize(self, self._file.close)
 
     def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
+        """Starts copying a dense tensor's bytes to `parts` if `out`, or else from them."""
         done = self._worker.submit(self._move, [tensor], parts, out)
         return lambda: (done.result(), tensor)
 
     @staticmethod
     def speed(device: torch.device) -> float:
+        """Times a copy, and returns its bytes per second."""
         file, sample = File(), torch.frombuffer(bytearray(b"?" * _SAMPLE), dtype=torch.uint8)
         start = time.perf_counter()
         for out in (True, False):

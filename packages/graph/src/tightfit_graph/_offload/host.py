@@ -7,9 +7,11 @@ import torch
 
 from tightfit_graph import _torch
 from tightfit_graph._offload.file import File
-from tightfit_graph._offload.memory import Memory
 from tightfit_graph._offload.pinned import Pinned
 from tightfit_graph._problem import Link
+
+Memory = File | Pinned
+"""An offload space. Copies run in order, so a freed address can be reused at once."""
 
 _ROUNDS = 3
 """How many times the link is timed. The best time counts."""

@@ -6,14 +6,14 @@ rules free it, with `retain_graph` and after an error too.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from tightfit_graph._offload.host import memory_of
-from tightfit_graph._offload.memory import Wait
+from tightfit_graph._offload.space import Wait
+from tightfit_graph._torch import plain_op
 
 _CUDA_BLOCK = 512
 """The CUDA allocator's block size, in which plans count bytes. Aligned copies are faster too."""
@@ -96,21 +96,11 @@ def _fake_fetch(
     return ticket.new_empty_strided(ticket.shape, strides, dtype=dtype, device=device)
 
 
-def _define(run: Callable[..., Any], schema: str, fake: Callable[..., Any]) -> Any:
-    name = f"tightfit::{run.__name__}"
-    torch.library.define(name, schema, tags=[torch.Tag.needs_exact_strides])
-    torch.library.impl(name, "default", run)
-    torch.library.register_fake(name, fake)
-    return getattr(torch.ops.tightfit, run.__name__).default
-
-
-TRANSFERS = (
-    _define(send, "(Tensor value, int limit) -> Tensor", lambda value, _: fake_ticket(value)),
-    _define(sent, "(Tensor ticket, Tensor value) -> Tensor", lambda _, value: fake_ticket(value)),
-    _define(
-        fetch,
-        "(Tensor ticket, int[] order, ScalarType dtype, Device device) -> Tensor",
-        _fake_fetch,
-    ),
-    _define(fetched, "(Tensor(a!) value, Tensor ticket) -> ()", lambda *_: None),
+_FETCH_SCHEMA = "(Tensor ticket, int[] order, ScalarType dtype, Device device) -> Tensor"
+SEND = plain_op("send", "(Tensor value, int limit) -> Tensor", send, lambda x, _: fake_ticket(x))
+SENT = plain_op(
+    "sent", "(Tensor ticket, Tensor value) -> Tensor", sent, lambda _, x: fake_ticket(x)
 )
+FETCH = plain_op("fetch", _FETCH_SCHEMA, fetch, _fake_fetch)
+FETCHED = plain_op("fetched", "(Tensor(a!) value, Tensor ticket) -> ()", fetched, lambda *_: None)
+TRANSFERS = SEND, SENT, FETCH, FETCHED

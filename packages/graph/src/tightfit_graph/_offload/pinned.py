@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tightfit_graph._offload.memory import Memory, Wait
+from tightfit_graph._offload.space import Space, Wait
 
 _SLABS = 2**26, 2**30
 """The range of slab sizes. Each is a power of two, since torch rounds pinned memory up to one."""
@@ -18,14 +18,15 @@ _SAMPLE, _COPIES = 2**22, 8
 """The size and count of timed copies. Each far outlasts its launch, and counts in step one."""
 
 
-class Pinned(Memory):
+class Pinned:
     def __init__(self) -> None:
-        super().__init__()
+        self.space = Space()
         self._slabs = list[torch.Tensor]()
         self._streams = dict[torch.device, torch.cuda.Stream]()
         self._latest: torch.cuda.Stream | None = None
 
     def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
+        """Starts copying a dense tensor's bytes to `parts` if `out`, or else from them."""
         self._grow(max((part.stop for part in parts), default=0), limit)
         if tensor.device not in self._streams:
             self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
@@ -48,6 +49,7 @@ class Pinned(Memory):
 
     @staticmethod
     def speed(device: torch.device) -> float:
+        """Times a copy, and returns its bytes per second."""
         near, far = torch.empty(_SAMPLE, dtype=torch.uint8, device=device), _pin(_SAMPLE)
         torch.cuda.synchronize(device)
         start = time.perf_counter()

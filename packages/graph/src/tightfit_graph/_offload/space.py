@@ -2,6 +2,10 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
+
+Wait = Callable[[], object]
+"""Makes the caller's later work wait for one copy. Until called, it keeps the tensor alive."""
 
 
 class Space:

@@ -28,12 +28,10 @@ class Mask:
 
 def read_mask(mask: Node) -> Mask:
     graph, inputs, made = Graph(), dict[tuple[Node, bool], Node](), dict[Node, Node]()
-    output = graph.output(())
 
     def given(node: Node, is_table: bool = False) -> Node:
         if (node, is_table) not in inputs:
-            with graph.inserting_before(next(iter(graph.nodes))):
-                inputs[node, is_table] = graph.placeholder(f"given_{len(inputs)}")
+            inputs[node, is_table] = graph.placeholder(f"given_{len(inputs)}")
         return inputs[node, is_table]
 
     def value(node: Node) -> Node:
@@ -45,11 +43,10 @@ def read_mask(mask: Node) -> Mask:
         is_lookup = ops.short_name(node) == "index"
         args = map_arg(node.args[is_lookup:], value)
         args = (given(node.all_input_nodes[0], is_table=True), *args) if is_lookup else args
-        with graph.inserting_before(output):
-            made[node] = graph.call_function(node.target, args, node.kwargs)  # type: ignore[arg-type]
+        made[node] = graph.call_function(node.target, args, node.kwargs)  # type: ignore[arg-type]
         return made[node]
 
-    output.args = ((value(mask),),)
+    graph.output((value(mask),))
     order = sorted(inputs, key=lambda key: not key[1])
     _nodes.move_to_front(graph, [inputs[key] for key in order])
     tables, parts = ([node for node, kind in order if kind == wanted] for wanted in (True, False))
@@ -77,7 +74,7 @@ def _is_pointwise(node: Node) -> bool:
 def _without_views(node: Node) -> Node:
     """Returns the tensor that `node` is a broadcast, a view or an aligned copy of."""
     name, source = ops.short_name(node), next(iter(node.all_input_nodes), node)
-    if source is node or not isinstance(_nodes.value(source), torch.Tensor):
+    if source is node or not _nodes.is_tensor(source):
         return node
     own, theirs = shape(node), shape(source)
     is_same = same_shape([1] * (len(own) - len(theirs)) + theirs, own)

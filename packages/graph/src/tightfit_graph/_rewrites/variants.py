@@ -153,7 +153,7 @@ class _Tiler:
         root = next((node for node in graph.nodes if node.name == name), None)
         if root is None:
             return whole
-        near = _nodes.reachable([root], downstream=True)
+        near = _nodes.with_descendants([root])
         losses = {node for node in near if "nll_loss" in _nodes.name(node.target)}
         spell_out(graph, losses | wide.before_products(root))
         simplify(graph)
@@ -166,7 +166,7 @@ class _Tiler:
             scale_afterwards(head, forward)
             simplify(graph)
             head = wide.follow(root)
-            forward = _nodes.reachable(head.members, downstream=False)
+            forward = _nodes.with_ancestors(head.members)
             for node in forward:
                 if _torch.traced_side(node) == "backward":
                     node.meta["partitioner_tag"] = "is_forward"

@@ -85,8 +85,9 @@ class Writer:
         with self.graph.inserting_before(self._before):
             args, kwargs = _torch.tree_map(self._argument, (args, kwargs))
             node = self.graph.call_function(target, args, kwargs)
-        node.meta = dict(self._meta)
-        self._evaluate(node)
+        args, kwargs = map_arg((node.args, node.kwargs), _nodes.value)
+        with _torch.faking(self._mode):
+            node.meta = self._meta | {"val": target(*args, **kwargs)}
         self.added.append(node)
         return node
 
@@ -116,22 +117,11 @@ class Writer:
         if not _torch.expression(size).free_symbols <= self._sizes.keys():
             raise UnsuitableError("the data decides one of its sizes")
         first = next(node for node in self.graph.nodes if node.op != "placeholder")
-        last_input = first.prev
         with self.graph.inserting_before(first):
-            result = _torch.size_node(self.graph, size, self._sizes)
-        node = last_input.next
-        while node is not first:
-            self._evaluate(node)
-            node = node.next
-        return result
+            return _torch.size_node(self.graph, size, self._sizes)
 
     def _argument(self, argument: Any) -> Any:
         return self.size(argument) if isinstance(argument, torch.SymInt) else argument
-
-    def _evaluate(self, node: Node) -> None:
-        args, kwargs = map_arg((node.args, node.kwargs), _nodes.value)
-        with _torch.faking(self._mode):
-            node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:

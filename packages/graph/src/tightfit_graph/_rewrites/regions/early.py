@@ -36,20 +36,17 @@ def scale_afterwards(head: Region, forward: set[Node]) -> None:
     # Without the loss scale, small float16 gradients would underflow.
     if any(_nodes.value(node).dtype == torch.float16 for node in head.members):
         raise UnsuitableError("float16 gradients need their loss scale")
-    tangents = [node for node in graph.nodes if _nodes.is_backward_input(node)]
+    tangents = filter(_nodes.is_backward_input, graph.nodes)
     exits = [node for node in head.exits if node not in forward]
-    flow = _nodes.reachable(tangents, downstream=True) & _nodes.reachable(exits, downstream=False)
-    unfinished = _nodes.reachable((node for node in head.exits if node in forward), downstream=True)
+    flow = _nodes.with_descendants(tangents) & _nodes.with_ancestors(exits)
+    unfinished = _nodes.with_descendants(node for node in head.exits if node in forward)
     for scale in (node for node in graph.nodes if node in flow and _is_scalar(node)):
-        scaled = _nodes.reachable([scale], downstream=True) & flow
+        scaled = _nodes.with_descendants([scale]) & flow
         inner = [node for node in graph.nodes if node in scaled and node is not scale]
         given = {arg for node in inner for arg in node.all_input_nodes} - scaled
         is_ready = given.isdisjoint(flow) and (given & unfinished).issubset(head.frames)
-        if (
-            is_ready
-            and flow.intersection(exits) <= scaled
-            and all(_scales(n, scaled) for n in inner)
-        ):
+        reaches_every_exit = flow.intersection(exits) <= scaled
+        if is_ready and reaches_every_exit and all(_scales(n, scaled) for n in inner):
             _rewrite(head, scale, inner, exits)
             return
     raise UnsuitableError("its backward is not linear in one scalar")
@@ -76,7 +73,7 @@ def _rewrite(head: Region, scale: Node, inner: list[Node], exits: list[Node]) ->
 def _entries(head: Region, inner: list[Node]) -> list[Node]:
     """Returns the narrow values through which the incoming gradient reaches the wide ones."""
     wide = [node for node in inner if head.frames.get(node, ops.Frame(None)).axis is not None]
-    after = _nodes.reachable(wide, downstream=True)
+    after = _nodes.with_descendants(wide)
     return [node for node in inner if node not in after and not after.isdisjoint(node.users)]
 
 

@@ -47,7 +47,7 @@ class Looper:
         readers = {node: region.outside_users(node) for node in results}
         try:
             body = Body(region, outer, tile)
-            for node in _needed_for(region, results):
+            for node in sorted(_nodes.reachable(results, region.tiles_read_by)):
                 body.add(node)
             made = self._call(region, results, body, outer, tile)
             move_before(min(min(each) for each in readers.values()), outer.added, results)
@@ -103,7 +103,7 @@ class Looper:
         """Describes the loop. Each tile rereads the weights and totals, so small tiles cost."""
         tile, fused = settings["tile"], self.fusion(body)
         runs = (_torch.expression(rows) + tile - 1) // tile
-        calls = [n for n in body.graph.nodes if n.op == "call_function" and not _nodes.is_view(n)]
+        calls = [node for node in _nodes.calls(body.graph) if not _nodes.is_view(node)]
         calls = [node for node in calls if _work.tensors(_nodes.value(node))]
         kernels = [node for node in calls if fused.get(node.name) != "inline"]
         stored = {each for node in kernels for each in node.all_input_nodes if each.name in fused}
@@ -120,15 +120,6 @@ class Looper:
             launches=runs * (len(kernels) + _LAUNCHES),
             workspace=sum(_work.copy_bytes(_nodes.value(node)) for node in copied),
         )
-
-
-def _needed_for(region: Region, results: Sequence[Node]) -> list[Node]:
-    found = set(pending := list(results))
-    for node in pending:
-        sources = {each for each in node.all_input_nodes if region.reads_tile(node, each)} - found
-        found |= sources
-        pending += sources
-    return sorted(found)
 
 
 def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[GraphModule, Any]:

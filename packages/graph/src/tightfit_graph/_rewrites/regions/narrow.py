@@ -49,11 +49,8 @@ def narrow_regions(
         if (operand := next(operands, None)) and (node not in sums or operand is sums[node]):
             roots[node] = roots[operand]
     for region in _regions(roots, sums):
-        pending = region.members
-        for node in pending:
-            for source in inside.intersection(node.all_input_nodes).difference(region.frames):
-                region.frames[source] = _frame(source)
-                pending.append(source)
+        read = _nodes.reachable(region.members, lambda x: inside.intersection(x.all_input_nodes))
+        region.frames |= {node: _frame(node) for node in read.difference(region.members)}
         yield region, "backward"
     remaining = {node for node in forward if not _torch.is_erased(node)}
     for region in _regions(_roots(remaining, ignored=()), {}):
@@ -120,14 +117,6 @@ def _summed(node: Node, rows: Any) -> Node | None:
     if name == "mm" and kind_of(node) and kind_of(first) == "permute":
         source = first.all_input_nodes[0]
         is_turned = same_shape(shape(first), shape(source)[::-1]) and _has_rows(source, rows)
-        return (
-            first if is_turned and _turns(first) and min(map(ops.traced, shape(node))) > 1 else None
-        )
+        is_turned = is_turned and ops.order_of(first) == [1, 0]
+        return first if is_turned and min(map(ops.traced, shape(node))) > 1 else None
     return None
-
-
-def _turns(permute: Node) -> bool:
-    given: Any = permute.args[1:]
-    if ops.short_name(permute) == "permute":
-        return bool(given[0][0] % 2)
-    return not given or bool((given[0] - given[1]) % 2)

@@ -41,6 +41,9 @@ class Region:
             if node in self.ends or not (_nodes.is_size_query(user) or self.reads_tile(user, node))
         ]
 
+    def tiles_read_by(self, user: Node) -> list[Node]:
+        return [node for node in user.all_input_nodes if self.reads_tile(user, node)]
+
     def reads_tile(self, user: Node, node: Node) -> bool:
         if node not in self.frames or (user not in self.frames and user not in self.ends):
             return False

@@ -56,7 +56,7 @@ def short_name(node: Node) -> str:
 
 
 def kind_of(node: Node) -> Kind | None:
-    if not short_name(node) or not isinstance(_nodes.value(node), torch.Tensor):
+    if not short_name(node) or not _nodes.is_tensor(node):
         return None
     if _torch.written(node) or _nodes.is_random(node):
         return None
@@ -106,17 +106,21 @@ def reshaped(frame: Frame, source: list[Any], target: list[Any]) -> Frame:
     raise UnsuitableError("a reshape cuts up its wide side")
 
 
+def order_of(permutation: Node) -> list[int]:
+    """Returns the operand's dimension for each dimension of a `permute`, `transpose` or `t`."""
+    given: Any = permutation.args[1:]
+    order = list(range(len(shape(permutation))))
+    if short_name(permutation) == "permute":
+        return [order[dim] for dim in given[0]]
+    one, other = given or (0, -1)
+    order[one], order[other] = order[other], order[one]
+    return order
+
+
 def permuted(frame: Frame, node: Node, downstream: bool) -> Frame:
     """Returns the frame across a permutation, which must leave the rows in order."""
-    sides = shape(node.args[0])
+    sides, order = shape(node.args[0]), order_of(node)
     rank = len(sides)
-    given: Any = node.args[1:]
-    order = list(range(rank))
-    if short_name(node) == "permute":
-        order = [dim % rank for dim in given[0]]
-    else:
-        one, other = given or (0, -1)
-        order[one], order[other] = order[other], order[one]
     if frame.axis is None:
         raise UnsuitableError("permutes a value that is not wide", node)
     wide = frame.axis % rank if downstream else order[frame.axis]

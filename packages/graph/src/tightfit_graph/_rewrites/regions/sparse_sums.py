@@ -21,12 +21,10 @@ _FEW_ROWS = 3
 
 def sum_in_place(graph: Graph) -> None:
     write = Writer(graph)
-    late = _nodes.reachable(filter(_nodes.is_backward_input, graph.nodes), downstream=True)
+    late = _nodes.with_descendants(filter(_nodes.is_backward_input, graph.nodes))
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms: Any = node.args
-        if node.kwargs or not all(
-            isinstance(term, Node) and _is_alike(term, node) for term in terms
-        ):
+        if node.kwargs or not all(_is_alike(term, node) for term in terms):
             continue
         for dense, sparse in (terms, terms[::-1]):
             sparse = _before_cast(sparse)
@@ -48,10 +46,10 @@ def _before_cast(node: Node) -> Node:
     return node.all_input_nodes[0] if is_narrowed else node
 
 
-def _is_alike(term: Node, total: Node) -> bool:
-    one, other = _nodes.value(term), _nodes.value(total)
-    if not isinstance(one, torch.Tensor) or len(term.users) > 1 or one.dim() != 2:
+def _is_alike(term: Any, total: Node) -> bool:
+    if not _nodes.is_tensor(term) or len(term.users) > 1 or len(ops.shape(term)) != 2:
         return False
+    one, other = _nodes.value(term), _nodes.value(total)
     is_laid_alike = same_shape([*one.shape, *one.stride()], [*other.shape, *other.stride()])
     return is_laid_alike and (one.dtype, one.device) == (other.dtype, other.device)
 

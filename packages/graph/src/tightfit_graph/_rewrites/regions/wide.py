@@ -40,7 +40,7 @@ def widening(graph: Graph, num_fwd_outputs: int) -> list[Node]:
 
 def needed_by_forward(graph: Graph, num_fwd_outputs: int) -> set[Node]:
     results = _nodes.results(graph)[:num_fwd_outputs]
-    return _nodes.reachable((node for node in results if isinstance(node, Node)), downstream=False)
+    return _nodes.with_ancestors(node for node in results if isinstance(node, Node))
 
 
 def is_head(root: Node) -> bool:
@@ -54,15 +54,13 @@ def is_head(root: Node) -> bool:
 
 def before_products(root: Node) -> set[Node]:
     """Returns the forward's descendants of `root`, up to the next matmul or attention."""
-    found, pending = {root}, [root]
-    for node in pending:
-        for user in filter(_is_forward, set(node.users) - found):
-            name = _nodes.name(user.target)
-            is_last = kind_of(user) == "product" or "attention" in name or "tightfit" in name
-            if not (is_last or _nodes.is_size_query(user)):
-                found.add(user)
-                pending.append(user)
-    return found
+
+    def continues(user: Node) -> bool:
+        name = _nodes.name(user.target)
+        is_last = kind_of(user) == "product" or "attention" in name or "tightfit" in name
+        return _is_forward(user) and not (is_last or _nodes.is_size_query(user))
+
+    return _nodes.reachable([root], lambda node: filter(continues, node.users))
 
 
 def _is_forward(node: Node) -> bool:
@@ -81,11 +79,8 @@ def follow(root: Node) -> Region:
             elif region.frames[other] != frame and frame.axis is not None:
                 raise UnsuitableError("holds the rows in two ways", other)
     for node in reversed(region.members):
-        if (
-            node in region.frames
-            and region.frames[node].axis is None
-            and _is_needless(region, node)
-        ):
+        is_narrow = node in region.frames and region.frames[node].axis is None
+        if is_narrow and _is_needless(region, node):
             del region.frames[node]
     for node in region.exits:
         if not _torch.surely_contiguous(_nodes.value(node)):
@@ -211,4 +206,4 @@ def is_wide(sides: list[Any], axis: int | None) -> bool:
 
 
 def tensor_operands(node: Node) -> list[Node]:
-    return [arg for arg in node.all_input_nodes if isinstance(_nodes.value(arg), torch.Tensor)]
+    return [arg for arg in node.all_input_nodes if _nodes.is_tensor(arg)]
