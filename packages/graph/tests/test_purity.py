@@ -105,6 +105,14 @@ def writes_through_a_method(x):
     return x.view(-1).add_(1).clone()
 
 
+def reads_an_address(x):
+    return x + x.data_ptr() % 128
+
+
+def reads_a_version(x):
+    return x * x._version
+
+
 def calls_other_code(x):
     return logs(x)
 
@@ -133,6 +141,7 @@ def test_plain_code_is_pure(function):
         *(seeds_python, draws_from_the_system, seeds_itself, seeds_torch, reads_a_global),
         *(counts, counts_on_itself, logs, logs_in_a_default, prints, imports, calls_other_code),
         *(writes_its_argument, writes_through_a_method, with_a_cell()),
+        *(reads_an_address, reads_a_version),
     ],
 )
 def test_code_that_reaches_beyond_its_result_is_not(function):

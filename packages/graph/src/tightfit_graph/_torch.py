@@ -38,8 +38,8 @@ run_and_save_rng_state = rng_prims.run_and_save_rng_state
 run_with_rng_state = rng_prims.run_with_rng_state
 graphsafe_run_with_rng_state = rng_prims.graphsafe_run_with_rng_state
 triton_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
-without_autocast = torch._C._DisableAutocast
-real_tensors = unset_fake_temporarily
+without_autocast: Any = torch._C._DisableAutocast
+real_tensors: Any = unset_fake_temporarily
 """A context in which real tensors can be used although a graph is being traced."""
 
 

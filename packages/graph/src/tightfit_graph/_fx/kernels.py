@@ -120,7 +120,7 @@ def _adopt(node: Node, sizes: Mapping[Any, Node]) -> None:
         "grids": list(zip(choices, placed(grids), strict=True)),
     }
     if (key := _digest(kernel, settings, tensors)) not in _KNOWN:
-        code = _code(_untuned(kernel))
+        code = _code(_untuned(kernel), [constants, [each.kwargs for each in _configs(kernel)]])
         doubt = next((why for sign, why in _DOUBTS.items() if re.search(sign, code)), None)
         _KNOWN[key] = Launch(_tuned_in_place(kernel), settings, doubt, "dot(" in code)
 
@@ -181,15 +181,23 @@ def _untuned(kernel: Any) -> Any:
     return kernel.fn if _configs(kernel) else kernel
 
 
-def _code(function: Any) -> str:
-    """Returns the source of a kernel and of all the kernels that it may call, without comments."""
+def _code(function: Any, arguments: Any) -> str:
+    """Returns the source of a kernel and of all the kernels that it may call, without comments.
+
+    It may call those that it names, and those among its `arguments` and their defaults.
+    """
+    from triton.language import constexpr
+
     found = [function]
     for each in found:
         names = each.fn.__code__.co_names
         scope = each.fn.__globals__ | inspect.getclosurevars(each.fn).nonlocals
         near = [scope.get(name) for name in (*names, *each.fn.__code__.co_freevars)]
+        near += _torch.tree_leaves([arguments, each.fn.__defaults__])
         for value in near:
-            if inspect.ismodule(value) and value.__name__.partition(".")[0] != "triton":
+            if isinstance(value, constexpr):
+                near += _torch.tree_leaves(value.value)
+            elif inspect.ismodule(value) and value.__name__.partition(".")[0] != "triton":
                 inner = (vars(value).get(name) for name in names)
                 near += [x for x in inner if not any(x is known for known in near)]
             elif isinstance(value, type(function)) and not any(value is x for x in found):

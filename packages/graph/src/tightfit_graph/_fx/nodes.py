@@ -213,7 +213,7 @@ def _is_foreign(op: Any) -> bool:
 
 
 def reachable(nodes: Iterable[Node], near: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """Returns the nodes, and all that steps from a node to those `near` it lead to."""
+    """Returns the nodes and all that can be reached from them. `near` gives each one's next."""
     found = set(pending := list(nodes))
     for node in pending:
         new = set(near(node)) - found

@@ -38,8 +38,9 @@ _UNSAFE_WORDS = re.compile(
     r"__\w+__|seed|backward|grad|random|ctypes\w*|(.*_)?(to|from)_?file|dump|(save|load|genfrom).*"
     r"|memmap|set_?(err|print|buf|item|_).*|(un)?typed_storage|storage|(f|gi|tb)_.*|testing|lib"
     r"|use_deterministic.*|(.*_)?batch_norm|instance_norm|embedding(_bag)?|copyto|put\w*|place"
+    r"|\w*data_ptr|_version"
 )
-"""Attributes that reach state outside the arguments, or may write without saying so."""
+"""Attributes that reach state beyond the arguments' values, or may write without saying so."""
 _WRITERS = re.compile(r"\w+[^_]_|fill|resize|partition|append|extend|insert|pop|update|clear")
 _MAKERS = re.compile(
     r"(new_)?(empty|zeros|ones|full|rand|randn)(_like|_strided)?|clone|copy|arange|cat|stack|mm"

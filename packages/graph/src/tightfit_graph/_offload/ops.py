@@ -96,11 +96,15 @@ def _fake_fetch(
     return ticket.new_empty_strided(ticket.shape, strides, dtype=dtype, device=device)
 
 
-_FETCH_SCHEMA = "(Tensor ticket, int[] order, ScalarType dtype, Device device) -> Tensor"
 SEND = plain_op("send", "(Tensor value, int limit) -> Tensor", send, lambda x, _: fake_ticket(x))
 SENT = plain_op(
     "sent", "(Tensor ticket, Tensor value) -> Tensor", sent, lambda _, x: fake_ticket(x)
 )
-FETCH = plain_op("fetch", _FETCH_SCHEMA, fetch, _fake_fetch)
+FETCH = plain_op(
+    "fetch",
+    "(Tensor ticket, int[] order, ScalarType dtype, Device device) -> Tensor",
+    fetch,
+    _fake_fetch,
+)
 FETCHED = plain_op("fetched", "(Tensor(a!) value, Tensor ticket) -> ()", fetched, lambda *_: None)
 TRANSFERS = SEND, SENT, FETCH, FETCHED
