@@ -9,7 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tightfit_bench import _overhead, _recipes, _regions, _startup
+from tightfit_bench import _overhead, _processes, _recipes, _regions
 from tightfit_bench._cli import app
 
 TINY = f"{Path(__file__).with_name('tiny_workload.py')}:build"
@@ -82,20 +82,19 @@ def test_regions():
 
 def test_regions_in_one_process_and_uncompiled(monkeypatch):
     @contextmanager
-    def contender(name, layers):
-        torch.manual_seed(0)
-        workload = _regions.llama(layers)
-        seconds = 1 + list(_regions.CONTENDERS).index(name)
-        loss = float(workload.backward(workload.loss_function()))
-        yield lambda: (seconds, loss)
+    def contender(make, name, layers):
+        step, seconds = make(name, layers), 1 + list(_regions.CONTENDERS).index(name)
+        yield lambda length: step(length)._replace(seconds=seconds)
 
-    monkeypatch.setattr(_regions, "_contender", contender)
+    for name in _regions.CONTENDERS:
+        monkeypatch.setitem(_regions.CONTENDERS, name, lambda loss: loss)
+    monkeypatch.setattr(_processes, "in_process", contender)
     assert cell(run("regions", "--layers", 1, "--rounds", 1), "torch.compile", 2) == 3
 
 
 def test_startup_in_one_process_and_uncompiled(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(_startup, "in_process", lambda make, *given: nullcontext(make(*given)))
+    monkeypatch.setattr(_processes, "in_process", lambda make, *given: nullcontext(make(*given)))
     table = run("startup", "stock", "blocks", "--layers", 1, "--rounds", 1)
     assert cell(table, "| stock", 4) == 1
     assert cell(table, "blocks", 4) > 0

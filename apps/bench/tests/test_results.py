@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from tightfit_bench._cli import app
 from tightfit_bench._draw import picture
-from tightfit_bench._results import MIB, Failure, Plan, Point, Series, load, save
+from tightfit_bench._results import Failure, Plan, Point, Series, load, save
+from tightfit_bench._table import MIB
 from tightfit_bench._targets import broken, figures
 
 

@@ -1,47 +1,51 @@
 """The list of commands. Each lives in the module that does its work."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import typer
 
-from . import (
-    _draw,
-    _finetune,
-    _frontier,
-    _jobs,
-    _loss_head,
-    _offload,
-    _overhead,
-    _peaks,
-    _planning,
-    _ranks,
-    _regions,
-    _replay,
-    _sft,
-    _solvers,
-    _startup,
-    _summary,
+from tightfit import BudgetError, SpecError
+from tightfit_measure import WorkloadError
+
+from ._draw import draw
+from ._finetune import finetune
+from ._frontier import frontier
+from ._jobs import jobs
+from ._loss_head import loss_head
+from ._offload import offload
+from ._overhead import overhead
+from ._peaks import peaks
+from ._planning import planning
+from ._ranks import ranks
+from ._regions import regions
+from ._replay import replay
+from ._sft import sft
+from ._solvers import solvers
+from ._startup import startup
+from ._summary import show
+
+app = typer.Typer(
+    help="Measure tightfit beside its peers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
+    """Reports a bad workload, spec or budget as a usage error, with no traceback."""
+    try:
+        yield
+    except (WorkloadError, SpecError, BudgetError) as error:
+        raise typer.BadParameter(str(error)) from None
 
 
-@app.callback()
-def main() -> None:
-    """Measure tightfit beside its peers."""
+def _add(*commands: Callable[..., None]) -> None:
+    for command in commands:
+        app.command()(_usage_errors()(command))
 
 
-app.command("jobs")(_jobs.jobs)
-app.command("frontier")(_frontier.frontier)
-app.command("show")(_summary.show)
-app.command("draw")(_draw.draw)
-app.command("finetune")(_finetune.finetune)
-app.command("sft")(_sft.sft)
-app.command("offload")(_offload.offload)
-app.command("peaks")(_peaks.peaks)
-app.command("loss-head")(_loss_head.loss_head)
-app.command("ranks")(_ranks.ranks)
-app.command("overhead")(_overhead.overhead)
-app.command("planning")(_planning.planning)
-app.command("startup")(_startup.startup)
-app.command("regions")(_regions.regions)
-app.command("replay")(_replay.replay)
-app.command("solvers")(_solvers.solvers)
+_add(jobs, frontier, show, draw, finetune, sft, offload, peaks, loss_head, ranks)  # Training steps.
+_add(overhead, planning, startup, regions, replay, solvers)  # tightfit's own machinery.

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ._results import MIB, Method, Point, Series, load
+from ._results import Method, Point, Series, load
+from ._table import MIB
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

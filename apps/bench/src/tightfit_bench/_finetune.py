@@ -9,8 +9,9 @@ import typer
 import tightfit
 from tightfit_measure import peak
 
-from ._options import Compiler, Device, Out, write_json
+from ._options import Compiler, Device, Out
 from ._recipes import llama_8b, lora
+from ._table import write_json
 
 _STEPS = 3
 """Three steps: the first plans, the second has the optimizer's state, the third is typical."""
@@ -43,22 +44,19 @@ def finetune(
         loss.backward()
         losses.append(loss.item())
 
-    try:
-        remat = {"offload": "auto", "host_budget": host_budget} if host_budget else {}
-        spec = {
-            "remat": {"max_recompute": max_recompute, **remat},
-            "compile": {"compiler": compiler.value},
-        }
-        tightfit.apply(model, spec, budget=budget, outputs=["loss"])
-        for _ in range(_STEPS):
-            start = time.perf_counter()
-            held = peak(step, device)
-            steps.append({"peak": held, "seconds": time.perf_counter() - start})
-            typer.echo(f"loss {losses[-1]:.4f}, {steps[-1]}", err=True)
-            optimizer.step()
-            optimizer.zero_grad()
-    except (tightfit.SpecError, tightfit.BudgetError) as error:
-        raise typer.BadParameter(str(error)) from None
+    remat = {"offload": "auto", "host_budget": host_budget} if host_budget else {}
+    spec = {
+        "remat": {"max_recompute": max_recompute, **remat},
+        "compile": {"compiler": compiler.value},
+    }
+    tightfit.apply(model, spec, budget=budget, outputs=["loss"])
+    for _ in range(_STEPS):
+        start = time.perf_counter()
+        held = peak(step, device)
+        steps.append({"peak": held, "seconds": time.perf_counter() - start})
+        typer.echo(f"loss {losses[-1]:.4f}, {steps[-1]}", err=True)
+        optimizer.step()
+        optimizer.zero_grad()
     report = tightfit.report(model)
     facts = ("budget", "predicted_peak", "allocated_bytes", "reserved_bytes")
     write_json(out, {"steps": steps, "losses": losses} | {f: getattr(report, f) for f in facts})

@@ -1,49 +1,47 @@
 """The `jobs` command: whole iterations, beside what an expert stacks by hand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from tightfit_measure import read, time_pairs
 
-from ._options import Compiler, Device, Pairs
-from ._recipes import SHAPES, Job, Shape, warmed
-from ._results import MIB
-from ._table import table
+from ._options import Compiler, Device, Pairs, check_names
+from ._recipes import SHAPES, Job, Step, warmed
+from ._table import MIB, Record, publish
 from ._torch import fresh_dynamo
 
-_HEADER = "job", "recipe", "peak, MiB", "GFLOP", "recomputed", "time / expert"
+_JOBS = list(SHAPES)
 
 
 def jobs(
-    job: Annotated[
-        list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(SHAPES)}.")
-    ] = None,
+    job: Annotated[list[str], typer.Option(help="Repeatable.")] = _JOBS,
     compiler: Compiler = Compiler.inductor,
     device: Device = "cpu",
     pairs: Pairs = 5,
 ) -> None:
     """Run AdamW iterations plain, checkpointed, by the expert's recipe and under tightfit."""
-    if unknown := [name for name in job or () if name not in SHAPES]:
-        raise typer.BadParameter(f"There is no job {unknown[0]!r}. Use {', '.join(SHAPES)}.")
-    rows = []
-    for name in job or SHAPES:
-        for row in _rows(SHAPES[name], compiler.value, device, pairs):
-            rows.append([name, *row])
-            typer.echo(", ".join(rows[-1]), err=True)
-    typer.echo(table(_HEADER, rows))
+    check_names(job, SHAPES, "job")
+    publish(row for name in job for row in _rows(name, compiler.value, device, pairs))
 
 
-def _rows(shape: Shape, compiler: str, device: str, pairs: int) -> Iterator[list[str]]:
+def _rows(job: str, compiler: str, device: str, pairs: int) -> Iterator[Record]:
+    shape = SHAPES[job]
     plain, expert = warmed(Job(shape, device).plain()), warmed(Job(shape, device).expert())
     needed = read(plain, device).flops
 
-    def row(name: str, run: Callable[[], None]) -> list[str]:
+    def row(recipe: str, run: Step) -> Record:
         reading = read(run, device)
         ratio = 1 if run is expert else time_pairs(run, expert, device, pairs=pairs).ratio
-        flops = (f"{count / 1e9:.1f}" for count in (reading.flops, reading.flops - needed))
-        return [name, f"{reading.peak / MIB:.1f}", *flops, f"{ratio:.2f}"]
+        return {
+            "job": job,
+            "recipe": recipe,
+            "peak, MiB": f"{reading.peak / MIB:.1f}",
+            "GFLOP": f"{reading.flops / 1e9:.1f}",
+            "recomputed": f"{(reading.flops - needed) / 1e9:.1f}",
+            "time / expert": f"{ratio:.2f}",
+        }
 
     yield row("plain", plain)
     yield row("checkpointed", warmed(Job(shape, device).checkpointed()))

@@ -1,6 +1,6 @@
 """The `offload` command: tightfit's offload beside transformers' offloaded checkpointing."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 from unittest import mock
@@ -11,15 +11,10 @@ import tightfit
 from tightfit_graph._offload.ops import _Parked
 from tightfit_measure import read, time_pairs
 
-from ._options import Compiler, Device, Out, Pairs, write_json
-from ._recipes import SHAPES, Job, warmed
-from ._results import MIB
-from ._table import table
+from ._options import Compiler, Device, Out, Pairs
+from ._recipes import SHAPES, Job, Shape, Step, warmed
+from ._table import MIB, Record, Row, cell, publish
 from ._torch import fresh_dynamo
-
-_Run = Callable[[], None]
-_PEER = "checkpointed, offload=True"
-_HEADER = "recipe", "peak, MiB", "parked, MiB", "GFLOP", "time / peer", "hidden", "by the model"
 
 
 def offload(
@@ -34,9 +29,15 @@ def offload(
 ) -> None:
     """Run the `long` job with values on the host, and measure how much of the copying is hidden."""
     shape = replace(SHAPES["long"], layers=layers, width=width, length=length)
-    peer, rows = Job(shape, device).checkpointed(offload=True), list[dict[str, Any]]()
+    publish(_records(shape, compiler.value, max_recompute, device, pairs), _row, out)
 
-    def measure(name: str, run: _Run, job: Job | None = None) -> int:
+
+def _records(
+    shape: Shape, compiler: str, max_recompute: float, device: str, pairs: int
+) -> Iterator[Record]:
+    peer = Job(shape, device).checkpointed(offload=True)
+
+    def measure(name: str, run: Step, job: Job | None = None) -> Record:
         warmed(run)
         reading, graphs = read(run, device), tightfit.report(job.step).graphs if job else ()
         row = {"recipe": name, "peak": reading.peak, "flops": reading.flops}
@@ -46,22 +47,19 @@ def offload(
             row["parked"] = parked.parked_bytes
             row["hidden"] = (timing.theirs - timing.ours) / parked.copying_seconds
             row["modelled"] = 1 - parked.waiting_seconds / parked.copying_seconds
-        rows.append(row)
-        typer.echo(row, err=True)
-        write_json(out, rows)
-        return reading.peak
+        return row
 
-    peak = measure(_PEER, peer)
+    yield (theirs := measure("checkpointed, offload=True", peer))
+    peak = theirs["peak"]
     cases = ("min", "min", "never"), ("min", "min", "auto"), ("the peer's peak", peak, "auto")
     for name, budget, mode in cases:
         with fresh_dynamo():
             job = Job(shape, device)
-            run = job.fitted(compiler.value, budget, offload=mode, max_recompute=max_recompute)
-            measure(f"tightfit at {name}, offload: {mode}", run, job)
-    typer.echo(table(_HEADER, map(_cells, rows)))
+            run = job.fitted(compiler, budget, offload=mode, max_recompute=max_recompute)
+            yield measure(f"tightfit at {name}, offload: {mode}", run, job)
 
 
-def _blocking(run: _Run) -> _Run:
+def _blocking(run: Step) -> Step:
     """Returns `run` patched to wait for each copy as soon as it starts, so that none overlaps."""
     start = _Parked.start
 
@@ -72,7 +70,13 @@ def _blocking(run: _Run) -> _Run:
     return mock.patch.object(_Parked, "start", waiting)(run)
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    sizes = (f"{row[key] / MIB:.1f}" if key in row else "" for key in ("peak", "parked"))
-    shares = (f"{row[key]:.0%}" if key in row else "" for key in ("hidden", "modelled"))
-    return [row["recipe"], *sizes, f"{row['flops'] / 1e9:.1f}", f"{row['ratio']:.2f}", *shares]
+def _row(record: Record) -> Row:
+    return {
+        "recipe": record["recipe"],
+        "peak, MiB": cell(record["peak"], unit=MIB),
+        "parked, MiB": cell(record.get("parked"), unit=MIB),
+        "GFLOP": cell(record["flops"], unit=1e9),
+        "time / peer": cell(record["ratio"], ".2f"),
+        "hidden": cell(record.get("hidden"), ".0%"),
+        "by the model": cell(record.get("modelled"), ".0%"),
+    }

@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 import enum
-import json
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,14 +9,12 @@ import typer
 
 Compiler = enum.StrEnum("Compiler", ["eager", "inductor"])
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+Workloads = Annotated[list[str], typer.Option(help="A name or file.py:function; repeatable.")]
 Pairs = Annotated[int, typer.Option(min=1, help="Alternating pairs behind each time.")]
 Out = Annotated[Path | None, typer.Option(help="Also write the figures as JSON.")]
 
 
-def write_json(path: Path | None, document: object) -> None:
-    """Replaces the file in one move, so that a killed run never leaves half of it."""
-    if path is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.partial")
-        draft.write_text(json.dumps(document, indent=1) + "\n")
-        draft.replace(path)
+def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            raise typer.BadParameter(f"{name!r} is not a {kind}. Choose from {', '.join(known)}.")

@@ -23,11 +23,11 @@ import typer
 import tightfit
 from tightfit_measure import Workload, load_workload
 
-from ._options import Out, write_json
-from ._results import MIB
-from ._table import table
+from ._options import Out
+from ._table import MIB, Row, table, write_json
 from ._torch import Partition, fresh_dynamo, partitioning_backend, stock_partition
 
+_DEPTHS = [8, 80]
 STOCK_RATIO = 0.3
 """An `activation_memory_budget` low enough that torch's partitioner runs its knapsack."""
 
@@ -122,9 +122,7 @@ def llama(layers: int) -> Workload:
 
 
 def planning(
-    layers: Annotated[
-        list[int] | None, typer.Option(min=1, help="Llama depth; repeatable. Default: 8 and 80.")
-    ] = None,
+    layers: Annotated[list[int], typer.Option(min=1, help="Llama depth; repeatable.")] = _DEPTHS,
     budget: Annotated[str, typer.Option(help="tightfit's budget.")] = "30%",
     split_loss: Annotated[bool, typer.Option(help="Let tightfit plan a split head too.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="Alternating calls of each.")] = 3,
@@ -132,25 +130,24 @@ def planning(
 ) -> None:
     """Time tightfit's partition call beside torch's at activation_memory_budget=0.3."""
     remat = {"budget": budget, "split_loss": split_loss}
-    try:
-        ours = tightfit.partitioner({"remat": remat, "compile": {"compiler": "eager"}})
-    except tightfit.SpecError as error:
-        raise typer.BadParameter(str(error)) from None
+    ours = tightfit.partitioner({"remat": remat, "compile": {"compiler": "eager"}})
     rows, records = [], []
-    for depth in layers or (8, 80):
+    for depth in layers:
         found = compare(llama(depth), ours, repeats)
-        for who, spent in (("tightfit", found.ours), ("torch", found.stock)):
-            rows.append([depth, found.nodes, who, *_cells(spent, found.stock)])
+        for who, spent in ("tightfit", found.ours), ("torch", found.stock):
+            rows.append(_row(depth, found, who, spent))
         records.append({"layers": depth, "budget": budget} | dataclasses.asdict(found))
         write_json(out, records)
-    figures = ["Seconds", "Processor seconds", "Time / torch's", "Extra MiB"]
-    typer.echo(table(["Layers", "Joint nodes", "Partitioner", *figures], rows))
+    typer.echo(table(rows))
 
 
-def _cells(spent: Effort, stock: Effort) -> list[str]:
-    return [
-        f"{spent.seconds:.2f}",
-        f"{spent.processor_seconds:.2f}",
-        f"{spent.seconds / stock.seconds:.2f}",
-        f"{spent.extra_bytes / MIB:.0f}",
-    ]
+def _row(depth: int, found: Comparison, who: str, spent: Effort) -> Row:
+    return {
+        "Layers": depth,
+        "Joint nodes": found.nodes,
+        "Partitioner": who,
+        "Seconds": f"{spent.seconds:.2f}",
+        "Processor seconds": f"{spent.processor_seconds:.2f}",
+        "Time / torch's": f"{spent.seconds / found.stock.seconds:.2f}",
+        "Extra MiB": f"{spent.extra_bytes / MIB:.0f}",
+    }

@@ -19,23 +19,20 @@ from torch.multiprocessing.spawn import start_processes
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
-from tightfit_measure import heap_peak, stock_backend, time_pairs
+from tightfit_measure import Workload, heap_peak, stock_backend, time_pairs
 
 from ._options import Compiler, Pairs
 from ._recipes import warmed
-from ._results import MIB
-from ._table import table
+from ._table import MIB, Row, table
 from ._torch import fresh_dynamo
 
-_HEADER = ["width", "step", "peak, MiB", "with gloo's", "held after forward", "time / stock"]
+_WIDTHS = [512, 511]
 
 Loss = Callable[[torch.Tensor], torch.Tensor]
 
 
 def ranks(
-    width: Annotated[
-        list[int] | None, typer.Option(min=2, help="Repeatable. Default: 512 and 511.")
-    ] = None,
+    width: Annotated[list[int], typer.Option(min=2, help="Repeatable.")] = _WIDTHS,
     layers: Annotated[int, typer.Option(min=1)] = 6,
     rows: Annotated[int, typer.Option(min=1, help="Of each rank's batch.")] = 8,
     compiler: Compiler = Compiler.eager,
@@ -45,7 +42,7 @@ def ranks(
     if sys.platform != "linux":
         raise typer.BadParameter(f"The meter for gloo needs Linux, and this is {sys.platform}.")
     with tempfile.TemporaryDirectory() as folder:
-        given = Path(folder), width or [512, 511], layers, rows, compiler.value, pairs
+        given = Path(folder), width, layers, rows, compiler.value, pairs
         start_processes(_work, given, nprocs=2)
         typer.echo(Path(folder, "0.md").read_text())
 
@@ -82,28 +79,29 @@ def _work(
     store, limit = (folder / "store").as_uri(), datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", store, limit, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
-    found = []
+    found: list[Row] = []
     for width in widths:
         model, batch = _Chain(mesh, width, layers), torch.randn(rows, width)
         with fresh_dynamo():
-            found += [[str(width), *row] for row in _rows(model, batch, compiler, pairs)]
-    (folder / f"{rank}.md").write_text(table(_HEADER, found))
+            found += _rows(model, batch, compiler, pairs)
+    (folder / f"{rank}.md").write_text(table(found))
     dist.destroy_process_group()
 
 
-def _rows(model: _Chain, batch: torch.Tensor, compiler: str, pairs: int) -> Iterator[list[str]]:
-    def step_of(loss: Loss) -> Callable[[], None]:
-        def step() -> None:
-            loss(batch).backward()
-            model.zero_grad()
+def _rows(model: _Chain, batch: torch.Tensor, compiler: str, pairs: int) -> Iterator[Row]:
+    workload = Workload("chain", model, (batch,))
 
-        return step
-
-    def row(name: str, loss: Loss) -> list[str]:
-        step = warmed(step_of(loss))
+    def row(name: str, loss: Loss) -> Row:
+        step = warmed(workload.step(loss))
         reading, held = heap_peak(step), heap_peak(lambda: loss(batch)).held
-        sizes = (f"{size / MIB:.1f}" for size in (reading.between_ops, reading.peak, held))
-        return [name, *sizes, f"{time_pairs(step, step_of(stock), pairs=pairs).ratio:.2f}"]
+        return {
+            "width": batch.size(1),
+            "step": name,
+            "peak, MiB": f"{reading.between_ops / MIB:.1f}",
+            "with gloo's": f"{reading.peak / MIB:.1f}",
+            "held after forward": f"{held / MIB:.1f}",
+            "time / stock": f"{time_pairs(step, workload.step(stock), pairs=pairs).ratio:.2f}",
+        }
 
     def theirs(ratio: float = 1, tagged: bool = False) -> Loss:
         return torch.compile(model.loss_function(tagged), backend=stock_backend(compiler, ratio))

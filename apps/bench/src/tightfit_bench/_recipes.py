@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tightfit
 
 Loss = Callable[[], torch.Tensor]
+Step = Callable[[], None]
 _LOSS_CHUNKS, _MLP_TILES = 16, 8
 _LONG = 4
 """The expert tiles the MLPs where a row has this many times the model's width in tokens."""
@@ -43,14 +44,14 @@ class Job:
         self.model: Any = _llama(shape.layers, shape.width, heads, shape.words).to(device)
         self._shape, self._ids = shape, torch.randint(shape.words, (1, shape.length)).to(device)
 
-    def plain(self) -> Callable[[], None]:
+    def plain(self) -> Step:
         return self._iteration(self._loss, self._adamw())
 
-    def checkpointed(self, **options: bool) -> Callable[[], None]:
+    def checkpointed(self, **options: bool) -> Step:
         self.model.gradient_checkpointing_enable(**options)
         return self.plain()
 
-    def expert(self) -> Callable[[], None]:
+    def expert(self) -> Step:
         """Checkpoints, chunks the loss, tiles MLPs, and updates in backward if it can."""
         self.model.gradient_checkpointing_enable()
         tile_mlps(self.model, self._shape.length)
@@ -61,7 +62,7 @@ class Job:
             parameter.register_post_accumulate_grad_hook(lambda each: _update(own[each]))
         return self._iteration(self._loss_in_chunks, None)
 
-    def fitted(self, compiler: str, budget: object, **remat: object) -> Callable[[], None]:
+    def fitted(self, compiler: str, budget: object, **remat: object) -> Step:
         optimizer = self._adamw()
         if self._shape.micro_batches == 1:
             tightfit.step_in_backward(optimizer)
@@ -72,7 +73,7 @@ class Job:
     def _adamw(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.model.parameters(), fused=True)
 
-    def _iteration(self, loss: Loss, optimizer: torch.optim.Optimizer | None) -> Callable[[], None]:
+    def _iteration(self, loss: Loss, optimizer: torch.optim.Optimizer | None) -> Step:
         def run() -> None:
             for _ in range(self._shape.micro_batches):
                 torch.autograd.backward(loss())
@@ -136,7 +137,7 @@ def _in_tiles(mlp: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor)
     return torch.cat([checkpoint(mlp, tile, use_reentrant=False) for tile in tiles], dim=1)
 
 
-def warmed(run: Callable[[], None]) -> Callable[[], None]:
+def warmed(run: Step) -> Step:
     """Returns `run` after calling it twice, so that compiling and first allocations are over."""
     run()
     run()

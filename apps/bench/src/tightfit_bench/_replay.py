@@ -4,41 +4,26 @@ Host time is how long a step keeps the calling thread, divided among its graphs.
 includes the kernels, so the `launches` workload has many that are too small to matter.
 """
 
-import dataclasses
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
 import typer
 
 import tightfit
-from tightfit_measure import Workload, WorkloadError, load_workload, peak, peer_step, time_pairs
+from tightfit_measure import Workload, load_workload, peak, peer_step, time_pairs
 
-from ._options import Compiler, Device, Out, Pairs, write_json
-from ._results import MIB
-from ._table import table
+from ._options import Compiler, Device, Out, Pairs, Workloads
+from ._recipes import Step
+from ._table import MIB, Record, Row, cell, publish
 from ._torch import fresh_dynamo
 
 LAUNCHES = "launches"
+_WORKLOADS = [LAUNCHES, "llama"]
 _SETTLING_STEPS = 4
 """Steps before timing: a warm-up, a recording, and two replays."""
-
-Step = Callable[[], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Figures:
-    workload: str
-    runtime: str
-    peak: int
-    """The peak from before the first step, so it includes whatever the runtime keeps."""
-    seconds: float
-    time_vs_direct: float
-    host_seconds_per_graph: float | None
-    replays_per_step: int | None
 
 
 class _Launches(torch.nn.Module):
@@ -58,7 +43,7 @@ def _load(name: str, device: str) -> Workload:
     return load_workload(name, device)
 
 
-def compare(workload: Workload, compiler: str, budget: str | None, pairs: int) -> list[Figures]:
+def compare(workload: Workload, compiler: str, budget: str | None, pairs: int) -> Iterator[Record]:
     """Times each runtime in pairs with the direct one, and that against itself as a control."""
     device = workload.device
 
@@ -77,25 +62,23 @@ def compare(workload: Workload, compiler: str, budget: str | None, pairs: int) -
     before = tightfit.report(losses["graph_tree"]).replays
     steps["graph_tree"]()
     replays = tightfit.report(losses["graph_tree"]).replays - before
-    figures = []
     for name, step in steps.items():
         timing = time_pairs(step, steps["direct"], device, pairs=pairs)
         host = statistics.median(_host_seconds(step, device) for _ in range(pairs))
-        figures.append(
-            Figures(
-                workload=workload.name,
-                runtime=name,
-                peak=peaks[name],
-                seconds=timing.ours,
-                time_vs_direct=timing.ratio,
-                host_seconds_per_graph=host / replays if replays else None,
-                replays_per_step=replays if name == "graph_tree" else None,
-            )
-        )
-    return figures
+        yield {
+            "workload": workload.name,
+            "runtime": name,
+            "peak": peaks[name],
+            "seconds": timing.ours,
+            "time_vs_direct": timing.ratio,
+            "host_seconds_per_graph": host / replays if replays else None,
+            "replays_per_step": replays if name == "graph_tree" else None,
+        }
 
 
 def _settle(step: Step, device: torch.device) -> int:
+    """Returns the peak from before the first step, which includes whatever the runtime keeps."""
+
     def steps() -> None:
         for _ in range(_SETTLING_STEPS):
             step()
@@ -112,10 +95,7 @@ def _host_seconds(step: Step, device: torch.device) -> float:
 
 
 def replay(
-    workload: Annotated[
-        list[str] | None,
-        typer.Option(help=f"A name or file.py:function; repeatable. Default: {LAUNCHES} llama."),
-    ] = None,
+    workload: Workloads = _WORKLOADS,
     compiler: Annotated[Compiler, typer.Option(help="tightfit's compiler.")] = Compiler.inductor,
     budget: Annotated[str | None, typer.Option(help="tightfit's budget. Default: none.")] = None,
     device: Device = "cpu",
@@ -126,29 +106,24 @@ def replay(
 
     Exits with 1 if a workload never replayed.
     """
-    found: list[Figures] = []
-    try:
-        names = dict.fromkeys(workload or (LAUNCHES, "llama"))
-        for loaded in [_load(name, device) for name in names]:
+    setting = {"compiler": compiler.value, "budget": budget, "device": device}
+
+    def records() -> Iterator[Record]:
+        for loaded in [_load(name, device) for name in dict.fromkeys(workload)]:
             with fresh_dynamo():
-                found += compare(loaded, compiler.value, budget, pairs)
-            setting = {"compiler": compiler.value, "budget": budget, "device": device}
-            write_json(out, [setting | dataclasses.asdict(each) for each in found])
-    except (WorkloadError, tightfit.SpecError, tightfit.BudgetError) as error:
-        raise typer.BadParameter(str(error)) from None
-    header = ["Workload", "Runtime", "Peak MiB", "Step ms", "Time / direct", "Host µs per graph"]
-    typer.echo(table([*header, "Replays per step"], map(_cells, found)))
-    raise typer.Exit(int(any(each.replays_per_step == 0 for each in found)))
+                yield from (setting | r for r in compare(loaded, compiler.value, budget, pairs))
+
+    found = publish(records(), _row, out)
+    raise typer.Exit(int(any(each["replays_per_step"] == 0 for each in found)))
 
 
-def _cells(figures: Figures) -> list[object]:
-    host = figures.host_seconds_per_graph
-    return [
-        figures.workload,
-        figures.runtime,
-        f"{figures.peak / MIB:.1f}",
-        f"{figures.seconds * 1e3:.2f}",
-        f"{figures.time_vs_direct:.3f}",
-        "" if host is None else f"{host * 1e6:.0f}",
-        "" if figures.replays_per_step is None else figures.replays_per_step,
-    ]
+def _row(record: Record) -> Row:
+    return {
+        "Workload": record["workload"],
+        "Runtime": record["runtime"],
+        "Peak MiB": cell(record["peak"], unit=MIB),
+        "Step ms": cell(record["seconds"], ".2f", 1e-3),
+        "Time / direct": cell(record["time_vs_direct"], ".3f"),
+        "Host µs per graph": cell(record["host_seconds_per_graph"], ".0f", 1e-6),
+        "Replays per step": cell(record["replays_per_step"], ".0f"),
+    }

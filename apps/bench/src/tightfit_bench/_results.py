@@ -9,10 +9,9 @@ from typing import Literal
 
 import typer
 
-from ._options import write_json
+from ._table import write_json
 
 FORMAT = 1
-MIB = 2**20
 
 Method = Literal["uncompiled", "stock", "blocks", "tightfit"]
 
@@ -34,20 +33,12 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
-    """One way of running a workload, measured."""
+class Attempt:
+    """One way of running a workload."""
 
     method: Method
     setting: str = ""
-    peak: int
-    flops: int
     budget: int | None = None
-    plan: Plan | None = None
-    seconds: float | None = None
-    time_vs_uncompiled: float | None = None
-    rival: str | None = None
-    """The label of the peer that this point was timed against, in pairs of their own."""
-    time_vs_rival: float | None = None
 
     @property
     def label(self) -> str:
@@ -55,13 +46,24 @@ class Point:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
-    """A point that did not run. It has a floor if tightfit refused the budget."""
+class Point(Attempt):
+    """An attempt that ran, and its measurements."""
 
-    method: Method
-    setting: str = ""
+    peak: int
+    flops: int
+    plan: Plan | None = None
+    seconds: float | None = None
+    time_vs_uncompiled: float | None = None
+    rival: str | None = None
+    """The label of the peer that this point was timed against, in pairs of their own."""
+    time_vs_rival: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure(Attempt):
+    """An attempt that did not run. It has a floor if tightfit refused the budget."""
+
     message: str
-    budget: int | None = None
     floor: int | None = None
 
 

@@ -3,16 +3,15 @@
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
 
-from ._options import Compiler, Device, Out, Pairs, write_json
-from ._table import table
+from ._options import Compiler, Device, Out, Pairs
+from ._table import Record, Row, table, write_json
 
 if TYPE_CHECKING:
     from ._sft_script import Script, Update
@@ -20,15 +19,7 @@ if TYPE_CHECKING:
 _WARM_UP = 2
 """The untimed updates. The second is the first one that runs with the optimizer's state."""
 _GIB = 2**30
-_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "allocated": ("allocated, GiB", lambda size: f"{size / _GIB:.2f}"),
-    "reserved": ("reserved, GiB", lambda size: f"{size / _GIB:.2f}"),
-    "first_seconds": ("first update, s", "{:.0f}".format),
-    "seconds": ("later, s", "{:.3f}".format),
-    "tokens_a_second": ("tokens a second", "{:,.0f}".format),
-    "ratio": ("time / the first's", "{:.3f}".format),
-    "gradient_error": ("gradient's distance", "{:.2%}".format),
-}
+_LENGTHS = [8192, 8192]
 
 
 def sft(
@@ -36,9 +27,8 @@ def sft(
         list[str], typer.Argument(help="trl, liger, expert or a total. The first is the reference.")
     ],
     length: Annotated[
-        list[int] | None,
-        typer.Option(min=2, help="Repeatable: each micro-batch's tokens. Default: 8192 twice."),
-    ] = None,
+        list[int], typer.Option(min=2, help="Repeatable: each micro-batch's tokens.")
+    ] = _LENGTHS,
     layers: Annotated[int, typer.Option(min=1)] = 32,
     width: Annotated[int, typer.Option(min=32)] = 4096,
     compiler: Compiler = Compiler.inductor,
@@ -52,18 +42,15 @@ def sft(
     """Fine-tune with SFTTrainer, a process for each contender. Exits with 1 if one fails."""
     from ._sft_script import Script  # TRL takes seconds to import.
 
-    script = Script(layers, width, length or [8192] * 2, _WARM_UP + pairs, compiler.value, device)
+    script = Script(layers, width, length, _WARM_UP + pairs, compiler.value, device)
     found = _take_turns(contenders, script, wait_for)
     whole = {name: updates for name, updates in found.items() if len(updates) == script.updates}
     rows = {name: _figures(updates, next(iter(whole.values()))) for name, updates in whole.items()}
     for row in rows.values():
         row["tokens_a_second"] = sum(script.lengths) / row["seconds"]
     write_json(out, rows)
-    cells = (
-        [name, *(show(row[key]) for key, (_, show) in _COLUMNS.items())]
-        for name, row in rows.items()
-    )
-    typer.echo(table(["contender", *(title for title, _ in _COLUMNS.values())], cells))
+    if rows:
+        typer.echo(table(map(_row, rows, rows.values())))
     if failed := [name for name in found if name not in whole]:
         typer.echo(f"{', '.join(failed)} did not finish. See the errors above.", err=True)
         raise typer.Exit(1)
@@ -102,7 +89,7 @@ def _take_turns(
     return found
 
 
-def _figures(ours: list["Update"], theirs: list["Update"]) -> dict[str, Any]:
+def _figures(ours: list["Update"], theirs: list["Update"]) -> Record:
     timed = list(zip(ours, theirs, strict=True))[_WARM_UP:]
     got, want = (np.asarray(each[0].gradient, np.float64) for each in (ours, theirs))
     return {
@@ -113,4 +100,17 @@ def _figures(ours: list["Update"], theirs: list["Update"]) -> dict[str, Any]:
         "ratio": statistics.median(each.seconds / other.seconds for each, other in timed),
         "gradient_error": float(np.linalg.norm(got - want) / np.linalg.norm(want)),
         "losses": [each.loss for each in ours],
+    }
+
+
+def _row(name: str, figures: Record) -> Row:
+    return {
+        "contender": name,
+        "allocated, GiB": f"{figures['allocated'] / _GIB:.2f}",
+        "reserved, GiB": f"{figures['reserved'] / _GIB:.2f}",
+        "first update, s": f"{figures['first_seconds']:.0f}",
+        "later, s": f"{figures['seconds']:.3f}",
+        "tokens a second": f"{figures['tokens_a_second']:,.0f}",
+        "time / the first's": f"{figures['ratio']:.3f}",
+        "gradient's distance": f"{figures['gradient_error']:.2%}",
     }

@@ -17,13 +17,14 @@ import typer
 
 from tightfit_knapsack import solve
 
-from ._options import Out, write_json
-from ._table import table
+from ._options import Out, check_names
+from ._table import Row, table, write_json
 from ._torch import STOCK_RESOLUTION, stock_solver
 
 CAPACITY = 0.3
 """The capacity as a share of the total weight: low enough that the choice of items matters."""
-SOLVERS = ("dp", "hirschberg", "greedy", "ilp")
+SOLVERS = ["dp", "hirschberg", "greedy", "ilp"]
+_ITEMS = [100, 1000, 5000]
 
 Pick = Callable[[list[float], list[float]], Sequence[int]]
 
@@ -94,37 +95,32 @@ def _contenders(name: str) -> dict[str, Pick]:
 
 
 def solvers(
-    items: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 100, 1000 and 5000.")
-    ] = None,
-    solver: Annotated[list[str] | None, typer.Option(help="Repeatable. Default: all.")] = None,
+    items: Annotated[list[int], typer.Option(min=1, help="Repeatable.")] = _ITEMS,
+    solver: Annotated[list[str], typer.Option(help="Repeatable.")] = SOLVERS,
     seeds: Annotated[int, typer.Option(min=1, help="Instances of each size.")] = 6,
     out: Out = None,
 ) -> None:
     """Time the knapsack solvers beside torch's, at the same resolution."""
-    solver = solver or list(SOLVERS)
-    for name in solver:
-        if name not in SOLVERS:
-            raise typer.BadParameter(f"{name!r} is not a solver. Choose from {', '.join(SOLVERS)}.")
+    check_names(solver, SOLVERS, "solver")
     rows, records = [], []
-    for count in items or (100, 1000, 5000):
+    for count in items:
         instances = [generate(count, seed) for seed in range(seeds)]
         for name in solver:
             scores = {who: score(pick, instances) for who, pick in _contenders(name).items()}
             for who, found in scores.items():
                 label = {"items": count, "solver": name, "from": who}
                 records.append(label | dataclasses.asdict(found))
-                rows.append([*label.values(), *_cells(found, scores["tightfit"], seeds)])
-    figures = ["Median ms", "Time / ours", "Over capacity", "Worst load", "Worst value / bound"]
-    typer.echo(table(["Items", "Solver", "From", *figures], rows))
+                titled = {key.title(): value for key, value in label.items()}
+                rows.append({**titled, **_cells(found, scores["tightfit"], seeds)})
+    typer.echo(table(rows))
     write_json(out, records)
 
 
-def _cells(found: Score, ours: Score, runs: int) -> list[str]:
-    return [
-        f"{found.seconds * 1e3:.2f}",
-        f"{found.seconds / ours.seconds:.2f}" if ours.seconds else "-",
-        f"{found.overweight} of {runs}",
-        f"{found.worst_load:.4f}",
-        f"{found.worst_value:.4f}",
-    ]
+def _cells(found: Score, ours: Score, runs: int) -> Row:
+    return {
+        "Median ms": f"{found.seconds * 1e3:.2f}",
+        "Time / ours": f"{found.seconds / ours.seconds:.2f}" if ours.seconds else "-",
+        "Over capacity": f"{found.overweight} of {runs}",
+        "Worst load": f"{found.worst_load:.4f}",
+        "Worst value / bound": f"{found.worst_value:.4f}",
+    }

@@ -6,9 +6,7 @@ has been found. Later steps are timed in turn, at the first length.
 
 import os
 import statistics
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Annotated, Any
 from unittest import mock
@@ -21,12 +19,11 @@ from torch.utils.checkpoint import checkpoint
 import tightfit
 import tightfit_regional
 
-from ._options import Out, write_json
-from ._processes import in_process
+from ._options import Out, check_names
+from ._processes import Stepper, Timed, race, save, timed
 from ._table import table
 
-FORMAT = 1
-LENGTHS = 128, 120, 200
+LENGTHS = [128, 120, 200]
 _ROWS, _VOCABULARY = 8, 256
 _FOR_A_LAYER = 3 * 2**19
 """The budget for each layer, which is under half of what eager needs at the first length."""
@@ -53,8 +50,7 @@ CONTENDERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def stepper(name: str, layers: int) -> Callable[[int], tuple[float, float, float]]:
-    """Returns a step function, from a length to the step's CPU seconds, seconds and loss."""
+def _stepper(name: str, layers: int) -> Stepper:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
     config = transformers.LlamaConfig(
@@ -64,29 +60,11 @@ def stepper(name: str, layers: int) -> Callable[[int], tuple[float, float, float
     torch.compile(lambda x: x.sin() + 1)(torch.ones(64))
     loss = CONTENDERS[name](model, lambda ids: model(input_ids=ids, labels=ids).loss)
 
-    def step(length: int) -> tuple[float, float, float]:
+    def step(length: int) -> Timed:
         ids = torch.randint(_VOCABULARY, (_ROWS, length), generator=torch.manual_seed(length))
-        used, start = sum(os.times()[:4]), time.perf_counter()
-        (value := loss(ids)).backward()
-        model.zero_grad()
-        return sum(os.times()[:4]) - used, time.perf_counter() - start, value.item()
+        return timed(model, lambda: loss(ids))
 
     return step
-
-
-def measure(names: list[str], layers: int, lengths: tuple[int, ...], rounds: int) -> list[Any]:
-    steps, waits, losses = {}, {}, []
-    with ExitStack() as stack, mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"):
-        for name in names:
-            steps[name] = stack.enter_context(in_process(stepper, name, layers))
-            waits[name], _, values = zip(*map(steps[name], lengths), strict=True)
-            losses.append(values[-1])
-            typer.echo(f"{name}: {', '.join(f'{each:.0f} s' for each in waits[name])}", err=True)
-        timed = [{name: steps[name](lengths[0])[1] for name in names} for _ in range(rounds)]
-    if max(losses) - min(losses) > 1e-4 * abs(losses[0]):
-        raise RuntimeError(f"The contenders disagree on the loss, so no time counts: {losses}")
-    ratios = {name: statistics.median(t[name] / t[names[0]] for t in timed) for name in names}
-    return [{"contender": name, "waits": waits[name], "step": ratios[name]} for name in names]
 
 
 def startup(
@@ -100,13 +78,15 @@ def startup(
 ) -> None:
     """CPU seconds of the first step at each new length, beside stock and compiled blocks."""
     names = contenders or list(CONTENDERS)
-    if unknown := [name for name in names if name not in CONTENDERS]:
-        raise typer.BadParameter(f"{unknown[0]!r} is not one of {', '.join(CONTENDERS)}.")
-    results = measure(names, layers, LENGTHS[:lengths], rounds)
-    setting = {"format": FORMAT, "torch": torch.__version__, "layers": layers}
-    write_json(out, setting | {"results": results})
-    header = ["Contender", *(f"{n} tokens, s" for n in LENGTHS[:lengths]), f"Step / {names[0]}'s"]
-    rows = (
-        [r["contender"], *(f"{s:.1f}" for s in r["waits"]), f"{r['step']:.2f}"] for r in results
-    )
-    typer.echo(table(header, rows))
+    check_names(names, CONTENDERS, "contender")
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"):
+        first, later = race(_stepper, names, layers, LENGTHS[:lengths], rounds)
+    results, rows = [], []
+    for name in names:
+        waits = [step.processor_seconds for step in first[name]]
+        ratio = statistics.median(each[name] / each[names[0]] for each in later)
+        results.append({"contender": name, "waits": waits, "step": ratio})
+        cells = {f"{n} tokens, s": f"{s:.1f}" for n, s in zip(LENGTHS, waits, strict=False)}
+        rows.append({"Contender": name, **cells, f"Step / {names[0]}'s": f"{ratio:.2f}"})
+    save(out, layers, results)
+    typer.echo(table(rows))

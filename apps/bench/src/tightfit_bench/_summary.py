@@ -7,22 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ._results import MIB, Point, Series, load
-from ._table import table
+from ._results import Point, Series, load
+from ._table import MIB, Row, cell, table
 from ._targets import HEADLINE, Figure, figures
-
-_POINT_HEADER = (
-    "Point",
-    "Budget MiB",
-    "Peak MiB",
-    "Predicted MiB",
-    "GFLOP",
-    "Step ms",
-    "Time / uncompiled",
-    "Time / rival",
-    "Planning s",
-    "Gap to bound",
-)
 
 
 def show(files: Annotated[list[Path], typer.Argument(help="What `frontier` wrote.")]) -> None:
@@ -40,32 +27,28 @@ def summary(results: Sequence[Series]) -> str:
 
 def _points(series: Series) -> Iterator[str]:
     yield f"## {series.workload}: {series.compiler}, {series.machine}"
-    yield table(_POINT_HEADER, map(_row, series.points))
+    if series.points:
+        yield table(map(_row, series.points))
     for failure in series.failures:
-        label = f"{failure.method} {failure.setting}".strip()
         verb = "failed" if failure.floor is None else "refused"
         first_line, _, _ = failure.message.partition("\n")
-        yield f"{label} {verb}: {first_line}"
+        yield f"{failure.label} {verb}: {first_line}"
 
 
-def _row(point: Point) -> list[str]:
+def _row(point: Point) -> Row:
     plan = point.plan
-    return [
-        point.label,
-        _cell(point.budget, ".1f", MIB),
-        _cell(point.peak, ".1f", MIB),
-        _cell(plan.predicted_peak if plan else None, ".1f", MIB),
-        _cell(point.flops, ".1f", 1e9),
-        _cell(point.seconds, ".1f", 1e-3),
-        _cell(point.time_vs_uncompiled, ".3f"),
-        f"{point.time_vs_rival:.3f} ({point.rival})" if point.rival else "",
-        _cell(plan.planning_seconds if plan else None, ".2f"),
-        _cell(1 - plan.lower_bound / plan.cost if plan and plan.cost else None, ".1%"),
-    ]
-
-
-def _cell(value: float | None, style: str, unit: float = 1) -> str:
-    return "" if value is None else format(value / unit, style)
+    return {
+        "Point": point.label,
+        "Budget MiB": cell(point.budget, unit=MIB),
+        "Peak MiB": cell(point.peak, unit=MIB),
+        "Predicted MiB": cell(plan.predicted_peak, unit=MIB) if plan else "",
+        "GFLOP": cell(point.flops, unit=1e9),
+        "Step ms": cell(point.seconds, unit=1e-3),
+        "Time / uncompiled": cell(point.time_vs_uncompiled, ".3f"),
+        "Time / rival": f"{point.time_vs_rival:.3f} ({point.rival})" if point.rival else "",
+        "Planning s": f"{plan.planning_seconds:.2f}" if plan else "",
+        "Gap to bound": f"{1 - plan.lower_bound / plan.cost:.1%}" if plan and plan.cost else "",
+    }
 
 
 def _targets(group: Sequence[Series]) -> str:
@@ -78,8 +61,9 @@ def _targets(group: Sequence[Series]) -> str:
     rows = []
     for row in zip(*map(figures, scopes.values()), strict=True):
         goal = next((format(f.goal, f.style) for f in row if f.goal is not None), "")
-        rows.append([row[0].name, goal, *map(_verdict, row)])
-    return table(["Figure", "At most", *scopes], rows)
+        verdicts = zip(scopes, map(_verdict, row), strict=True)
+        rows.append({"Figure": row[0].name, "At most": goal, **dict(verdicts)})
+    return table(rows)
 
 
 def _verdict(figure: Figure) -> str:

@@ -1,34 +1,21 @@
 """Measures one workload: the peers first, then tightfit at the budgets that they suggest."""
 
-import dataclasses
 import platform
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
+import typer
 
 import tightfit
 from tightfit_measure import Workload, peer_step, read, time_pairs
 
 from . import _results as results
-from ._recipes import warmed
+from ._recipes import Step, warmed
 from ._results import Failure, Method, Plan, Point, Series
+from ._table import MIB
 from ._torch import fresh_dynamo
-
-Step = Callable[[], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sweep:
-    """The settings of a run."""
-
-    compiler: str
-    dials: Sequence[float]
-    cost: str | None
-    """The cost model. None uses FLOPs where FLOPs are compared, and roofline elsewhere."""
-    pairs: int
-    """Alternating pairs of steps behind each time. Zero skips timing."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +28,82 @@ class _Aim:
     rival: Point | None = None
 
 
-def measure(workload: Workload, sweep: Sweep) -> Iterator[Series]:
-    """Yield the series after each point, so that the caller can save it as it grows."""
-    series = Series(workload=workload.name, compiler=sweep.compiler, machine=_machine(workload))
-    peers: list[tuple[Method, float | None]] = [("uncompiled", None), ("blocks", None)]
-    peers += [("stock", dial) for dial in sweep.dials]
-    steps: dict[str, Step] = {}
-    with fresh_dynamo():
-        for method, dial in peers:
-            series = series.plus(_peer(workload, sweep, method, dial, steps))
-            yield series
-            if not series.points:  # With no uncompiled step there is nothing to compare with.
-                return
-        for aim in _aims(series):
-            series = series.plus(_ours(workload, sweep, aim, steps))
-            yield series
+@dataclass(frozen=True)
+class Sweep:
+    """One workload under one compiler."""
+
+    workload: Workload
+    compiler: str
+    cost: str | None
+    """The cost model. None uses FLOPs where FLOPs are compared, and roofline elsewhere."""
+    pairs: int
+    """Alternating pairs of steps behind each time. Zero skips timing."""
+    _peers: dict[str, Step] = field(default_factory=dict)
+    """The peers' steps by label, which later points are timed against."""
+
+    def run(self, dials: Iterable[float]) -> Iterator[Series]:
+        """Yield the series after each point, so that the caller can save it as it grows."""
+        machine = _machine(self.workload)
+        series = Series(workload=self.workload.name, compiler=self.compiler, machine=machine)
+        peers: list[tuple[Method, float | None]] = [("uncompiled", None), ("blocks", None)]
+        peers += [("stock", dial) for dial in dials]
+        with fresh_dynamo():
+            for method, dial in peers:
+                series = _noted(series, self._peer(method, dial))
+                yield series
+                if not series.points:  # With no uncompiled step there is nothing to compare with.
+                    return
+            for aim in _aims(series):
+                series = _noted(series, self._ours(aim))
+                yield series
+
+    def _peer(self, method: Method, dial: float | None) -> Point | Failure:
+        setting = "" if dial is None else f"{dial:g}"
+        try:
+            step = peer_step(self.workload, method if dial is None else dial, self.compiler)
+            point = self._observe(method, setting, step)
+        except Exception as error:
+            return Failure(method=method, setting=setting, message=_logged(error, self.workload))
+        self._peers[point.label] = step
+        return point
+
+    def _ours(self, aim: _Aim) -> Point | Failure:
+        workload, cost = self.workload, self.cost or aim.cost
+        spec = {"remat": {"cost": cost}, "compile": {"compiler": self.compiler}}
+        asked = aim.budget if isinstance(aim.budget, int) else None
+        failure = Failure(method="tightfit", setting=aim.setting, budget=asked, message="")
+        try:
+            loss = tightfit.compile(workload.loss_function(), spec, budget=aim.budget)
+            point = self._observe("tightfit", aim.setting, warmed(workload.step(loss)), aim.rival)
+        except tightfit.BudgetError as error:
+            workload.model.zero_grad(set_to_none=True)
+            return replace(failure, message=str(error), floor=error.floor)
+        except Exception as error:
+            return replace(failure, message=_logged(error, workload))
+
+        report = tightfit.report(loss)
+        plan = Plan(
+            cost_model=cost,
+            predicted_peak=report.predicted_peak,
+            planning_seconds=sum(graph.planning_seconds for graph in report.graphs),
+            cost=sum(graph.calls * graph.cost for graph in report.graphs),
+            lower_bound=sum(graph.calls * graph.lower_bound for graph in report.graphs),
+        )
+        return replace(point, budget=asked or report.budget, plan=plan)
+
+    def _observe(
+        self, method: Method, setting: str, step: Step, rival: Point | None = None
+    ) -> Point:
+        device = self.workload.device
+        reading = read(step, device)
+        point = Point(method=method, setting=setting, peak=reading.peak, flops=reading.flops)
+        if self.pairs:
+            timing = time_pairs(step, self._peers.get("uncompiled", step), device, pairs=self.pairs)
+            point = replace(point, seconds=timing.ours, time_vs_uncompiled=timing.ratio)
+        if self.pairs and rival:
+            duel = time_pairs(step, self._peers[rival.label], device, pairs=self.pairs)
+            point = replace(point, rival=rival.label, time_vs_rival=duel.ratio)
+        return point
 
 
 def _aims(series: Series) -> Iterator[_Aim]:
@@ -68,58 +116,14 @@ def _aims(series: Series) -> Iterator[_Aim]:
         yield _Aim(results.matching(peer), peer.peak, cost="flops")
 
 
-def _peer(
-    workload: Workload, sweep: Sweep, method: Method, dial: float | None, steps: dict[str, Step]
-) -> Point | Failure:
-    """Measure a peer, and keep its step in `steps` for later points to be timed against."""
-    setting = "" if dial is None else f"{dial:g}"
-    try:
-        step = peer_step(workload, method if dial is None else dial, sweep.compiler)
-        point = _observe(workload, sweep, method, setting, step, steps.get("uncompiled", step))
-    except Exception as error:
-        return Failure(method=method, setting=setting, message=_logged(error, workload))
-    steps[point.label] = step
-    return point
-
-
-def _ours(workload: Workload, sweep: Sweep, aim: _Aim, steps: dict[str, Step]) -> Point | Failure:
-    cost = sweep.cost or aim.cost
-    spec = {"remat": {"cost": cost}, "compile": {"compiler": sweep.compiler}}
-    asked = aim.budget if isinstance(aim.budget, int) else None
-    failure = Failure(method="tightfit", setting=aim.setting, budget=asked, message="")
-    try:
-        loss = tightfit.compile(workload.loss_function(), spec, budget=aim.budget)
-        step = warmed(workload.step(loss))
-        point = _observe(workload, sweep, "tightfit", aim.setting, step, steps["uncompiled"])
-        if aim.rival and sweep.pairs:
-            duel = time_pairs(step, steps[aim.rival.label], workload.device, pairs=sweep.pairs)
-            point = dataclasses.replace(point, rival=aim.rival.label, time_vs_rival=duel.ratio)
-    except tightfit.BudgetError as error:
-        workload.model.zero_grad(set_to_none=True)
-        return dataclasses.replace(failure, message=str(error), floor=error.floor)
-    except Exception as error:
-        return dataclasses.replace(failure, message=_logged(error, workload))
-
-    report = tightfit.report(loss)
-    plan = Plan(
-        cost_model=cost,
-        predicted_peak=report.predicted_peak,
-        planning_seconds=sum(graph.planning_seconds for graph in report.graphs),
-        cost=sum(graph.cost for graph in report.graphs),
-        lower_bound=sum(graph.lower_bound for graph in report.graphs),
-    )
-    return dataclasses.replace(point, budget=asked or report.budget, plan=plan)
-
-
-def _observe(
-    workload: Workload, sweep: Sweep, method: Method, setting: str, step: Step, uncompiled: Step
-) -> Point:
-    reading = read(step, workload.device)
-    point = Point(method=method, setting=setting, peak=reading.peak, flops=reading.flops)
-    if not sweep.pairs:
-        return point
-    timing = time_pairs(step, uncompiled, workload.device, pairs=sweep.pairs)
-    return dataclasses.replace(point, seconds=timing.ours, time_vs_uncompiled=timing.ratio)
+def _noted(series: Series, outcome: Point | Failure) -> Series:
+    """Logs `outcome`, and returns the series with it."""
+    if isinstance(outcome, Point):
+        news = f"{outcome.peak / MIB:.1f} MiB, {outcome.flops / 1e9:.1f} GFLOP"
+    else:
+        news = outcome.message
+    typer.echo(f"{series.workload}, {series.compiler}, {outcome.label}: {news}", err=True)
+    return series.plus(outcome)
 
 
 def _logged(error: Exception, workload: Workload) -> str:
