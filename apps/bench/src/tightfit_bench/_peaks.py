@@ -7,7 +7,7 @@ import enum
 import gc
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -61,7 +61,7 @@ def peaks(
     found, rows = [], []
     for name in workload:
         with fresh_dynamo():
-            loaded = load_workload(name, device, dtype=getattr(torch, dtype.value))
+            loaded = _cast(load_workload(name, device), getattr(torch, dtype.value))
             found.append(measure(loaded, compiler.value, budget))
         typer.echo(found[-1], err=True)
         write_json(out, setting | _machine(loaded.device) | {"peaks": found})
@@ -72,6 +72,19 @@ def peaks(
     typer.echo(table(rows))
     over = (max(each["first_step"], each["later_step"]) > (each["budget"] or 0) for each in found)
     raise typer.Exit(int(any(over)))
+
+
+def _cast(workload: Workload, dtype: torch.dtype) -> Workload:
+    """Casts on the device, as for the stored figures. Casting first changes the reserved peaks."""
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    batch = workload.batch
+    batch = (
+        tuple(map(cast, batch)) if isinstance(batch, tuple) else {k: cast(batch[k]) for k in batch}
+    )
+    return Workload(workload.name, workload.model.to(dtype), batch)
 
 
 def _machine(device: torch.device) -> dict[str, object]:

@@ -31,13 +31,19 @@ class Figure:
 
 def figures(group: Sequence[Series]) -> list[Figure]:
     """The figures of several workloads together, under one compiler."""
-    matches = [(series, peer, ours) for series in group for peer, ours in _matches(series)]
+    matches = [
+        (series, peer, series.find("tightfit", results.matching(peer)))
+        for series in group
+        for peer in series.best_peers()
+    ]
     beaten = sum(not o or o.peak > p.peak or o.flops > p.flops for _, p, o in matches)
     theirs = sum(_recomputed(series, peer) for series, peer, _ in matches)
     ours = sum(_recomputed(series, point) for series, _, point in matches)
 
     races = [ratio for series in group for ratio in _races(series)]
-    free = [ratio for series in group for ratio in _free_race(series)]
+    mean = statistics.geometric_mean(races) if races else None
+    timed = (series for series in group if (stock := series.find("stock", "1")) and stock.seconds)
+    free = [_race(series, results.NO_BUDGET) for series in timed]
     fused = all(series.compiler == "inductor" for series in group)
 
     floors = [ratio for series in group for ratio in _floor_to_blocks(series)]
@@ -48,7 +54,7 @@ def figures(group: Sequence[Series]) -> list[Figure]:
         Figure("Peer points compared", len(matches), None, "d"),
         Figure("Beaten at", beaten, 0, "d"),
         Figure("Recomputed FLOPs / peers'", ours / theirs if theirs else None, 0.8),
-        Figure("Time / rival's, mean", _geometric_mean(races), 0.9 if fused else None),
+        Figure("Time / rival's, mean", mean, 0.9 if fused else None),
         Figure("Time / rival's, worst", max(races, default=None), 1.05 if fused else None),
         Figure("No budget, time / stock's", max(free, default=None), 1.03 if fused else None),
         Figure("Floor / blocks' peak", max(floors, default=None), 0.9),
@@ -67,11 +73,6 @@ def broken(series: Series) -> bool:
     return crashed or not series.points or any(map(over_budget, series.points))
 
 
-def _matches(series: Series) -> Iterator[tuple[Point, Point | None]]:
-    for peer in series.best_peers():
-        yield peer, series.find("tightfit", results.matching(peer))
-
-
 def _recomputed(series: Series, point: Point | None) -> float:
     return max(point.flops - series.by("uncompiled")[0].flops, 0) if point else math.inf
 
@@ -88,17 +89,7 @@ def _races(series: Series) -> Iterator[float]:
                 yield _race(series, results.fraction(divisor))
 
 
-def _free_race(series: Series) -> Iterator[float]:
-    stock = series.find("stock", "1")
-    if stock and stock.seconds:
-        yield _race(series, results.NO_BUDGET)
-
-
 def _floor_to_blocks(series: Series) -> Iterator[float]:
     floor = series.find("tightfit", results.FLOOR)
     for blocks in series.by("blocks"):
         yield floor.peak / blocks.peak if floor else math.inf
-
-
-def _geometric_mean(ratios: Sequence[float]) -> float | None:
-    return statistics.geometric_mean(ratios) if ratios else None
