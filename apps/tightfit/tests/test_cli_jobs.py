@@ -118,6 +118,14 @@ def test_plan_finds_the_floor_in_the_one_trace(ask, monkeypatch):
     assert found["floor"] < found["predicted_peak"]
 
 
+@pytest.mark.parametrize("workload", ["broken", "plain"])
+@pytest.mark.slow_after(1)
+def test_a_budgets_floor_covers_accumulated_gradients_and_a_totals_does_not(ask, workload):
+    line = f"plan net.py:{workload} --spec eager.yaml --accumulate 2"
+    budget, total = ask(f"{line} --budget min"), ask(f"{line} --total 1GiB")
+    assert budget["floor"] - total["floor"] == total["report"]["footprint"]["accumulated"] > 0
+
+
 @pytest.mark.slow
 def test_find_reaches_further_with_offload_at_the_speed_of_the_cards_link(ask, folder):  # noqa: F811
     lengths = {}

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
+from tightfit._cli.attempt import Sketch
 from tightfit._cli.dry_run import Setup
-from tightfit._cli.sketch import Sketch
 from tightfit._spec.model import load_spec
 from tightfit_adapters import stack_of
 from tightfit_graph import Card

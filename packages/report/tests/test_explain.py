@@ -32,7 +32,7 @@ def test_with_no_budget_every_layer_is_kept_and_named():
     kept = [(row.module, row.source, row.bytes) for row in graph.decisions]
     assert kept == [(f"layers.{i}", "net.py:7", (i + 1) * KIB) for i in (2, 1, 0)]
     assert graph.decisions[0].why == (
-        "the backward aten.mm reads it, and making it again would take 1.0 MFLOP"
+        "the backward aten.mm reads it, and recomputing it would take 1.0 MFLOP"
     )
 
 

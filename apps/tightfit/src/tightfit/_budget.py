@@ -21,8 +21,8 @@ _QUANTITY = re.compile(
 _GROUPED = re.compile(r"\d{1,3}(?:,\d{3}){2,}")
 _SPELLINGS = "a size such as 6GiB or 1.5e9, a share such as 50%, min or auto"
 
-# Larger bare numbers are bytes, so that the floor of a small model can be passed back as it is.
-# One that was meant in MiB is then far below the floor, which is an error too.
+# A larger number without a unit is read as bytes, so that a small model's floor can be passed back
+# as it is. If the user meant MiB, the budget is far below the floor, so they still get an error.
 _LARGEST_AMBIGUOUS = 1024
 _LARGEST_SIZE = 2**63 - 1
 
@@ -58,8 +58,8 @@ def parse_total(value: object) -> Budget:
     text = _text(value, "a size such as 24GiB")
     if text in ("min", "auto") or text.endswith("%"):
         raise ValueError(
-            f"{reprlib.repr(value)} is no size. Write one such as 24GiB, or give it as the budget, "
-            "where auto stands for the whole device."
+            f"{reprlib.repr(value)} is not a size. Write a size such as 24GiB, or give this value "
+            "as the budget, where auto stands for the whole device."
         )
     if not (size := parse_size(value)):
         raise ValueError(f"{value!r} leaves no memory. Write a size such as 24GiB.")

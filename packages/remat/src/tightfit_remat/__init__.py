@@ -1,43 +1,27 @@
 """Rematerialization policies, with a memory simulator and independent checkers."""
 
-from tightfit_remat._check import check
-from tightfit_remat._check_step import check_step
-from tightfit_remat._deepen import Stack, UnrepeatableError, deepened
-from tightfit_remat._errors import BudgetError, ScheduleError
-from tightfit_remat._gathers.regather import regather
-from tightfit_remat._plan.plan import Plan, plan
-from tightfit_remat._plan.variants import Variant
-from tightfit_remat._policies.min_cut import MinCut
-from tightfit_remat._policies.peak.search import Peak, frontier
-from tightfit_remat._policies.save_all import SaveAll
-from tightfit_remat._simulate import simulate
-from tightfit_remat._step import Aim, Call, Fixed, Footprint, Option, StepPlan, StepTrace
-from tightfit_remat._units import format_size, size_unit
-
-__all__ = [
-    "Aim",
-    "BudgetError",
-    "Call",
-    "Fixed",
-    "Footprint",
-    "MinCut",
-    "Option",
-    "Peak",
-    "Plan",
-    "SaveAll",
-    "ScheduleError",
-    "Stack",
-    "StepPlan",
-    "StepTrace",
-    "UnrepeatableError",
-    "Variant",
-    "check",
-    "check_step",
-    "deepened",
-    "format_size",
-    "frontier",
-    "plan",
-    "regather",
-    "simulate",
-    "size_unit",
-]
+from tightfit_remat._check import check as check
+from tightfit_remat._check_step import check_step as check_step
+from tightfit_remat._deepen import Stack as Stack
+from tightfit_remat._deepen import UnrepeatableError as UnrepeatableError
+from tightfit_remat._deepen import deepened as deepened
+from tightfit_remat._errors import BudgetError as BudgetError
+from tightfit_remat._errors import ScheduleError as ScheduleError
+from tightfit_remat._gathers.regather import regather as regather
+from tightfit_remat._plan.plan import Plan as Plan
+from tightfit_remat._plan.plan import plan as plan
+from tightfit_remat._plan.variants import Variant as Variant
+from tightfit_remat._policies.min_cut import MinCut as MinCut
+from tightfit_remat._policies.peak.search import Peak as Peak
+from tightfit_remat._policies.peak.search import frontier as frontier
+from tightfit_remat._policies.save_all import SaveAll as SaveAll
+from tightfit_remat._simulate import simulate as simulate
+from tightfit_remat._step import Aim as Aim
+from tightfit_remat._step import Call as Call
+from tightfit_remat._step import Fixed as Fixed
+from tightfit_remat._step import Footprint as Footprint
+from tightfit_remat._step import Option as Option
+from tightfit_remat._step import StepPlan as StepPlan
+from tightfit_remat._step import StepTrace as StepTrace
+from tightfit_remat._units import format_size as format_size
+from tightfit_remat._units import size_unit as size_unit

@@ -1,8 +1,8 @@
 """The checker: proves that a schedule computes what the joint graph computes.
 
-It shares no code with any policy. A storage has one maker and never changes, so an op reads its
-traced values exactly when each storage that it reads has been made and not since overwritten, and
-each repeated maker gives the same result again.
+It shares no code with any policy. Each storage is produced by one op and never changes. So an op
+reads the traced values exactly when each of its inputs has been produced and not since overwritten,
+and each recomputed op gives the same result as its first run.
 """
 
 from bisect import bisect_left
@@ -19,7 +19,7 @@ def check(
 ) -> None:
     """Raises `ScheduleError` at the first fault.
 
-    `peak` is a compiler's own account of this schedule's peak. Without it the peak is simulated.
+    `peak` is this schedule's peak as the compiler reports it. Without it the peak is simulated.
     """
     _check_shape(problem, schedule)
     _check_reads(problem, schedule)
@@ -105,7 +105,7 @@ def _check_counts(problem: Problem, schedule: Schedule) -> None:
 
 
 def _check_order(problem: Problem, schedule: Schedule) -> None:
-    """Effects and first draws keep their traced order. The emitter replays every later draw."""
+    """Checks that side effects and first random draws keep their order. Later draws replay."""
     firsts = [
         i for i in dict.fromkeys(schedule.ops) if problem.ops[i].once or problem.ops[i].random
     ]
@@ -118,7 +118,7 @@ def _check_order(problem: Problem, schedule: Schedule) -> None:
 
 
 def _check_cuts(problem: Problem, schedule: Schedule) -> None:
-    """A gradient is handed over once, when it is complete and neither it nor its weight is used."""
+    """Checks that each gradient is handed over once, after its and its weight's last use."""
     waiting = {each.gradient: each for each in problem.handovers}
     last_use: dict[int, int] = dict.fromkeys(
         set(problem.gradients) - set(waiting), len(schedule.ops)
@@ -143,7 +143,7 @@ def _check_cuts(problem: Problem, schedule: Schedule) -> None:
 
 
 def _check_transfers(problem: Problem, schedule: Schedule) -> None:
-    """A parked value exists when it is sent, and nothing touches it until it is back."""
+    """Checks that an offloaded value exists when it is sent, and is unused until it is back."""
     if not schedule.transfers:
         return
     uses, back = defaultdict[int, list[int]](list), dict[int, int]()

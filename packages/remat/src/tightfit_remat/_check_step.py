@@ -1,7 +1,7 @@
 """Proves that a step of several graphs stays within its limit.
 
 It shares no code with the function that divides the limit. It replays the step's forwards and
-backwards, and takes each call to use all that its aim allows.
+backwards, and assumes that each call uses all the memory that its aim allows.
 """
 
 from tightfit_remat._errors import ScheduleError

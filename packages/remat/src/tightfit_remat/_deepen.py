@@ -1,8 +1,8 @@
-"""From the problem of a model's first few layers to that of all, by repeating one layer's ops.
+"""Builds a deep model's problem from that of its first few layers, by repeating one layer's ops.
 
-Tracing takes most of the time of planning a deep model. A layer has one stretch of ops in forward
-and one in backward. Two neighbours are laid side by side, which tells for each value that a layer
-reads whether it is its own, a neighbour's or common to all. Whatever does not fit that is refused.
+Tracing takes most of the time of planning a deep model. A layer has one run of ops in forward and
+one in backward. Comparing two adjacent layers op by op shows whether each value that a layer reads
+is its own, a neighbour's or shared by all. Any other pattern raises `UnrepeatableError`.
 """
 
 import re
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tightfit_graph import Op, Problem
 
 _TRACED = 4
-"""The fewest units that have two in the middle. The first and the last are often unlike them."""
+"""Units to trace: two middle ones to compare, and the first and the last, which often differ."""
 _REPEATED = 2
 
 
@@ -22,11 +22,13 @@ class UnrepeatableError(ValueError):
 
 @dataclass(frozen=True)
 class Stack:
+    """A model's list of repeated layers."""
+
     name: str
-    """Of the list of layers, as it stands in a module's path."""
+    """The list's name, as it appears in a module path."""
     layers: int
     period: int = 1
-    """The layers of a unit. It is over 1 where kinds of layer alternate."""
+    """The number of layers in the repeating unit. It is over 1 where kinds of layer alternate."""
 
     @property
     def traced(self) -> int:
@@ -47,7 +49,7 @@ class Stack:
 
 
 def deepened(problem: Problem, stack: Stack) -> Problem:
-    """`problem` has integer sizes, and the stack's `traced` layers."""
+    """Returns the whole model's problem, given one of `stack.traced` layers and integer sizes."""
     forward, backward = range(problem.boundary), range(problem.boundary, len(problem.ops))
     units = [stack.unit_of(op) for op in problem.ops]
     before, first, last = (_start(units, forward, _REPEATED + i) for i in (-1, 0, 1))
@@ -107,7 +109,7 @@ class _Chain:
         inside = set(unit)
         owned = (s for s, theirs in self._previous.items() if s != theirs and makers[s] in inside)
         self.owned = {storage: place for place, storage in enumerate(sorted(owned))}
-        """What the unit makes, and the weights that it is the first to read."""
+        """The storages that the unit produces, and the weights that it is the first to read."""
 
         def read_by(indices: Iterable[int]) -> set[int]:
             return {s for i in indices for s in problem.ops[i].reads}
@@ -146,7 +148,7 @@ def _start(units: Sequence[int | None], side: range, unit: int) -> int:
 
 
 def _counterparts(problem: Problem, earlier: list[int], unit: list[int]) -> dict[int, int]:
-    """For each storage of the `earlier` ops, the one that has its place in the `unit`."""
+    """Maps each storage of the `earlier` ops to the storage in the same role in `unit`."""
     theirs, own = ([problem.ops[i] for i in indices] for indices in (earlier, unit))
     if [_form(problem, op) for op in theirs] != [_form(problem, op) for op in own] or not own:
         raise UnrepeatableError("two neighbouring layers run different ops")

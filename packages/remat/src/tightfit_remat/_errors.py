@@ -1,4 +1,4 @@
-"""The errors that planning raises, and the text of a refusal."""
+"""The errors that planning raises, and the message for a step that does not fit."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,10 +9,10 @@ from tightfit_remat._simulate import Held, Simulation
 from tightfit_remat._units import format_size
 
 Parts = tuple[tuple[str, int], ...]
-"""What takes memory, each with its bytes."""
+"""Pairs of a description and its bytes."""
 
 _LISTED = 3
-"""How many groups of live tensors a refusal names: what fits on one line."""
+"""How many groups of live tensors the message names: as many as fit on one line."""
 _REAL_SHARE = 0.1
 """Dropping outputs is advised only where they hold this share of the floor."""
 
@@ -32,7 +32,7 @@ class BudgetError(RuntimeError):
     live: Parts = ()
     """The step's own tensors at its lowest peak, largest first."""
     causes: tuple[str, ...] = ()
-    """Sentences that say why no less will do."""
+    """Sentences that explain why the step cannot use less."""
     remedies: tuple[str, ...] = ("lower the batch size",)
     """What may help apart from more memory."""
     kind: Literal["budget", "total"] = "budget"
@@ -75,7 +75,7 @@ class BudgetError(RuntimeError):
 
 
 def below_floor(budget: int, floor: int, simulation: Simulation) -> BudgetError:
-    """Returns the refusal of a graph whose lowest plan is `simulation`."""
+    """Returns the error for a budget below the floor. `simulation` is of the floor plan."""
     groups: Counter[str] = Counter()
     for held in simulation.live:
         groups["new gradients" if held.what == "gradient" else _label(held)] += held.bytes

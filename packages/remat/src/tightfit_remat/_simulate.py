@@ -1,17 +1,17 @@
 """The memory simulator: what a schedule holds at each moment.
 
-This is the plain statement of the memory model, and what the checker trusts. Policies have their
-own fast version of it.
+This is the reference version of the memory model, which the checker trusts. Policies use the faster
+`Lifetimes`.
 
-- A kernel is one op, or a run of fusible ops. All that it reads and makes is held while it runs.
-- A copy of a storage lives from the kernel that makes it to the last kernel that reads it.
+- A kernel is one op, or a run of fusible ops. Its inputs and outputs are all live while it runs.
+- A copy of a storage lives from the kernel that produces it to the last kernel that reads it.
 - An `inline` result that only its own kernel reads takes no memory.
 - An op that overwrites a value takes over its memory.
 - Inputs are free. Outputs, incoming gradients and new gradients live until the step ends.
-- A gradient that is handed over at a cut, and does not stay, lives until then. The workspace of
-  taking it counts in the kernel before the cut.
-- A volatile storage that backward reads is held a second time, as a snapshot.
-- A parked value is held until it is freed, and again from when it is fetched.
+- A gradient that is handed to its parameter at a cut in backward, and freed there, lives until that
+  cut. The workspace for accumulating or applying it counts in the kernel before the cut.
+- If backward reads a volatile storage, which the caller may overwrite, a snapshot is kept too.
+- A parked (offloaded) value is live until it is freed, and again from when it is fetched.
 """
 
 from collections import Counter, defaultdict
@@ -42,10 +42,12 @@ class Simulation:
     live: tuple[Held, ...]
     """What makes up the peak, largest first."""
     saved_bytes: int
-    """What is kept from forward only for the sake of backward."""
+    """The activations that are kept from forward only because backward reads them."""
     flops: int
     returned_bytes: int
-    """The outputs that are no scalars, such as logits, and their incoming gradients."""
+    """The non-scalar outputs, such as logits, and their incoming gradients."""
+    backward_starts: int
+    """The index in `timeline` of backward's first kernel."""
     parked: tuple[int, ...] = ()
     """If the schedule has transfers: the bytes on the host, for each entry of `timeline`."""
 
@@ -63,7 +65,7 @@ class _Copy:
 
 
 def simulate(problem: Problem, schedule: Schedule) -> Simulation:
-    """`schedule` is taken to be valid; `check` finds out."""
+    """Returns a schedule's memory use. It assumes that the schedule is valid: see `check`."""
     problem = problem.at()
     kernels = _kernels(problem, schedule)
     end = kernels[-1]
@@ -88,7 +90,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     for moved in schedule.transfers:
         sent[moved.sent].append(moved)
         fetched[moved.fetched].append(moved.storage)
-        # From a kernel early, since it is sent before what the next one needs has left the host.
+        # Counted one kernel early: it is sent while the next kernel's inputs are still on the host.
         on_host[kernels[moved.sent - 1]] += int(problem.storages[moved.storage].bytes)
         on_host[kernels[moved.needed]] -= int(problem.storages[moved.storage].bytes)
 
@@ -136,7 +138,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
     hold(Held(problem.constants, "constants"), 0, end)
     runs = Counter(schedule.ops)
     if replayed := sum(problem.ops[index].random and n > 1 for index, n in runs.items()):
-        # A replay also sets the current state aside.
+        # Replaying a random op also saves the generator's current state.
         hold(Held((replayed + 1) * problem.rng_state, "generator states"), 0, end)
 
     changes = [0] * (end + 2)
@@ -153,6 +155,7 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
         saved_bytes=sum(copy.bytes for copy in saved.values()),
         flops=sum(int(problem.ops[index].flops) * n for index, n in runs.items()),
         returned_bytes=_returned_bytes(problem),
+        backward_starts=boundary,
         parked=tuple(accumulate(on_host[:-1])) if schedule.transfers else (),
     )
 
@@ -168,7 +171,7 @@ def _returned_bytes(problem: Problem) -> int:
 
 
 def _kernels(problem: Problem, schedule: Schedule) -> list[int]:
-    """The kernel of each position, and one more for the end. Kernel 0 is before the step."""
+    """Returns the kernel of each position, and one for the end. Kernel 0 precedes the step."""
     kernels, kernel, is_open = [], 0, False
     starts = {schedule.boundary, *dict(schedule.cuts)}
     starts.update(p for t in schedule.transfers for p in (t.sent, t.freed, t.fetched, t.needed))

@@ -14,7 +14,7 @@ class Option:
 
     peak: int
     held: int
-    """What stays from its forward until its backward: saved values and outputs."""
+    """The bytes kept from its forward until its backward: saved activations and outputs."""
     cost: float
 
 
@@ -36,7 +36,7 @@ class Call:
     options: tuple[Option, ...]
     """The plans that it may run. The first is compiled already, and the others are not."""
     gradients: int = 0
-    """The parameters' gradients that stay after its backward."""
+    """The bytes of parameter gradients that stay allocated after its backward."""
     is_tied: bool = False
     """True if it must run the same plan as the other tied calls of its graph."""
 
@@ -74,13 +74,13 @@ class Footprint:
     total: int | None = None
     """The most that the job may hold, if it was given a total or `auto`."""
     margin: int = 0
-    """What is kept back from the total for the allocator."""
+    """The part of the total that is left for the allocator's overhead."""
     parameters: int = 0
     buffers: int = 0
     batch: int = 0
     """The call's arguments, with the earlier batches and results that the script still holds."""
     other: int = 0
-    """Other tensors on a card, a distributed engine's, and what a waiting forward has saved."""
+    """Other GPU tensors, a distributed engine's, and activations saved by an earlier forward."""
     optimizer: str = ""
     """The classes of the optimizers that have been named or seen."""
     state: int = 0
@@ -88,8 +88,16 @@ class Footprint:
     assumed_state: int = 0
     """AdamW's state, for the parameters whose optimizer is not known."""
     gradients: int = 0
-    """A whole set of gradients, less those that are used up in backward."""
+    """A whole set of gradients, less those that are applied and freed during backward."""
     accumulated: int = 0
     """The gradients of earlier micro-batches."""
     update: int = 0
     """The optimizer's temporaries."""
+
+    def outside_budget(self, accumulated: int) -> int:
+        """Returns how much of `accumulated` gradients the step's budget does not cover.
+
+        A budget that the user gives covers them. A total sets them aside, and the step's budget is
+        what it then leaves.
+        """
+        return 0 if self.total is None else accumulated

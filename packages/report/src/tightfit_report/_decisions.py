@@ -1,4 +1,4 @@
-"""What a schedule keeps, computes again, splits and gathers again, and why."""
+"""What a schedule saves, recomputes, tiles, gathers again and offloads, and why."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,15 +22,15 @@ class Decision:
     source: str
     why: str
     count: int
-    """Values kept, or runs of the op."""
+    """The number of values kept, or of runs of the op."""
     bytes: int
-    """Kept from forward to backward, made again, made by a tiled op, gathered again, or sent."""
+    """The bytes that are saved, recomputed, produced by a tiled op, gathered again or offloaded."""
     flops: int = 0
-    """What the repeated runs add to the step."""
+    """The FLOPs that the repeated runs add to the step."""
 
 
 def decisions(problem: Problem, schedule: Schedule) -> tuple[Decision, ...]:
-    """In the order of `ACTIONS`, and largest first."""
+    """Returns the schedule's decisions, in the order of `ACTIONS` and then largest first."""
     merged: dict[Decision, Decision] = {}
     rows = *_kept(problem, schedule), *_repeated(problem, schedule), *_split(problem)
     for row in (*rows, *_parked(problem, schedule)):
@@ -76,7 +76,7 @@ def _kept(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
 
 
 def _obstacle(op: Op) -> str:
-    """What stands against computing an op's result again."""
+    """Returns the clause that says why an op's result is not recomputed."""
     if op.once:
         return f", and its op runs once: {op.once}"
     if op.tag == "save":
@@ -84,12 +84,12 @@ def _obstacle(op: Op) -> str:
     if op.gathers:
         return ", and keeping it saves a second gather"
     if op.flops:
-        return f", and making it again would take {format_flops(int(op.flops))}"
+        return f", and recomputing it would take {format_flops(int(op.flops))}"
     return ", and the plan has room for it"
 
 
 def _repeated(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
-    """Ops of one name are copies of one call, so any after the first is a repeat."""
+    """Yields the repeated ops. Ops of one name are copies, so each after the first repeats."""
     firsts: dict[str, Op] = {}
     runs: Counter[str] = Counter()
     repeats: dict[int, str] = {}  # for each storage whose latest copy is a repeat's, that op
@@ -105,7 +105,7 @@ def _repeated(problem: Problem, schedule: Schedule) -> Iterator[Decision]:
 
     for name, again in runs.items():
         op = firsts[name]
-        why = "a step on the way to another recomputed value"
+        why = "another recomputed value is computed from it"
         if op.tag == "recompute" and op.gathers:
             why = "a gathered parameter is not kept"
         elif op.tag == "recompute":

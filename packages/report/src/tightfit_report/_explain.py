@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 
-from tightfit_graph import Problem, Schedule
+from tightfit_graph import Problem
 from tightfit_remat import Option, Plan, simulate
 from tightfit_report._decisions import Decision, decisions
 
@@ -25,11 +24,11 @@ class Live:
 
 @dataclass(frozen=True)
 class Offload:
-    """What a plan parks on the host. The times are the cost model's."""
+    """What a plan parks (offloads) on the host. The times are the cost model's estimates."""
 
     host_budget: int
     link_speed: float
-    """Bytes in a second."""
+    """The speed of the link to the host, in bytes a second."""
     sent_bytes: int
     waiting_seconds: float
     """The part of the copies, out and back, that compute does not hide."""
@@ -38,7 +37,7 @@ class Offload:
 
     @property
     def parked_bytes(self) -> int:
-        """The most at once."""
+        """The most bytes on the host at one time."""
         return max(self.timeline)
 
     @property
@@ -57,11 +56,11 @@ class GraphReport:
     """What this graph was planned for: the step's budget, or its share of that."""
     predicted_peak: int
     floor: int
-    """The frontier's lowest peak. A fusing compiler's may differ: `budget="min"` gives that."""
+    """The frontier's lowest peak. Fusion may change it: `budget="min"` gives the real floor."""
     saved_bytes: int
     regathered_bytes: int
     returned_bytes: int
-    """The outputs that are no scalars, and their incoming gradients."""
+    """The non-scalar outputs, and their incoming gradients."""
     flops: int
     recomputed_flops: int
     cost: float
@@ -70,19 +69,19 @@ class GraphReport:
     sizes: Mapping[str, int]
     """The value of each symbolic size that the figures hold for."""
     unbounded: tuple[str, ...]
-    """The sizes that the data decides and nothing bounds."""
+    """The data-dependent sizes that have no upper bound."""
     frontier: tuple[Option, ...] = field(repr=False)
     """The simulated plans, from the fastest to the smallest."""
     live: tuple[Live, ...] = field(repr=False)
-    """Sums to `predicted_peak`."""
+    """The values that are live at the peak. They sum to `predicted_peak`."""
     decisions: tuple[Decision, ...] = field(repr=False)
-    """The kept sum to `saved_bytes`, and all the FLOPs to `recomputed_flops`."""
+    """The bytes of the `kept` rows sum to `saved_bytes`, and all FLOPs to `recomputed_flops`."""
     timeline: tuple[int, ...] = field(repr=False)
     """The simulated bytes before the step, during each kernel, and as the gradients are stored."""
     backward_starts: int
-    """An index into `timeline`."""
+    """The index in `timeline` of backward's first kernel."""
     unsplit: tuple[str, ...] = ()
-    """Why each region that the planner tried to tile stayed whole."""
+    """Why each tile region that the planner tried was left untiled."""
     offload: Offload | None = None
     """None if nothing is parked."""
 
@@ -96,7 +95,7 @@ def explain(
     unbounded: Iterable[str] = (),
     unsplit: Iterable[str] = (),
 ) -> GraphReport:
-    """`problem` is the one that the plan's schedule runs, and `sizes` those it was planned at."""
+    """Returns a plan's report. `problem` is the variant that it runs, planned at `sizes`."""
     problem = problem.at(sizes)
     simulation = simulate(problem, plan.schedule)
     live = grouped(Live(h.what, h.module, h.source, 1, h.bytes) for h in simulation.live)
@@ -126,22 +125,17 @@ def explain(
         live=tuple(live),
         decisions=rows,
         timeline=simulation.timeline,
-        backward_starts=1 + _forward_kernels(problem, plan.schedule),
+        backward_starts=simulation.backward_starts,
         unsplit=tuple(unsplit),
         offload=offload,
     )
 
 
 def grouped(rows: Iterable[Live]) -> list[Live]:
-    """One row for each kind, module and source line, largest first."""
+    """Returns one row for each kind, module and source line, largest first."""
     sizes: Counter[tuple[str, str, str]] = Counter()
     counts: Counter[tuple[str, str, str]] = Counter()
     for row in rows:
         sizes[row.what, row.module, row.source] += row.bytes
         counts[row.what, row.module, row.source] += row.count
     return [Live(*key, counts[key], size) for key, size in sizes.most_common()]
-
-
-def _forward_kernels(problem: Problem, schedule: Schedule) -> int:
-    fuses = [problem.ops[index].fusion is not None for index in schedule.ops[: schedule.boundary]]
-    return len(fuses) - sum(one and other for one, other in pairwise(fuses))

@@ -1,4 +1,4 @@
-"""The figures of one step, which each form of a report is made from."""
+"""The figures of one step, from which the text, the JSON and the page are all made."""
 
 from dataclasses import dataclass, field
 
@@ -17,15 +17,15 @@ class Figures:
     engine_bytes: int = 0
     """What a distributed engine holds during the step, outside every plan."""
     parameter_bytes: int = 0
-    """Held beside the budget."""
+    """The bytes of all parameters, which the budget does not cover."""
     trained_bytes: int = 0
-    """The parameters that get gradients. Adam's state, also beside the budget, is twice this."""
+    """The parameters that get gradients. Adam's state, also outside the budget, is twice this."""
     floor: int | None = None
     """The lowest budget that works, if the whole step has been planned for it."""
     allocator: str | None = None
     """On CUDA, once a step has run: the kind of segments that torch's allocator uses."""
     allocated_bytes: int | None = None
-    """With it, torch's `max_memory_allocated` for the card: all that the process holds there."""
+    """On CUDA: torch's `max_memory_allocated`, which covers the whole process."""
     reserved_bytes: int | None = None
-    """And its `max_memory_reserved`, which is what a card runs out of."""
+    """On CUDA: torch's `max_memory_reserved`, which is the figure that must fit on the GPU."""
     footprint: Footprint = field(default_factory=Footprint)

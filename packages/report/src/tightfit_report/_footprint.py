@@ -6,7 +6,7 @@ Parts = dict[str, int]
 
 
 def phases(footprint: Footprint, step: int) -> dict[str, Parts]:
-    """What is held at the height of each part of an iteration, for a step of that peak."""
+    """Returns what is held at the peak of each phase of an iteration. `step` is the step's peak."""
     lasting = {
         "parameters": footprint.parameters,
         "buffers, batch, other": footprint.buffers + footprint.batch + footprint.other,

@@ -1,4 +1,4 @@
-"""The page's plots, as SVG. None of their text is the user's."""
+"""The page's plots, as SVG. They contain no text from the user, so they need no escaping."""
 
 import io
 

@@ -1,4 +1,4 @@
-"""A step's report, and its three forms."""
+"""A step's report, as text, JSON or a web page."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -33,5 +33,5 @@ class Report(Figures):
         return json.dumps({"version": _FORMAT, **asdict(self)}, indent=2)
 
     def to_html(self, title: str = "tightfit plan", subtitle: str = "") -> str:
-        """One page that needs no network. Raises `ImportError` without the `html` extra."""
+        """Returns a self-contained web page. Raises `ImportError` without the `html` extra."""
         return page(self, title, subtitle)

@@ -1,4 +1,4 @@
-"""The facts that the tables and the page both state, in words."""
+"""The sentences that the text report and the web page share."""
 
 from tightfit_remat import format_size
 from tightfit_report._explain import CORRECTION, GraphReport
@@ -8,7 +8,7 @@ from tightfit_report._units import format_flops, share
 
 NO_STEP = "No training step has run yet."
 _WORTH_SAYING = 0.1
-"""The share of the peak that returned outputs may hold before the remedy is named."""
+"""The share of the peak that returned outputs may hold before a note suggests dropping them."""
 
 
 def step_facts(report: Figures) -> dict[str, str]:
@@ -25,7 +25,7 @@ def step_facts(report: Figures) -> dict[str, str]:
     largest = max(graph.predicted_peak for graph in report.graphs)
     if peak > largest:
         facts["Outside the graph"] = (
-            f"{format_size(peak - largest)} of that peak is above the largest graph's own: "
+            f"{format_size(peak - largest)} of that peak is not the largest graph's, but from "
             "other graphs, uncompiled code, the runtime"
         )
     if report.uncompiled_bytes:
@@ -63,7 +63,7 @@ def _device_facts(report: Figures) -> dict[str, str]:
         spare = footprint.total - footprint.margin - most
         facts["Whole device"] += f" of a total of {format_size(footprint.total)}: {_verdict(spare)}"
         if footprint.margin:
-            facts["Whole device"] += f", beside a margin of {format_size(footprint.margin)}"
+            facts["Whole device"] += f", after a margin of {format_size(footprint.margin)}"
     facts["  of which"] = ", ".join(f"{k} {format_size(size)}" for k, size in parts.items() if size)
     facts["  by phase"] = ", ".join(
         f"{phase.lower()} {format_size(sum(held.values()))}" for phase, held in found.items()
@@ -90,7 +90,7 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
     if graph.calls > 1:
         facts["Calls"] = f"{graph.calls} in each step run this plan"
     if split := [row for row in graph.decisions if row.action == "split"]:
-        several = f"{len(split)} kinds of region run in chunks; the decisions list them"
+        several = f"{len(split)} kinds of op run in chunks; the decisions list them"
         facts["Split"] = split[0].why if len({row.why for row in split}) == 1 else several
     if graph.regathered_bytes:
         facts["Gathered again"] = f"{format_size(graph.regathered_bytes)} of parameters"

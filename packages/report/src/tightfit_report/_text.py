@@ -16,9 +16,9 @@ from tightfit_report._figures import Figures
 from tightfit_report._units import share
 
 _WIDTH = 140
-"""Columns. Module paths are long, and a terminal wraps what it cannot show."""
+"""The text's width in columns. Module paths are long, and a terminal wraps what it cannot show."""
 _WHAT = 32
-"""Characters of an op's name."""
+"""The most characters shown of an op's name."""
 _PLANS = 8
 """Rows of the frontier."""
 _ROWS = 12
@@ -44,7 +44,7 @@ def _facts(facts: Mapping[str, str]) -> str:
 
 
 def _frontier(graph: GraphReport) -> str:
-    """The plans nearest to evenly spaced peaks, with the chosen one among them."""
+    """Returns a table of the chosen plan and of others at about evenly spaced peaks."""
     top, floor = graph.frontier[0].peak, graph.frontier[-1].peak
     aims = [floor + (top - floor) * step / (_PLANS - 1) for step in range(_PLANS)]
     nearest = [min(graph.frontier, key=lambda plan: abs(plan.peak - aim)) for aim in aims]
@@ -103,7 +103,7 @@ def _table(
 
 
 def _rendered(content: Table | str) -> str:
-    """Names and paths are the user's, so none of their characters is markup."""
+    """Returns plain text. Markup is off, since the user's names and paths may have brackets."""
     file = io.StringIO()
     Console(
         file=file, width=_WIDTH, markup=False, emoji=False, color_system=None, force_jupyter=False

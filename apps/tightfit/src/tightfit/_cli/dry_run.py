@@ -10,17 +10,18 @@ from torch.fx import GraphModule
 from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
 from tightfit._backend.stages import StandIns
-from tightfit._spec.model import PipelineSpec
+from tightfit._spec.model import PipelineSpec, SpecError
 from tightfit_graph import Card
-from tightfit_measure import Workload
+from tightfit_measure import Workload, WorkloadError
 from tightfit_partition import Analysis, Planned, Request, partition
 from tightfit_regional import compiler
-from tightfit_remat import Aim
+from tightfit_remat import BudgetError
+from tightfit_report import Report
 
 LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
 _STEPS = 3
-"""Several graphs start on their floor plans, and have their shares by the third step."""
+"""A step of several graphs starts on floor plans, and has its final plans by the third step."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Setup:
     spec: PipelineSpec
     optimizer: torch.optim.Optimizer | None = None
     card: Card | None = None
-    """The one to plan for, if it is not here."""
+    """The GPU to plan for, if that is not this machine's device."""
 
 
 class DryRun:
@@ -52,6 +53,24 @@ class DryRun:
             if self.tracker.figures().is_settled:
                 return
 
+    def report(self, workload: Workload) -> Report:
+        """Settles the plans and reports them. Blames the workload if it fails in eager too."""
+        try:
+            self.settle(workload)
+        except (BudgetError, SpecError, WorkloadError):
+            raise
+        except Exception:
+            with workload.blamed():
+                workload.forward(workload.loss_function())
+            raise
+        report = self.backend.report()
+        if not report.graphs:
+            raise WorkloadError(
+                f"Dynamo compiled no part of {workload.name} that needs a gradient, so there is "
+                "nothing to plan. TORCH_LOGS=graph_breaks says why."
+            )
+        return report
+
     def _may_probe(self, graph: GraphModule) -> bool:
         examples = (node.meta.get("example_value") for node in graph.graph.nodes)
         sizes = (_bytes(each) for each in examples if isinstance(each, torch.Tensor))
@@ -59,13 +78,7 @@ class DryRun:
         return self.probed
 
 
-def whole_aim(analysis: Analysis, request: Request) -> Aim | None:
-    """Returns a graph's aim if it is the whole step. Raises if the update cannot fit."""
-    aim = request.aiming(None, analysis.devices, request.overhead) if request.aiming else None
-    return aim if aim and aim.most_held is None else None
-
-
 def _bytes(tensor: torch.Tensor) -> int:
-    """A symbolic side counts as its traced value, read without adding a guard."""
+    """Returns a tensor's size. A symbolic dimension counts as traced, and adds no guard."""
     sides = (n if isinstance(n, int) else n.node.hint or 1 for n in tensor.shape)
     return math.prod(sides) * tensor.element_size()

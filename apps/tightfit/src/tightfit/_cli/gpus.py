@@ -1,4 +1,4 @@
-"""The cards that `plan --gpu` knows, by their makers' published figures."""
+"""The GPUs that `plan --gpu` knows, described by their makers' published figures."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from tightfit._cli.options import OptionError, one_of
 
 _MIB, _GIB = 2**20, 2**30
 _CHECK_BITS = 1 / 16
-"""The share of its memory in which a data-centre card without HBM keeps them."""
+"""The share of memory that ECC takes on a data-centre GPU without HBM."""
 _UNSEEN = 0.02
 """The share that torch does not report, which firmware takes. It is at least half a GiB."""
 _CONTEXT = 0.5
@@ -19,37 +19,37 @@ class Gpu:
     name: str
     gigabytes: int
     teraflops: float
-    """In float32."""
+    """The rate in float32."""
     half_teraflops: float
-    """Of dense products in 16 bits, summed in 32."""
+    """The rate of dense 16-bit matrix products with 32-bit accumulation."""
     gigabytes_a_second: int
     capability: int
     """Its compute capability, such as 89 for 8.9."""
     has_check_bits: bool = False
     pcie: int = 4
-    """The generation at which sixteen lanes are as fast as its link to the host."""
+    """The PCIe generation whose x16 speed equals this GPU's link to the host."""
 
     @property
     def attention(self) -> Literal["cudnn", "flash", "efficient"]:
-        """The kernel that torch prefers. A card with only the last has no bfloat16 either."""
+        """The attention kernel that torch prefers. A GPU with only `efficient` has no bfloat16."""
         if self.capability < 80:
             return "efficient"
         return "cudnn" if self.capability in (90, 100) else "flash"
 
     @property
     def total(self) -> int:
-        """What torch can have of it, in whole quarters of a GiB."""
+        """The bytes that torch can allocate, rounded down to a quarter of a GiB."""
         size = self.gigabytes * (1 - _CHECK_BITS * self.has_check_bits)
         return int(4 * (size - max(_UNSEEN * size, 0.5) - _CONTEXT)) * _GIB // 4
 
     @property
     def link(self) -> float:
-        """Bytes a second in one direction."""
+        """The speed of the link to the host, in bytes a second in one direction."""
         return 15.75e9 * 2.0 ** (self.pcie - 3)
 
     @property
     def blas_workspace(self) -> int:
-        """Torch gives cuBLAS more from Hopper on."""
+        """The bytes of cuBLAS's workspace. Torch gives it more on Hopper and later GPUs."""
         return 32 * _MIB if self.capability >= 90 else 8 * _MIB + 2**17
 
 
@@ -92,8 +92,8 @@ def read_gpu(written: str, device: str | None) -> Gpu:
     gpu = GPUS[one_of(GPUS, written, "--gpu")]
     if device is not None:
         raise OptionError(
-            f"--gpu {gpu.name} plans for a card that need not be here, and --device {device} for "
-            "one that is. Leave one of them out."
+            f"--gpu {gpu.name} plans for a simulated GPU, and --device {device} for a device of "
+            "this machine. Leave one of them out."
         )
     return gpu
 
@@ -101,7 +101,7 @@ def read_gpu(written: str, device: str | None) -> Gpu:
 def check_bfloat16(gpu: Gpu) -> None:
     if gpu.attention == "efficient":
         raise OptionError(
-            f"The weights are in bfloat16, for which a {gpu.name} has no arithmetic. "
+            f"The weights are in bfloat16, which a {gpu.name} does not support. "
             "Give --dtype float16 or float32."
         )
 

@@ -7,11 +7,11 @@ from tightfit._cli.options import OPTIMIZERS
 LEARNING_RATE = 0.01
 """Enough to see the loss move in three steps of SGD."""
 _ADAPTIVE_RATE = 1e-4
-"""The others move every weight by about their rate, however small its gradient."""
+"""Adaptive optimizers move every weight by about the rate, however small its gradient."""
 
 
 def build_optimizer(name: str, model: torch.nn.Module, on_card: bool) -> torch.optim.Optimizer:
-    """In the form that torch chooses for real tensors, even if the model's have only shapes."""
+    """Returns the optimizer, with the `foreach` setting that torch picks for real tensors."""
     kind, given = OPTIMIZERS[name]
     form = {} if "fused" in given else {"foreach": on_card}
     rate = LEARNING_RATE if kind == "SGD" else _ADAPTIVE_RATE

@@ -1,9 +1,12 @@
-"""The options that say what job a command runs or plans. They are checked without torch."""
+"""The options that describe the job which a command runs or plans. Checking them needs no torch."""
 
 import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 DTYPES = ("float32", "bfloat16", "float16")
 OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -13,18 +16,22 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "sgd": ("SGD", {}),
     "sgd-momentum": ("SGD", {"momentum": 0.9}),
 }
-"""Each with its class in `torch.optim`, and the arguments that bear on its memory."""
+"""Each name's class in `torch.optim`, and the arguments that affect its memory."""
 
 _SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_WORKLOADS = (
+    "transformer or unet; with the transformers library, llama, gpt2, bert, vit, resnet, "
+    "wide_vocab, t5 or hf:NAME_OR_FOLDER; or file.py:function returning (model, batch)."
+)
 
 
 class OptionError(ValueError):
-    """An option has a value that is not known, or cannot go with another."""
+    """An option has an unknown value, or conflicts with another option."""
 
 
 @dataclass(frozen=True)
 class Training:
-    """What an iteration does beside one forward and backward."""
+    """What an iteration does in addition to one forward and backward."""
 
     optimizer: str | None = None
     accumulate: int = 1
@@ -32,26 +39,55 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Model:
-    """The arguments of `load_workload`."""
+class Job:
+    """The argument and the options that `run`, `plan` and `compare` share, as they were typed."""
 
-    name: str
-    device: str | None
-    batch_size: int | None
-    length: int | None
-    lora: int | None
-    dtype: str | None
+    workload: Annotated[str, Argument(metavar="WORKLOAD", help=_WORKLOADS)] = "transformer"
+    spec: Annotated[Path | None, Option(metavar="FILE", help="A YAML or JSON spec.")] = None
+    budget: Annotated[
+        str | None,
+        Option(
+            "--budget",
+            metavar="BUDGET",
+            help="Memory for the step alone: 6GiB, 50%, min or auto. Overrides the spec. "
+            "If no budget or total is given anywhere, 50%.",
+        ),
+    ] = None
+    total: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Instead of a budget: memory for the whole job, with weights and optimizer state.",
+        ),
+    ] = None
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. CUDA when present.")] = None
+    batch_size: Annotated[int | None, Option(min=1, help="Batch size of an hf: workload.")] = None
+    length: Annotated[int | None, Option(min=1, help="Sequence length of an hf: workload.")] = None
+    lora: Annotated[
+        int | None,
+        Option(min=1, metavar="RANK", help="Train only LoRA adapters, in an hf: workload."),
+    ] = None
+    dtype: Annotated[
+        str | None, Option(metavar="NAME", help=f"The weights' dtype: {', '.join(DTYPES)}.")
+    ] = None
+    optimizer: Annotated[str | None, Option(metavar="NAME", help=", ".join(OPTIMIZERS))] = None
+    accumulate: Annotated[int, Option(min=1, metavar="N", help="Micro-batches per update.")] = 1
+    step_in_backward: Annotated[
+        bool, Option("--step-in-backward", help="Update each weight once its gradient is ready.")
+    ] = False
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
 
-
-def read_training(optimizer: str | None, accumulate: int, step_in_backward: bool) -> Training:
-    if step_in_backward and accumulate > 1:
-        raise OptionError(
-            f"--accumulate {accumulate} cannot go with --step-in-backward, which uses up each "
-            "gradient as it is made. Leave one of them out."
-        )
-    if optimizer is not None:
-        return Training(one_of(OPTIMIZERS, optimizer, "--optimizer"), accumulate, step_in_backward)
-    return Training("adamw" if step_in_backward else None, accumulate, step_in_backward)
+    def training(self, needs_optimizer: bool = False) -> Training:
+        """Returns the checked training options. If an optimizer is needed, AdamW is the default."""
+        if self.step_in_backward and self.accumulate > 1:
+            raise OptionError(
+                f"--accumulate {self.accumulate} cannot go with --step-in-backward, which applies "
+                "and frees each gradient as soon as it is ready. Leave one of them out."
+            )
+        optimizer = "adamw" if needs_optimizer or self.step_in_backward else None
+        if self.optimizer is not None:
+            optimizer = one_of(OPTIMIZERS, self.optimizer, "--optimizer")
+        return Training(optimizer, self.accumulate, self.step_in_backward)
 
 
 def read_dtype(written: str | None) -> str | None:
@@ -60,17 +96,15 @@ def read_dtype(written: str | None) -> str | None:
     return one_of(DTYPES, _SPELLINGS.get(written.lower(), written), "--dtype")
 
 
-def read_find(written: str, model: Model, has_total: bool, policy: object) -> str:
+def read_find(written: str, job: Job, has_total: bool, policy: object) -> str:
     what = one_of(("length", "batch"), written, "--find")
-    option, size = ("--length", model.length)
-    if what == "batch":
-        option, size = "--batch-size", model.batch_size
+    option, size = ("--batch-size", job.batch_size) if what == "batch" else ("--length", job.length)
     if size is not None:
         raise OptionError(f"--find {what} looks for what {option} {size} fixes. Leave one out.")
-    if not model.name.lower().startswith("hf:"):
+    if not job.workload.lower().startswith("hf:"):
         raise OptionError(
-            f"--find {what} makes batches of other sizes, and {model.name} brings its own. "
-            "Use an hf: workload, or leave --find out."
+            f"--find {what} must build batches of other sizes, but {job.workload} brings its own "
+            "batch. Use an hf: workload, or leave --find out."
         )
     if not has_total:
         raise OptionError(
@@ -79,13 +113,14 @@ def read_find(written: str, model: Model, has_total: bool, policy: object) -> st
         )
     if policy != "peak":
         raise OptionError(
-            f"--find {what} needs a floor, and the policy {policy!r} has none. Use `policy: peak`."
+            f"--find {what} needs the lowest peak of each size, which the policy {policy!r} does "
+            "not search for. Use `policy: peak`."
         )
     return what
 
 
 def one_of(names: Collection[str], written: str, option: str) -> str:
-    """The name that was meant, in whatever case and with whatever separators."""
+    """Returns the name that `written` spells, ignoring case and separators."""
     known, key = {_letters(name): name for name in names}, _letters(written)
     if key in known:
         return known[key]

@@ -16,7 +16,7 @@ from tightfit._cli.results import Comparison, Forecast, Found, Gradients, Progre
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """A spinner with a clock on a terminal, and one line for each stage in a log."""
+    """Shows a spinner and a clock on a terminal, or one line for each stage in a log."""
     console = _console(stderr=True)
     if not console.is_interactive:
         yield lambda stage: console.print(f"{stage}...", soft_wrap=True)
@@ -59,7 +59,7 @@ def print_forecast(forecast: Forecast, as_json: bool) -> None:
     lines = [f"{label:<20}{fact}" for label, fact in _assumptions(forecast).items()]
     console = _console(stderr=False)
     console.print(*lines, str(report), sep="\n", soft_wrap=True)
-    if forecast.found:  # Last, where a terminal leaves it in sight.
+    if forecast.found:  # The answer comes last, so that it does not scroll out of view.
         console.print(f"\n{_answer(forecast.found)}.", soft_wrap=True)
         if forecast.found.costs:
             console.print(_costs(forecast.found))
@@ -86,7 +86,7 @@ def _assumptions(forecast: Forecast) -> dict[str, str]:
         facts["Op workspace"] = "worked out from shapes"
         facts["Card"] = f"{forecast.gpu}, by its published figures; every peak is simulated"
     if forecast.traced_layers:
-        facts["Traced"] = "{} of {} layers, one of which stands for the rest".format(
+        facts["Traced"] = "{} of {} layers; a middle one is repeated for the rest".format(
             *forecast.traced_layers
         )
     if forecast.training != Training():
@@ -117,7 +117,7 @@ def _answer(found: Found) -> str:
     if found.limit == "model":
         return (
             f"The model's longest length, {size:,}, fits{beside}. "
-            "Its max_position_embeddings sets that limit, and memory does not"
+            "The limit is its max_position_embeddings, not memory"
         )
     return f"The largest {what} found to fit{beside} is {size:,}"
 
@@ -133,14 +133,14 @@ def _costs(found: Found) -> Table:
 
 
 def _console(stderr: bool) -> Console:
-    """Names and paths are the user's, so none of their characters is markup."""
+    """Returns a console with markup off, since the user's names and paths may have brackets."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def _summary(trial: Trial) -> str:
     remat = trial.spec["remat"]
     written = remat.get("budget") or f"what a total of {remat.get('total')} leaves"
-    written += "" if remat.get("budget") else f" beside {trial.training.optimizer or 'AdamW'}"
+    written += "" if remat.get("budget") else f" after {trial.training.optimizer or 'AdamW'}"
     budget = "none" if trial.budget is None else f"{_size(trial.budget)} ({written})"
     losses = ["not finite" if loss is None else f"{loss:#.5g}" for loss in trial.losses]
     if len(losses) > 5:

@@ -1,4 +1,4 @@
-"""Writes the page of `plan --html`: whole, or not at all."""
+"""Writes the page of `plan --html` atomically, so that no partial file is left."""
 
 import os
 import tempfile
@@ -12,14 +12,11 @@ class OutputError(ValueError):
 
 
 def check_page(path: Path) -> None:
-    """Refuses at once what would otherwise fail after minutes of planning."""
-    with _draft(path):
-        pass
-
-
-def check_page_extra() -> None:
+    """Raises now if the page could not be written, and not after minutes of planning."""
     from tightfit_report import Report
 
+    with _draft(path):
+        pass
     try:
         Report(budget=None, predicted_peak=0, graphs=()).to_html()
     except ModuleNotFoundError as error:

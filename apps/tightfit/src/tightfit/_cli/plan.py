@@ -9,36 +9,33 @@ from dataclasses import replace
 import torch
 
 import tightfit
+from tightfit._cli.attempt import Attempt, attempt_for
 from tightfit._cli.dry_run import Setup
 from tightfit._cli.gpus import Gpu, check_bfloat16
 from tightfit._cli.optimizer import build_optimizer
 from tightfit._cli.options import OptionError, Training
-from tightfit._cli.outcome import Attempt
-from tightfit._cli.pipeline import compiler_refusals
-from tightfit._cli.rehearsal import Rehearsal
 from tightfit._cli.results import Forecast, Found, Price, Progress
 from tightfit._cli.search import largest_fitting, next_size, rounded
-from tightfit._cli.sketch import sketch
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit_graph import Card
 from tightfit_measure import Workload
 from tightfit_report import Report, format_size
 
 _HEADROOM = 0.12
-"""What must be spare on a card that is not here, as a share of a floor less its gradients. There
-Inductor's own buffers decide, and on the null GPU they were up to 9% above the simulated ones."""
+"""The spare memory required on a GPU that is not here, as a share of the floor less gradients.
+Inductor's real buffers decide there, and on the null GPU they were up to 9% above the simulated."""
 _FIRST = {"length": 4096, "batch": 4}
 _LEAST = {"length": 16, "batch": 1}
 _PRICED = (1 / 8, 1 / 2)
-"""The shares of the size found at which the cost is given too."""
+"""The fractions of the largest size for which the cost is also shown."""
 _NEAR = 1.5
-"""A size that the search has traced stands for one that is within this factor of it."""
+"""The cost table reuses a size that was already traced, if it is within this factor."""
 _YOUNG_OBJECTS = 100_000
-"""Tracing makes millions that live long. Python's default has them all walked again and again."""
+"""The collector's threshold. Tracing makes millions of objects, which the default rescans."""
 
 
 class Forecaster:
-    """Use it under `shapes_only`. It changes the model's gradients as `training` says."""
+    """Plans a workload under `shapes_only`. It sets the model's gradients as `training` says."""
 
     def __init__(
         self,
@@ -60,21 +57,21 @@ class Forecaster:
             optimizer = build_optimizer(training.optimizer, workload.model, on_card)
         if optimizer and training.step_in_backward:
             tightfit.step_in_backward(optimizer)
-        # A later micro-batch is planned: it holds all that the first does, and its gradients.
+        # Plan a later micro-batch, which holds the earlier ones' gradients on top of its own step.
         for parameter in trained if training.accumulate > 1 else ():
             parameter.grad = torch.empty_like(parameter)
-        # `auto` reads the free memory, of which the parameters have not yet taken their part.
+        # `auto` reads the free memory, from which the parameters have not been allocated.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
         self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
 
     def forecast(self) -> Forecast:
-        """A budget that is too low gets the floor plan, and a refusal."""
+        """Returns the forecast. If the budget is too low, that has the floor plan and says why."""
         with _planning():
             self._progress("Tracing and planning")
-            return self._forecast(self._attempt(self._workload), None)
+            return self._forecast(attempt_for(self._workload, self._setup, self._progress), None)
 
     def find(self, what: str) -> Forecast:
-        """That of the largest `length` or `batch` that fits, or else of the smallest tried."""
+        """Returns the forecast for the largest size that fits, or else for the smallest tried."""
         batches = self._workload.batches
         assert batches is not None
         if what == "length" and batches.length is None:
@@ -114,7 +111,7 @@ class Forecaster:
         for size in sorted(sizes):
             attempt = attempts.get(size) or self._attempt_at(what, size)
             self._progress(f"Pricing {what} {size:,}")
-            report = attempt.chosen()
+            report, _ = attempt.chosen
             if report.predicted_peak <= (attempt.room or 0):
                 yield _price(size, report)
 
@@ -123,13 +120,10 @@ class Forecaster:
         batches = self._workload.batches
         assert batches is not None
         sides = (batches.rows, size) if what == "length" else (size, batches.length)
-        return self._attempt(self._workload.resized(*sides))
-
-    def _attempt(self, workload: Workload) -> Attempt:
-        given = workload, self._setup, self._progress
-        return sketch(*given) or Rehearsal(*given)
+        return attempt_for(self._workload.resized(*sides), self._setup, self._progress)
 
     def _share(self, attempt: Attempt) -> float:
+        """Returns the attempt's need as a share of its room. It fits if that is at most 1."""
         if not (attempt.room and attempt.floor):
             return math.inf
         return (attempt.floor + self._headroom(attempt.floor)) / attempt.room
@@ -140,32 +134,30 @@ class Forecaster:
         return int(_HEADROOM * max(floor - gradients, _HEADROOM * floor)) if self._gpu else 0
 
     def _broken(self, attempt: Attempt) -> list[str]:
-        refusal, floor, room = attempt.outcome().refusal, attempt.floor, attempt.room
+        (_, refusal), floor, room = attempt.outcome, attempt.floor, attempt.room
         if not (self._gpu and floor and room and self._share(attempt) > 1):
             return [refusal] if refusal else []
-        spare = f"a card that is not here needs {format_size(self._headroom(floor))} to spare"
+        spare = f"a simulated GPU must have {format_size(self._headroom(floor))} to spare"
         if refusal:
             return [f"{refusal}\nBeyond that, {spare}."]
         return [
-            f"This is too close to promise: the step's floor is {format_size(floor)} and its room "
-            f"{format_size(room)}, and {spare}. Give it more memory, or lower the batch size."
+            f"This is too close to promise: the step needs {format_size(floor)} and has "
+            f"{format_size(room)}, but {spare}. Give it more memory, or lower the batch size."
         ]
 
     def _forecast(self, attempt: Attempt, found: Found | None) -> Forecast:
-        outcome = attempt.outcome()
+        report, _ = attempt.outcome
         return Forecast(
             workload=self._workload.name,
             device="cuda" if self._gpu else str(self._workload.device),
             gpu=self._gpu.name if self._gpu else None,
             spec=self._spec.model_dump(mode="json"),
             training=self._training,
-            workspace="measured" if outcome.probed else "estimated",
-            traced_layers=outcome.layers,
+            workspace="measured" if attempt.run.probed else "estimated",
+            traced_layers=attempt.traced_layers,
             broken=self._broken(attempt),
             found=found,
-            report=replace(
-                outcome.report, parameter_bytes=self._bytes, trained_bytes=self._trained
-            ),
+            report=replace(report, parameter_bytes=self._bytes, trained_bytes=self._trained),
         )
 
 
@@ -174,8 +166,7 @@ def _planning() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
-        with compiler_refusals():
-            yield
+        yield
     finally:
         gc.set_threshold(*thresholds)
 

@@ -9,7 +9,7 @@ from tightfit._cli.options import Training
 if TYPE_CHECKING:
     from tightfit_report import Report
 
-Progress = Callable[[str], None]  # told what is about to start
+Progress = Callable[[str], None]  # called with the name of each stage as it starts
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Row:
     seconds: float | None = None
     time_ratio: float | None = None  # to eager, as the median over alternating pairs
     note: str | None = None  # why figures are missing
-    reserved: int | None = None  # on CUDA, what one warm step takes from the card
+    reserved: int | None = None  # on CUDA, the memory reserved during one warmed-up step
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """``matches`` is ``None`` when they could not be compared, and ``note`` then says why."""
+    """The comparison with eager's gradients. If `matches` is None, `note` says why."""
 
     matches: bool | None
     difference: float | None = None  # also None when it is not finite
@@ -38,7 +38,7 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Trial:
-    """A few steps under tightfit, beside eager."""
+    """A few steps under tightfit, measured against eager."""
 
     workload: str
     device: str
@@ -54,7 +54,7 @@ class Trial:
 
     @property
     def broken(self) -> list[str]:
-        """The promises that were not kept."""
+        """A message for each failure: a peak over the budget, or gradients unlike eager's."""
         broken = []
         peak, gradients = self.tightfit.peak, self.gradients
         if self.budget is not None and peak is not None and peak > self.budget:
@@ -67,7 +67,7 @@ class Trial:
             if gradients.difference is not None:
                 apart = f"is {gradients.difference:.1e} from eager's"
             broken.append(
-                f"Gradients differ: that of {gradients.parameter} {apart}, "
+                f"Gradients differ: the gradient of {gradients.parameter} {apart}, "
                 f"and the tolerance is {gradients.tolerance:.1e}."
             )
         return broken
@@ -75,25 +75,25 @@ class Trial:
 
 @dataclass(frozen=True)
 class Comparison(Trial):
-    """A trial, and the same step as its peers run it."""
+    """A trial, and the same step under stock torch.compile and block checkpointing."""
 
     peers: tuple[Row, ...]
 
 
 @dataclass(frozen=True)
 class Price:
-    """What the plan for one length or batch size holds and costs."""
+    """The peak and the cost of the plan for one length or batch size."""
 
     size: int
     predicted_peak: int
     device_peak: int
     recomputed: float  # FLOPs, as a share of a plain step's
-    cost: float  # over the fastest plan's
+    cost: float  # as a multiple of the fastest plan's
 
 
 @dataclass(frozen=True)
 class Found:
-    """The largest batch that fits. The side that was searched is ``None`` if none does."""
+    """The largest batch that fits. The dimension that was searched is None if nothing fits."""
 
     searched: str
     length: int | None
@@ -112,7 +112,7 @@ class Forecast:
     spec: dict[str, Any]
     training: Training
     workspace: Literal["measured", "estimated"]
-    traced_layers: tuple[int, int] | None  # how many and of how many, if not all
+    traced_layers: tuple[int, int] | None  # (traced, all), if only some layers were traced
     broken: list[str]
     found: Found | None
     report: "Report"  # of the floor plan, if the budget is below that

@@ -1,7 +1,7 @@
 """Finds the largest size that fits, in few tries, since each is a trace and a search for a plan.
 
-What a step needs grows about in a line with its size, so each try is a secant step. That need is a
-heuristic's floor and may dip here and there, so a still larger size that fits may be missed.
+A step's memory grows about linearly with its size, so each try is a secant step. The floor comes
+from a heuristic and is not quite monotonic, so a still larger size that fits may be missed.
 """
 
 import math
@@ -12,13 +12,13 @@ _CLOSE = 1.03
 _AIM = 0.99
 """A try that aims just short of the limit is likely to be the last."""
 _LEAP = 16
-"""The most that one try differs from the last. A need that is flat so far tells nothing."""
+"""The largest factor between two tries. Extrapolating from a flat need would give no bound."""
 _BITS = 7
 """A size has this many significant bits, so that large ones are round and divide into tiles."""
 
 
 def next_size(shares: Mapping[int, float], least: int, most: int | None) -> int | None:
-    """`shares` has, for each size tried, its need as a share of its room. None ends the search."""
+    """Returns the next size to try, or None. `shares` maps each size tried to need / room."""
     low = largest_fitting(shares) or 0
     high = min((size for size in shares if size > low), default=math.inf)
     if low == most or high <= max(least, _CLOSE * low) or math.inf in shares.values():
@@ -47,7 +47,7 @@ def rounded(size: float) -> int:
 
 
 def _reaching(share: float, shares: Mapping[int, float], one: int, other: int) -> float:
-    """Where the line through two sizes has that share. A size of 0 needs nothing."""
+    """Returns where the line through two tried sizes reaches `share`. Size 0 needs nothing."""
     slope = (shares[other] - shares.get(one, 0)) / (other - one)
     return other + (share - shares[other]) / slope if slope > 0 else math.inf
 

@@ -19,7 +19,7 @@ from tightfit_report import Report
 
 @dataclass(frozen=True)
 class Trained:
-    """The figures are the highest of any micro-batch, with the gradients of earlier ones."""
+    """The highest figures of any micro-batch, including the gradients of earlier ones."""
 
     losses: list[float]
     peak: int
@@ -29,7 +29,7 @@ class Trained:
 
 
 class Trainer:
-    """Under `step_in_backward`, any backward of the model is an update from now on."""
+    """Trains a workload. With `step_in_backward`, every later backward updates the model."""
 
     def __init__(self, workload: Workload, training: Training) -> None:
         self.training, self._workload = training, workload
@@ -59,7 +59,7 @@ class Trainer:
                 _descend(workload.model)
 
         def updating(optimizer: torch.optim.Optimizer) -> Iterator[int]:
-            """Its state and temporaries lie beside the budget, so the meter stops for them."""
+            """Yields each step's peak. The update is not measured, since no budget covers it."""
             for index in range(steps):
                 yield measure.peak(partial(micro_batches, index), workload.device)
                 if not self.training.step_in_backward:
@@ -85,16 +85,16 @@ class Trainer:
 
 
 def _with_accumulated(earlier: int, report: Report) -> tuple[int | None, int]:
-    """A budget includes the gradients of earlier micro-batches. What a total leaves does not."""
+    """Returns a micro-batch's budget and predicted peak, both with the earlier ones' gradients."""
     budget, footprint = report.budget, report.footprint
     held = footprint.gradients if earlier else 0
-    if budget is not None and footprint.total is not None:
-        budget += held
+    if budget is not None:
+        budget += footprint.outside_budget(held)
     return budget, report.predicted_peak + held
 
 
 def _make_state(optimizer: torch.optim.Optimizer) -> None:
-    """Or the first backward would, and the meter would take it for the step's. No weight moves."""
+    """Creates the optimizer's state now, so the meter does not count it. No weight changes."""
     (group,) = optimizer.param_groups
     rate, group["lr"] = group["lr"], 0.0
     for parameter in group["params"]:

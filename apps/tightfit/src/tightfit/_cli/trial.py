@@ -1,4 +1,4 @@
-"""Trains a workload for a few steps under a spec, and measures it beside eager."""
+"""Trains a workload for a few steps under a spec, and measures it against eager."""
 
 import json
 import math
@@ -11,10 +11,9 @@ import tightfit
 import tightfit_measure as measure
 from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
-from tightfit._cli.pipeline import at_floor, compiler_refusals
 from tightfit._cli.results import Gradients, Progress, Row, Trial
 from tightfit._cli.trainer import Trainer
-from tightfit._spec.model import PipelineSpec
+from tightfit._spec.model import PipelineSpec, at_floor
 from tightfit_measure import Workload
 
 Step = Callable[[], None]
@@ -22,12 +21,12 @@ Loss = Callable[..., torch.Tensor]
 
 OUT_OF_MEMORY = "out of memory"
 _PAIRS = 5
-"""An odd number for the median, and few enough to keep the command quick."""
+"""Timed pairs of steps: an odd number for the median, and few enough to keep the command quick."""
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The uncompiled step. It may well not fit the device: that is what a budget is for."""
+    """The uncompiled step and its measurements. `step` is None if it ran out of memory."""
 
     row: Row
     step: Step | None
@@ -37,9 +36,8 @@ def try_out(
     workload: Workload, spec: PipelineSpec, trainer: Trainer, steps: int, progress: Progress
 ) -> tuple[Trial, Baseline]:
     eager = run_eager(workload, progress)
-    with compiler_refusals():
-        loss = _compiled(workload, spec, trainer.optimizer)
-        trained = trainer.train(loss, steps, progress)
+    loss = _compiled(workload, spec, trainer.optimizer)
+    trained = trainer.train(loss, steps, progress)
 
     progress("Timing")
     ours, eager_seconds = measure_row("tightfit", workload.step(loss), workload, eager)
@@ -83,7 +81,7 @@ def run_eager(workload: Workload, progress: Progress) -> Baseline:
 def measure_row(
     name: str, step: Step, workload: Workload, eager: Baseline
 ) -> tuple[Row, float | None]:
-    """The row of a warmed step, and the seconds that eager took beside it."""
+    """Returns the row of a warmed-up step, and eager's seconds in the same timing run."""
     reading = measure.read(step, workload.device)
     timing = measure.time_pairs(step, eager.step or step, workload.device, pairs=_PAIRS)
     row = Row(name, reading.peak, reading.flops, timing.ours, reserved=reading.reserved)
@@ -93,7 +91,7 @@ def measure_row(
 
 
 def _compiled(workload: Workload, spec: PipelineSpec, optimizer: object = None) -> Loss:
-    """Returns `tightfit.compile` of the loss, with progress that leaves the spinner its line."""
+    """Returns the compiled loss. Its progress lines do not overwrite the command's spinner."""
     backend = Backend(spec, progress="plain")
     loss: Loss = Recipe(spec, None, {}).compile(workload.loss_function(), backend, optimizer)
     return loss
@@ -105,7 +103,7 @@ def _gradients(workload: Workload, spec: PipelineSpec, loss: Loss, eager: Baseli
     notes = []
     try:
         check = measure.check_gradients(workload, loss)
-    except tightfit.BudgetError:  # With no dropout, or no update, it has a floor of its own.
+    except tightfit.BudgetError:  # Without dropout or the update, the floor may be higher.
         notes.append("at that graph's floor")
         lowest = _compiled(workload, at_floor(spec))
         check = measure.check_gradients(workload, lowest)

@@ -13,9 +13,9 @@ from pydantic_core import ErrorDetails
 KeyPath = tuple[str | int, ...]
 
 _MOST_SHOWN = 10
-"""Faults in one message: about a screenful."""
+"""The most errors listed in one message: about a screenful."""
 _LONGEST_WORD, _LONGEST_MESSAGE = 300, 1900
-"""A long path stays whole, and a message fits on a screen."""
+"""Limits in characters, chosen so that a long path stays whole and a message fits on a screen."""
 _CONSTRAINTS = {
     "bool_parsing": "must be true or false",
     "bool_type": "must be true or false",
@@ -37,7 +37,7 @@ class SpecError(ValueError):
     """A spec or a budget cannot be used. The message gives the file, the line and the cause."""
 
     def __init__(self, message: str = "") -> None:
-        """A message may echo a value of any length, so the middle of what is too long is cut."""
+        """Cuts the middle out of an overlong word or message, since values are echoed."""
         words = re.sub(
             rf"\S{{{_LONGEST_WORD},}}", lambda word: _cut(word[0], _LONGEST_WORD), message
         )
@@ -64,7 +64,7 @@ class Origin:
     lines: Mapping[KeyPath, int] = field(default_factory=dict)
 
     def prefix(self, path: KeyPath) -> str:
-        """``file:line: `` for the key at ``path``, or for the nearest key around it."""
+        """Returns ``file:line: `` for the key at ``path``, or for the nearest key around it."""
         if self.file is None:
             return ""
         while path and path not in self.lines:
@@ -73,12 +73,12 @@ class Origin:
 
 
 def fold(name: str) -> str:
-    """The form in which keys and names are compared: ``Min-Cut`` is ``min_cut``."""
+    """Returns the form in which keys and names are compared: ``Min-Cut`` is ``min_cut``."""
     return unicodedata.normalize("NFKC", name).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def choose(name: object, choices: Iterable[str], what: str, remedy: str = "") -> str:
-    """The choice that ``name`` spells, or a ``ValueError`` that offers the nearest one."""
+    """Returns the choice that ``name`` spells. Raises ``ValueError``, with the nearest one."""
     by_fold = {fold(choice): choice for choice in choices}
     if isinstance(name, str) and fold(name) in by_fold:
         return by_fold[fold(name)]
@@ -89,7 +89,7 @@ def choose(name: object, choices: Iterable[str], what: str, remedy: str = "") ->
 
 
 def explain(error: ValidationError, origin: Origin) -> SpecError:
-    """One line for each problem that pydantic found."""
+    """Returns a ``SpecError`` with one line for each problem that pydantic found."""
     lines = [
         f"{origin.prefix(path)}{_dotted(path)}: {cause}"
         for details in error.errors()

@@ -25,7 +25,7 @@ _PASTED_SPACES = str.maketrans(dict.fromkeys("\u00a0\u2007\u202f", " "))
 
 
 def read_spec_file(path: Path) -> tuple[object, Origin]:
-    """The file's data (``None`` if it is empty) and where each key is. Raises ``SpecError``."""
+    """Returns the file's data (``None`` if empty) and each key's line. Raises ``SpecError``."""
     text = _decode(_read(path), path)
     text = re.sub(r"\r\n?", "\n", text).translate(_PASTED_SPACES)
     text = _json_as_yaml(text)
@@ -81,7 +81,7 @@ def _decode(raw: bytes, path: Path) -> str:
 
 
 def _json_as_yaml(text: str) -> str:
-    """JSON is YAML but for its tabs, and the ``//`` comment lines that editors allow in it."""
+    """Makes JSON text valid YAML, by removing its tabs and any ``//`` comment lines."""
     bare = re.sub(r"(?m)^[ \t]*//.*", "", text)
     try:
         json.loads(bare)

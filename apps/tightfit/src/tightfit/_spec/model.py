@@ -324,6 +324,10 @@ def with_remat(spec: PipelineSpec, **keys: object) -> PipelineSpec:
     return spec.model_copy(update={"remat": spec.remat.model_copy(update=keys)})
 
 
+def at_floor(spec: PipelineSpec) -> PipelineSpec:
+    return with_remat(spec, budget=Budget("min"), total=None, max_sizes={})
+
+
 def without_max_sizes(spec: PipelineSpec) -> PipelineSpec:
     """Returns the spec, or raises if it has `max_sizes`, which needs the call's arguments."""
     if spec.remat.max_sizes:

@@ -1,4 +1,4 @@
-"""What every section of a spec shares: lenient key spelling, and no key that would be ignored."""
+"""The base of all sections. It accepts loose key spellings, and refuses keys with no effect."""
 
 import difflib
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     def unused(self) -> dict[str, str]:
-        """The keys that mean nothing beside this section's other values, each with the reason."""
+        """Returns each key that has no effect given the other values, with an error message."""
         return {}
 
     @classmethod
     def homes(cls) -> dict[str, str]:
-        """For each key that belongs in another section, where it goes."""
+        """Returns the name of the right section for each key that belongs in another one."""
         return {}
 
     @model_validator(mode="before")

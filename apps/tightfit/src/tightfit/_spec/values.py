@@ -3,44 +3,68 @@
 import numbers
 import reprlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
+from pydantic_core import CoreSchema, core_schema
 
 from tightfit._budget import parse_budget, parse_size, parse_total
 from tightfit._spec.errors import choose, fold
 from tightfit_step import Budget, spell_size
 
 
-def installed(group: str) -> list[str]:
-    """The names registered in an entry-point group. Nothing is imported."""
-    return sorted(entry_points(group=group).names)
+@dataclass(frozen=True)
+class _Stage:
+    """Marks a value as a name in an entry-point group or, from Python, the stage object itself."""
 
+    group: str
+    what: str
 
-def _stage(group: str, what: str) -> Callable[[object], object]:
-    def read(value: object) -> object:
-        is_data = isinstance(value, str | bytes | numbers.Number | list | tuple | Mapping | None)
-        if not is_data:
+    def __get_pydantic_core_schema__(self, *_: object) -> CoreSchema:
+        as_name = core_schema.plain_serializer_function_ser_schema(
+            lambda stage: stage if isinstance(stage, str) else repr(stage), when_used="json"
+        )
+        return core_schema.no_info_plain_validator_function(self._read, serialization=as_name)
+
+    def __get_pydantic_json_schema__(self, *_: object) -> dict[str, object]:
+        return {"type": "string", "enum": self._installed()}
+
+    def _installed(self) -> list[str]:
+        return sorted(entry_points(group=self.group).names)
+
+    def _read(self, value: object) -> object:
+        if not isinstance(value, str | bytes | numbers.Number | list | tuple | Mapping | None):
             return value
-        remedy = f" A package adds its own through the entry-point group {group}."
-        return choose(value, installed(group), f"an installed {what}", remedy)
-
-    return read
+        remedy = f" A package adds its own through the entry-point group {self.group}."
+        return choose(value, self._installed(), f"an installed {self.what}", remedy)
 
 
-def _offer(group: str) -> Callable[[dict[str, Any]], None]:
-    return lambda schema: schema.update(enum=installed(group))
+def _one_of(what: str) -> GetPydanticSchema:
+    """Marks a `Literal` whose choices may be written in any case, with hyphens or underscores."""
+    return GetPydanticSchema(
+        lambda literal, handler: core_schema.no_info_before_validator_function(
+            lambda name: choose(name, get_args(literal), what), handler(literal)
+        )
+    )
 
 
 def _is_absent(value: object) -> bool:
-    """People who write Python type ``None`` in YAML too, where it is plain text."""
+    """True for null, and for the text ``None``, which Python users also write in YAML."""
     return value is None or (isinstance(value, str) and fold(value) in ("none", "null"))
 
 
-def _read_budget(value: object) -> Budget | None:
-    return None if _is_absent(value) else parse_budget(value)
+def _optional(parse: Callable[[object], object]) -> PlainValidator:
+    return PlainValidator(lambda value: None if _is_absent(value) else parse(value))
 
 
 def _read_folder(value: object) -> object:
@@ -70,73 +94,22 @@ def _read_names(value: object) -> object:
     return () if value is None else value
 
 
-_AS_NAME = PlainSerializer(
-    lambda stage: stage if isinstance(stage, str) else repr(stage), when_used="json"
-)
-_TEXT = WithJsonSchema({"type": "string"})
+_AS_TEXT = PlainSerializer(lambda limit: None if limit is None else str(limit))
+_AS_SIZE = PlainSerializer(spell_size, when_used="unless-none")
+_SCALAR = WithJsonSchema({"type": ["string", "number"]})
+_SCALAR_OR_NULL = WithJsonSchema({"type": ["string", "number", "null"]})
 
-# A stage is a registered name or, from Python, the object itself.
-Policy = Annotated[
-    Any,
-    PlainValidator(_stage("tightfit.policies", "policy")),
-    _AS_NAME,
-    _TEXT,
-    Field(json_schema_extra=_offer("tightfit.policies")),
-]
-Solver = Annotated[
-    Any,
-    PlainValidator(_stage("tightfit.solvers", "solver")),
-    _AS_NAME,
-    _TEXT,
-    Field(json_schema_extra=_offer("tightfit.solvers")),
-]
-Compiler = Annotated[
-    Any,
-    PlainValidator(_stage("tightfit.compilers", "compiler")),
-    _AS_NAME,
-    _TEXT,
-    Field(json_schema_extra=_offer("tightfit.compilers")),
-]
-CostModel = Annotated[
-    Literal["roofline", "flops", "profile"],
-    BeforeValidator(lambda name: choose(name, ("roofline", "flops", "profile"), "a cost model")),
-]
-Regather = Annotated[
-    Literal["auto", "always", "never"],
-    BeforeValidator(lambda name: choose(name, ("auto", "always", "never"), "a regather mode")),
-]
-Offload = Annotated[
-    Literal["never", "auto"],
-    BeforeValidator(lambda name: choose(name, ("never", "auto"), "an offload mode")),
-]
-RuntimeKind = Annotated[
-    Literal["direct", "graph_tree"],
-    BeforeValidator(lambda name: choose(name, ("direct", "graph_tree"), "a runtime")),
-]
-OptionalBudget = Annotated[
-    Budget | None,
-    PlainValidator(_read_budget),
-    PlainSerializer(lambda budget: None if budget is None else str(budget)),
-    WithJsonSchema({"type": ["string", "number", "null"]}),
-]
-OptionalTotal = Annotated[
-    Budget | None,
-    PlainValidator(lambda value: None if _is_absent(value) else parse_total(value)),
-    PlainSerializer(lambda total: None if total is None else str(total)),
-    WithJsonSchema({"type": ["string", "number", "null"]}),
-]
-Size = Annotated[
-    int,
-    PlainValidator(parse_size),
-    PlainSerializer(spell_size),
-    WithJsonSchema({"type": ["string", "number"]}),
-]
-OptionalSize = Annotated[
-    int | None,
-    PlainValidator(lambda value: None if _is_absent(value) else parse_size(value)),
-    PlainSerializer(lambda size: None if size is None else spell_size(size)),
-    WithJsonSchema({"type": ["string", "number", "null"]}),
-]
+Policy = Annotated[Any, _Stage("tightfit.policies", "policy")]
+Solver = Annotated[Any, _Stage("tightfit.solvers", "solver")]
+Compiler = Annotated[Any, _Stage("tightfit.compilers", "compiler")]
+CostModel = Annotated[Literal["roofline", "flops", "profile"], _one_of("a cost model")]
+Regather = Annotated[Literal["auto", "always", "never"], _one_of("a regather mode")]
+Offload = Annotated[Literal["never", "auto"], _one_of("an offload mode")]
+RuntimeKind = Annotated[Literal["direct", "graph_tree"], _one_of("a runtime")]
+OptionalBudget = Annotated[Budget | None, _optional(parse_budget), _AS_TEXT, _SCALAR_OR_NULL]
+OptionalTotal = Annotated[Budget | None, _optional(parse_total), _AS_TEXT, _SCALAR_OR_NULL]
+Size = Annotated[int, PlainValidator(parse_size), _AS_SIZE, _SCALAR]
+OptionalSize = Annotated[int | None, _optional(parse_size), _AS_SIZE, _SCALAR_OR_NULL]
 OptionalFolder = Annotated[Path | None, BeforeValidator(_read_folder)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_read_names)]

@@ -27,7 +27,7 @@ _FLOAT = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 
 
 def parse_yaml(text: str, path: Path) -> tuple[object, Origin]:
-    """Raises ``SpecError``, or PyYAML's errors for what is not YAML."""
+    """Returns the data and each key's line. Raises ``SpecError``, or a PyYAML syntax error."""
     value = _Builder(path, yaml.parse(text, Loader=yaml.SafeLoader)).document()
     return value.data, Origin(str(path), value.lines)
 
@@ -35,7 +35,7 @@ def parse_yaml(text: str, path: Path) -> tuple[object, Origin]:
 @dataclass(frozen=True)
 class _Value:
     data: object
-    lines: dict[KeyPath, int] = field(default_factory=dict)  # of what is inside, from here
+    lines: dict[KeyPath, int] = field(default_factory=dict)  # of the keys inside, by relative path
     size: int = 1
     depth: int = 0
 

@@ -1,7 +1,7 @@
-"""Turns a choice of what to recompute into an order, with each op at most once on a side.
+"""Turns a choice of what to recompute into an order that runs no op twice in one pass.
 
 A recomputed op runs as late as it can, and a backward op that frees memory as early as it can. The
-order is always valid, since ops that run once or draw keep their places. It is not searched.
+order is always valid, since run-once and random ops keep their places. No search is done.
 """
 
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ class Arranger:
         self._backward = _freeing_first(tables)
 
     def arrange(self, late: Flags) -> Lifetimes:
-        """Backward runs the `late` ops that it needs, each just before its first reader."""
+        """Returns the order in which backward recomputes `late` ops just before their first use."""
         tables = self._tables
         is_late = (late & ~tables.once | tables.backward).tolist()
         backward = self._with_inputs([*self._backward, tables.end], is_late)
@@ -31,7 +31,7 @@ class Arranger:
         return Lifetimes(tables, np.array(sequence, np.int64)).pruned()
 
     def _with_inputs(self, ops: Iterable[int], may_add: list[bool]) -> list[int]:
-        """`ops` in order, each preceded by the missing makers that may be added."""
+        """Returns `ops`, each preceded by the missing producers that `may_add` allows."""
         reads, maker = self._tables.reads, self._tables.maker
         placed: set[int] = set()
         order: list[int] = []
@@ -49,7 +49,7 @@ class Arranger:
         return order
 
     def _soonest(self, forward: list[int]) -> list[int]:
-        """An op taken over from the backward goes right after the last op that it reads."""
+        """Returns `forward`, with each op moved in from backward right after its last input."""
         tables = self._tables
         after: dict[int, int] = {}
         for op in forward:
@@ -60,7 +60,7 @@ class Arranger:
 
 
 def _freeing_first(tables: Tables) -> list[int]:
-    """The backward's own ops in traced order, but one that frees memory runs as soon as it can."""
+    """Returns backward's ops in traced order, except that ops which free memory move earlier."""
     own = np.flatnonzero(tables.backward).tolist()
     size = tables.bytes.tolist()
     movable = (tables.backward & ~tables.once & ~tables.random).tolist()

@@ -59,10 +59,11 @@ class Costs:
     load: Floats
     """For each storage: reading it once."""
     transfer: Floats
-    """For each storage: what parking it costs even if its copies are hidden."""
+    """For each storage: the cost of offloading it, even if compute hides both copies."""
     seconds: Floats
-    """For each op, whatever the model."""
+    """For each op: its time, under any cost model."""
     of_a_second: float
+    """The cost of one second of waiting, in the model's unit."""
 
 
 def costs(problem: Problem, model: str) -> Costs:

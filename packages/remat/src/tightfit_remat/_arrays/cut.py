@@ -1,4 +1,4 @@
-"""The cheapest way to supply later ops: keep a storage, or run its maker again.
+"""Finds the cheapest way to supply later ops: save each storage, or recompute it.
 
 A minimum cut prices chains of recomputation correctly, which a knapsack of independent items
 cannot. Each op and each storage is a vertex; those on the sink's side are needed later.
@@ -36,7 +36,7 @@ class Cutter:
         ).astype(np.int32)
 
     def cut(self, rerun: Floats, keep: Floats) -> tuple[Flags, float]:
-        """The ops to run later, and a value that is at most the cheapest total.
+        """Returns the ops to run later, and a lower bound on the cheapest total price.
 
         `rerun` prices each op and `keep` each storage; infinity forbids.
         """

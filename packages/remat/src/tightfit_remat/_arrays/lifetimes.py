@@ -2,9 +2,9 @@
 
 Each run of an op makes a *copy* of each of its storages, which lives from that position to its last
 read. Sorting the copies lets every read find its own in a few steps, and the bytes held are then a
-cumulative sum over kernels. A gradient is taken to be handed over as soon as it may. The peak
-equals the simulator's, which the tests hold it to. The sequence is taken to be valid: only the
-checker proves that.
+cumulative sum over kernels. A gradient is taken to be handed over as soon as it may. Tests check
+that the peak equals the simulator's. The sequence is assumed to be valid: only the checker proves
+that.
 """
 
 from functools import cached_property
@@ -14,7 +14,7 @@ import numpy as np
 from tightfit_remat._arrays.tables import Ints, Tables
 
 _STEPS = 3
-"""A read of a later copy than this is rare enough to be found by bisection."""
+"""How many copies of a storage to step through before bisecting. Few reads need more."""
 
 
 class Lifetimes:
@@ -30,7 +30,7 @@ class Lifetimes:
         self.storage, self.born = keys >> bits, keys & (1 << bits) - 1
         counts = np.bincount(made, minlength=len(tables.maker))
         self.first_copy = np.concatenate(([0], np.cumsum(counts)))
-        """For each storage, and one past the last."""
+        """The index of each storage's first copy, followed by the number of copies."""
         read, self.read_at = tables.all_reads.gather(sequence)
         self.read_copy = self.first_copy[read]
         following = np.append(keys[1:], len(counts) << bits)
@@ -65,7 +65,7 @@ class Lifetimes:
 
     @cached_property
     def size(self) -> Ints:
-        """The bytes that each copy takes until its last read. For a held one: its snapshot."""
+        """The bytes of each copy until its last read. For one the caller holds, of its snapshot."""
         tables, held = self.tables, self.held
         virtual = tables.inline[self.storage] & (self.kernel[self.born] == self.kernel[self.last])
         virtual[self.handed] = False
@@ -122,13 +122,13 @@ class Lifetimes:
 
     @cached_property
     def held_bytes(self) -> int:
-        """What stays from forward to backward: saved values and outputs."""
+        """The bytes kept from forward to backward: saved activations and outputs."""
         saved = self.size[(self.born < self.boundary) & (self.last > self.boundary)].sum()
         outputs = self.held[(self.born[self.held] > 0) & (self.born[self.held] < self.boundary)]
         return int(saved + self.tables.bytes[self.storage[outputs]].sum())
 
     def pruned(self) -> "Lifetimes":
-        """Without the runs whose results nothing reads."""
+        """Returns the same sequence without the op runs whose results nothing reads."""
         tables, sequence = self.tables, self.sequence
         makers = self.born[self.read_copy]
         readers = np.bincount(makers, minlength=len(sequence))

@@ -1,9 +1,9 @@
-"""Brings one schedule under a ceiling by parking idle values on the host.
+"""Brings one schedule under a ceiling by parking idle values: offloading them to the host.
 
 Idea: walk through the step, and wherever it is over the ceiling park the idle value that is needed
-last, which leaves most time to hide its copies. Then spend the room that is left on hiding: a value
-stays until its copy should be done, and is fetched that much ahead. One link carries all copies in
-the order of their starts, and the step waits for whatever is not done when it is due.
+last, which leaves most time to overlap its copies with compute. Then spend any spare memory on that
+overlap: a value is freed only when its copy should be done, and is fetched equally early. One link
+carries all copies in the order that they start, and the step waits for any copy that is late.
 
 Guarantee: the peak is within the ceiling. Transfers lie between kernels, and none is under way
 between forward and backward.
@@ -33,15 +33,16 @@ _CAUTION = 2
 
 @dataclass(frozen=True)
 class Parked:
-    """`rows` has, for each value, its storage and the kernels before which it is sent, freed,
-    fetched and needed."""
+    """The transfers of one schedule, and its figures with them."""
 
     rows: NDArray[np.int32]
+    """For each value: its storage, and the kernels before which it is sent, freed, fetched and
+    needed."""
     peak: int
     held: int
     cost: float
     waiting: float
-    """Seconds."""
+    """The seconds that the step waits for copies."""
 
 
 class Gaps:
@@ -80,7 +81,7 @@ class Gaps:
         return np.concatenate(([0], np.cumsum(seconds)))
 
     def least_cost(self, ceiling: int) -> float:
-        """What is over the ceiling at the peak must go out before it, and come back after."""
+        """Returns a lower bound: the excess must be sent before the peak, and fetched after."""
         if ceiling < self.floor:
             return math.inf
         worst, clock = int(self._profile.argmax()), self._clock
@@ -89,7 +90,7 @@ class Gaps:
         return float(self.lifetimes.cost + waiting * self.lifetimes.tables.cost_of_a_second)
 
     def park(self, ceiling: int) -> Parked | None:
-        """`ceiling` is from `floor` up to under `peak`. None if the host has too little room."""
+        """Returns transfers for `floor <= ceiling < peak`, or None if the host lacks room."""
         chosen, room = self._choose(ceiling)
         storage, first, stop, size = (
             each[chosen] for each in (self.storage, self.first, self.stop, self.size)
@@ -110,10 +111,10 @@ class Gaps:
         return self._profile - _summed(first, stop, size, len(self._profile))
 
     def _choose(self, ceiling: int) -> tuple[Ints, Ints]:
-        """The gaps to park, in order, and the room that is then left during each kernel."""
+        """Returns the gaps to park, in order, and the memory then spare during each kernel."""
         first, stop, size = self.first.tolist(), self.stop.tolist(), self.size.tolist()
-        idle: list[tuple[int, int]] = []  # needed last first
-        away: list[tuple[int, int]] = []  # needed first first
+        idle: list[tuple[int, int]] = []  # a heap, with the value that is needed last on top
+        away: list[tuple[int, int]] = []  # a heap, with the value that is needed first on top
         chosen, freed, seen = [], 0, 0
         over = np.flatnonzero(self._profile > ceiling)
         for now, excess in zip(
@@ -130,7 +131,7 @@ class Gaps:
                 freed += size[gap]
         room = ceiling - self._without(self.first[chosen], self.stop[chosen], self.size[chosen])
         needed = []
-        for gap in reversed(chosen):  # A later, larger one may have made it needless.
+        for gap in reversed(chosen):  # A later, larger gap may have made this one unnecessary.
             if (span := room[first[gap] : stop[gap]]).min() >= size[gap]:
                 span -= size[gap]
             else:
@@ -138,7 +139,7 @@ class Gaps:
         return np.sort(needed), room
 
     def _windows(self, first: Ints, stop: Ints, size: Ints, room: Ints) -> tuple[Ints, Ints]:
-        """Before which kernels each value is freed and fetched. It takes from `room`."""
+        """Returns the kernels before which each value is freed and fetched. Uses up `room`."""
         clock, seconds = self._clock, _CAUTION * size / self._link.speed
         crosses = (first <= self._turn) & (self._turn < stop)
         middle = np.searchsorted(clock, (clock[first] + clock[stop]) / 2).clip(first, stop - 1)
@@ -170,7 +171,7 @@ class Gaps:
 
 
 def relief(lifetimes: Lifetimes, rows: NDArray[np.int32]) -> Ints:
-    """The bytes that are away during each kernel."""
+    """Returns the bytes that parking frees on the device during each kernel."""
     sizes = lifetimes.tables.bytes[rows[:, 0]]
     return _summed(rows[:, 2], rows[:, 3], sizes, len(lifetimes.profile))
 
@@ -189,14 +190,14 @@ def _summed(first: NDArray[np.integer], stop: NDArray[np.integer], size: Ints, c
 
 
 def _done(starts: Floats, seconds: Floats) -> Floats:
-    """When each copy of a queue ends."""
+    """Returns the time at which each copy in a queue ends."""
     ends = np.cumsum(seconds)
     done: Floats = ends + np.maximum.accumulate(starts - ends + seconds)
     return done
 
 
 def _take(room: Ints, size: int) -> int:
-    """Takes `size` from as many of the first kernels as have it."""
+    """Subtracts `size` from the leading kernels that have that much room. Returns their count."""
     is_short = room < size
     count = int(is_short.argmax()) if is_short.any() else len(room)
     room[:count] -= size

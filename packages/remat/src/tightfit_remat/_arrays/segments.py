@@ -1,8 +1,8 @@
 """Chooses where a backward pauses to hand gradients over.
 
-Idea: the search takes each gradient to go as soon as it may, but each cut costs a call and a
-compilation. So gradients wait for a later cut for as long as that does not raise the peak. Those
-that stay are treated as if they did not, since a hook may yet drop them.
+Idea: the search assumes that each gradient is handed over as soon as possible, but each cut costs a
+call and a compilation. So gradients wait for a later cut while that does not raise the peak. Even
+gradients that stay allocated are handed over in time, since a hook may free them.
 
 Guarantee: the peak is at most the search's. Cuts lie between kernels, so no fusion is lost.
 
@@ -17,7 +17,7 @@ from tightfit_remat._arrays.tables import Ints
 
 
 def with_cuts(lifetimes: Lifetimes, profile: Ints) -> Schedule:
-    """`profile` is that of `lifetimes`, less what is parked."""
+    """Returns the schedule with cuts. `profile` is that of `lifetimes`, less offloaded bytes."""
     tables, kernel = lifetimes.tables, lifetimes.kernel
     ready, size, end = kernel[lifetimes.ready], lifetimes.size[lifetimes.handed], int(kernel[-1])
     stayed = np.zeros(end + 2, np.int64)

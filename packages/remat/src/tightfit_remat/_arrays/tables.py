@@ -14,7 +14,7 @@ Flags = NDArray[np.bool_]
 
 
 class Ragged:
-    """Rows of different lengths, of which any sequence can be laid end to end at once."""
+    """Rows of different lengths, any sequence of which can be concatenated in one step."""
 
     def __init__(self, rows: Sequence[Sequence[int]]) -> None:
         self.lengths = np.array([len(row) for row in rows], np.int64)
@@ -22,7 +22,7 @@ class Ragged:
         self._items = np.array([item for row in rows for item in row], np.int64)
 
     def gather(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The items of the rows, and for each the position in `rows` that it came from."""
+        """Returns the rows' items, and for each item the position in `rows` that it came from."""
         lengths = self.lengths[rows]
         stops = np.cumsum(lengths)
         position = np.cumsum(np.bincount(stops, minlength=1)[:-1])  # Quicker than `np.repeat`.
@@ -31,7 +31,7 @@ class Ragged:
 
 
 class Tables:
-    """Three marks are added to the ops, so that a sequence of them is a whole schedule.
+    """A problem as arrays, with three marker ops added so that one sequence is a whole schedule.
 
     `start` makes the inputs, `boundary_mark` reads the outputs and makes the tangents, and `end`
     reads the gradients.
@@ -80,7 +80,7 @@ class Tables:
         self.overwritten[[storage for op in ops for storage in op.overwrites]] = True
         self.overwritten[[*inputs, *tangents, *problem.outputs]] = False
         self.saving_bytes = np.where(self.exposed & ~self.volatile, 0, self.bytes)
-        """What it adds to keep a storage for backward."""
+        """For each storage: the extra bytes that saving it for backward takes."""
 
         handovers, place = problem.handovers, {s: i for i, s in enumerate(problem.gradients)}
         self.handed = np.array([place[each.gradient] - len(place) for each in handovers], np.int64)

@@ -1,1 +1,1 @@
-"""From a `Problem` to one in which collectives run again."""
+"""Rewrites a `Problem` so that its backward may run collectives again."""

@@ -1,4 +1,4 @@
-"""Takes the repetition of checkpointed collectives out of the policies' hands.
+"""Fixes where checkpointed collectives are recomputed, so that no policy can move them.
 
 A collective that carries activations needs every rank at the same point of its backward. So it is
 repeated as eager checkpointing would: once, before the first op that needs it in traced order. That

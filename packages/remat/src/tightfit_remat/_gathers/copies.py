@@ -1,44 +1,41 @@
-"""Gives a problem's backward its own copies of forward ops, each at a place of our choosing."""
+"""Inserts copies of forward ops into a problem's backward, each just before it is needed."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tightfit_graph import Problem
 
-Uses = Iterable[tuple[int, list[int]]]
-"""Ops in running order, each with the ops to run again just before it."""
-
 
 def uses(
     problem: Problem, repeated: Collection[int], readers: Sequence[int], lasting: bool
-) -> Uses:
-    """Unless `lasting`, a result serves only until a matrix product reads a different one."""
+) -> Iterator[tuple[int, list[int]]]:
+    """Yields each of `readers` with the `repeated` ops that must run just before it.
+
+    Unless `lasting`, a repeated result is reused only until a matrix product reads a different one.
+    """
     makers = {storage: index for index in repeated for storage in problem.ops[index].makes}
 
     def sources(index: int) -> set[int]:
         return {makers[storage] for storage in problem.ops[index].reads if storage in makers}
 
-    def walk() -> Iterator[tuple[int, list[int]]]:
-        at_hand: set[int] = set()
-        for reader in readers:
-            read = sources(reader)
-            missing = read - at_hand
-            pending = list(missing)
-            while pending:
-                more = sources(pending.pop()) - missing - at_hand
-                missing |= more
-                pending += more
-            yield reader, sorted(missing)
-            if lasting:
-                at_hand |= missing
-            else:
-                at_hand = read if read and problem.ops[reader].flops else at_hand | read
-
-    return walk()
+    at_hand: set[int] = set()
+    for reader in readers:
+        read = sources(reader)
+        missing = read - at_hand
+        pending = list(missing)
+        while pending:
+            more = sources(pending.pop()) - missing - at_hand
+            missing |= more
+            pending += more
+        yield reader, sorted(missing)
+        if lasting:
+            at_hand |= missing
+        else:
+            at_hand = read if read and problem.ops[reader].flops else at_hand | read
 
 
 def with_copies(problem: Problem, repeated: Collection[int], lasting: bool) -> Problem:
-    """The originals are left to the forward, and to those of its ops that are recomputed."""
+    """Returns the problem with backward reading copies of `repeated`. Forward keeps its own."""
     storages, ops = list(problem.storages), list(problem.ops[: problem.boundary])
     latest: dict[int, int] = {}
     late: set[int] = set()

@@ -1,4 +1,4 @@
-"""ZeRO-3's rule, that a gathered parameter is not kept for backward, as a change to a `Problem`.
+"""Rewrites a `Problem` to follow ZeRO-3's rule: a gathered parameter is not kept for backward.
 
 It works through the constraints that every policy already obeys, so it composes with all of them.
 A value is *derived* if it comes from sharded parameters with no activation and no matrix product:
@@ -18,7 +18,7 @@ _MODES = ("auto", "always", "never")
 
 
 def regather(problem: Problem, mode: Mode = "auto", *, sharded: Collection[int] = ()) -> Problem:
-    """The same step, in which gathered parameters need not, or may not, be kept for backward.
+    """Returns the same step, where gathered parameters need not or may not be kept for backward.
 
     A gather inside the graph becomes one more recomputation under `auto`, and under `always` is
     repeated just before each use. `sharded` are the positions, among the problem's inputs, of
@@ -54,9 +54,10 @@ def regather(problem: Problem, mode: Mode = "auto", *, sharded: Collection[int] 
 
 
 def gathering_at_each_use(problem: Problem, schedule: Schedule) -> Schedule:
-    """For a policy that runs an op once a side: backward holds no weight that it gathered again.
+    """Returns the schedule with backward gathering each weight again before each use.
 
-    Recomputing a whole forward would otherwise leave all the parameters gathered at once.
+    It serves policies that run an op at most once in backward. Recomputing a whole forward would
+    otherwise leave all the parameters gathered at once.
     """
     backward = schedule.ops[schedule.boundary :]
     if not any(problem.ops[index].gathers for index in backward):
@@ -69,7 +70,7 @@ def gathering_at_each_use(problem: Problem, schedule: Schedule) -> Schedule:
 
 
 def _derived(problem: Problem, emptied: Collection[int], with_gathers: bool) -> set[int]:
-    """The ops that make derived values. What the step returns is held anyway, so it is left out."""
+    """Returns the ops that produce derived values, except values that the step returns anyway."""
     returned = {*problem.outputs, *problem.gradients}
     constant = {i for i, s in enumerate(problem.storages) if s.role == "input" and s.bytes == 0}
     sharded = set(emptied)
@@ -85,7 +86,7 @@ def _derived(problem: Problem, emptied: Collection[int], with_gathers: bool) -> 
             derived.add(index)
     makers = {storage: index for index, op in enumerate(problem.ops) for storage in op.makes}
     pending = [index for index in derived if problem.ops[index].gathers]
-    while pending:  # What prepares a shard: its padding and its cast.
+    while pending:  # Add the ops that prepare a shard for its gather: padding and casts.
         reads = (s for s in problem.ops[pending.pop()].reads if s not in returned)
         sources = {makers[storage] for storage in reads if storage in makers} - derived
         derived |= sources

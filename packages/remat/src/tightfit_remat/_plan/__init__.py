@@ -1,1 +1,1 @@
-"""From a frontier and a budget to one checked `Plan`."""
+"""Chooses one checked `Plan` from a frontier, given a budget."""

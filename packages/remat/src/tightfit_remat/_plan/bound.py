@@ -15,7 +15,7 @@ from tightfit_remat._arrays.cut import Cutter
 from tightfit_remat._arrays.tables import Flags, Tables
 
 _CUTS = 8
-"""Prices tried between the first two. Any gives a valid bound, so more only buy tightness."""
+"""Prices to try after the first two. Each gives a valid bound; more only tighten it."""
 _MOMENTS = 6
 """How many of the backward's first unfusible ops are considered."""
 
@@ -45,7 +45,7 @@ def lower_bound(tables: Tables, budget: int) -> float:
     cutter = Cutter(tables, later)
 
     def at(price: float) -> tuple[float, float]:
-        """The bound at one price, and by how much its cut is over the room."""
+        """Returns the bound at one price, and the bytes by which its cut exceeds the room."""
         late, value = cutter.cut(rerun, keep + price * size)
         held = np.unique(read[late[reader] & (reader != tables.boundary_mark)])
         held = held[~late[np.array(tables.maker, np.int64)[held]]]
@@ -73,7 +73,7 @@ def lower_bound(tables: Tables, budget: int) -> float:
 
 
 def _moment(tables: Tables) -> int:
-    """An early op of the backward that holds much and that most of the backward waits for."""
+    """Returns an early backward op that uses much memory, and that most later ops depend on."""
     early = np.flatnonzero(tables.backward & ~tables.fusible)[:_MOMENTS].tolist()
     waiting = {op: _reachable(tables, op, downstream=True).sum() for op in early}
     early = [op for op in early if waiting[op] >= 0.9 * max(waiting.values())]

@@ -1,7 +1,7 @@
-"""Picks the plan of a frontier that fits a budget by the compiler's own account.
+"""Picks the plan of a frontier whose peak, as the compiler reports it, fits a budget.
 
-Idea: start at the plan that the simulator would choose, and ask the compiler. Go on to smaller
-plans while it is over, or else to faster ones while the next would fit with the same error.
+Idea: start at the plan that the simulator would choose, and ask the compiler. If that plan is
+over budget, move to smaller ones. Otherwise move to faster ones while the simulator's error allows.
 
 Guarantee: the plan returned has been seen to fit, and more memory never gives a costlier one,
 however the compiler errs. A larger budget starts no further down and takes every step up that a
@@ -27,13 +27,13 @@ _BAND = 1.02
 _CLIFF = 1.03
 """A plan is tried in any case if the next one costs this many times as much."""
 _TIED = 1 + 1e-5
-"""So is the smallest that ties with the fastest, as under `flops` all do that repeat no product."""
+"""The smallest plan whose cost ties with the fastest is tried too. Under `flops`, many tie."""
 _FAR_OVER = 1.25
 """A simulated peak this many times the budget is not worth asking the compiler about."""
 
 
 class Chooser:
-    """`start` is how each frontier that it is given begins."""
+    """Chooses plans, and caches the compiler's peaks. Every frontier must begin with `start`."""
 
     def __init__(self, timelines: dict[Tables, Timeline | None], start: Sequence[Point]) -> None:
         self.timelines, self._start = timelines, start
@@ -62,7 +62,7 @@ class Chooser:
         return self.peak(self._nearest(self._start, budget)) <= budget
 
     def within(self, points: Sequence[Point], budget: int, beside: int) -> Point:
-        """With room for `beside`, or else the floor."""
+        """Returns the cheapest plan that fits with room for `beside`, or else the floor plan."""
         point = self._nearest(points, budget - beside)
         if self.peak(point) > budget:
             raise below_floor(
@@ -86,7 +86,7 @@ class Chooser:
         return points[index]
 
     def _tried(self, points: Sequence[Point]) -> Sequence[Point]:
-        """No budget has a say in which these are."""
+        """Returns the plans worth asking the compiler about. They do not depend on the budget."""
         if not any(self.timelines.values()):
             return points
         bands = [int(math.log(point.peak + 1, _BAND)) for point in points]

@@ -1,4 +1,4 @@
-"""From a policy and a budget to one checked plan."""
+"""Runs a policy, and returns one checked plan for a budget."""
 
 import json
 import math
@@ -37,10 +37,10 @@ _COMPILERS_ERROR = 1.1
 class Plan:
     schedule: Schedule
     budget: int | None
-    """In bytes, however it was given."""
+    """The budget in bytes, even if it was given as a fraction or as "min"."""
     peak: int
     held: int
-    """What stays from forward to backward: saved values and outputs."""
+    """The bytes kept from forward to backward: saved activations and outputs."""
     cost: float
     """In seconds, or in FLOPs under the `flops` model."""
     lower_bound: float
@@ -55,7 +55,7 @@ class Plan:
     waiting: float = 0.0
     """The seconds of its transfers that compute does not hide."""
     wants_variants: bool = False
-    """Whether memory was short enough for a rewrite to matter."""
+    """True if memory was short enough for a tiled variant to matter."""
 
     def to_json(self) -> str:
         """Returns the plan in an internal format, which only the same release is sure to read."""
@@ -84,17 +84,17 @@ def plan(
     beside: int = 0,
     searches: Searches | None = None,
 ) -> Plan:
-    """The cheapest plan found within `budget` bytes. Raises `BudgetError` if none fits.
+    """Returns the cheapest plan found within `budget` bytes. Raises `BudgetError` if none fits.
 
     `fraction` gives the budget as a share of the peak with no budget. `most_held` is for a graph
     that shares its step: it limits `Plan.held` as far as the floor allows, and widens the search to
-    plans that hold little. With a `timeline`, peaks are the compiler's, and the plan has been seen
-    to fit by it. The `peak` policy also chooses among `variants`, which it reads only if the
+    plans that hold little. With a `timeline`, peaks are the compiler's, and the plan is checked
+    against those. The `peak` policy also chooses among `variants`, which it reads only if the
     problem's fastest plan does not fit and its largest values matter. If the problem has a `link`,
-    it also chooses among plans that park values.
+    it also chooses among plans that offload values.
 
     `beside` is memory outside the step that counts against the budget as far as the floor allows.
-    Calls that are given one dict as `searches` search no problem twice.
+    `searches` is a cache: calls that share one dict search no problem twice.
     """
     _validate(budget, fraction)
     problem, policy = problem.at(), policy or Peak()
@@ -129,7 +129,7 @@ def plan(
         point = min((each[-1] for each in frontiers), key=partial(_size, chooser, is_holding))
         budget = chooser.peak(point) + beside
     elif budget is None:
-        point = _holding(frontiers[-1], most_held)[0]
+        point = holding_at_most(frontiers[-1], most_held)[0]
     else:
         point = _within(chooser, frontiers, budget, beside, most_held)
 
@@ -162,11 +162,11 @@ def plan(
 def _within(
     chooser: Chooser, frontiers: list[list[Point]], budget: int, beside: int, most_held: int | None
 ) -> Point:
-    """The best of each frontier's choice, since a compiler's correction may miss a plan in one."""
+    """Chooses from each frontier and returns the best, since one choice may skip a good plan."""
     found, refusals = [], []
     for points in frontiers:
         try:
-            found.append(chooser.within(_holding(points, most_held), budget, beside))
+            found.append(chooser.within(holding_at_most(points, most_held), budget, beside))
         except BudgetError as error:
             refusals.append(error)
     if not found:
@@ -179,16 +179,12 @@ def _within(
     return min(found, key=rank)
 
 
-def _holding(points: list[Point], most_held: int | None) -> list[Point]:
-    return points if most_held is None else holding_at_most(points, most_held)
-
-
 def _size(chooser: Chooser, is_holding: bool, point: Point) -> int:
     return chooser.peak(point) + point.held * is_holding
 
 
 def _least_cost(aim: object, points: list[Point]) -> float:
-    """Of the plans that fit even if the compiler holds a good deal more than the model."""
+    """Returns the least cost of a plan that fits even if the compiler's peak is much higher."""
     most = aim / _COMPILERS_ERROR if isinstance(aim, int) else -1
     return min((point.cost for point in points if point.peak <= most), default=math.inf)
 

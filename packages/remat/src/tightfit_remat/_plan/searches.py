@@ -1,4 +1,4 @@
-"""Frontiers that have been searched. None depends on a budget, so each serves all."""
+"""A cache of searched frontiers. A frontier depends on no budget, so it serves every budget."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -19,7 +19,7 @@ def searched(tables: Tables, policy: Peak, is_holding: bool, known: Searches) ->
 
 
 def parking(tables: Tables, policy: Peak, is_holding: bool, known: Searches) -> list[Point]:
-    """The plans that park values. They start from the frontier too, if that has been searched."""
+    """Returns the plans that offload. They also start from the frontier, if that is cached."""
     plain = _key(tables, policy, is_holding)
     if (key := (plain, tables.problem.link, plain in known)) not in known:
         frontier = searched(tables, policy, is_holding, known) if plain in known else []

@@ -1,4 +1,4 @@
-"""One frontier over a problem and its rewrites."""
+"""Merges the frontiers of a problem and of its tiled variants into one."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
@@ -11,15 +11,15 @@ from tightfit_remat._policies.peak.holding import unbeaten
 from tightfit_remat._policies.peak.search import Peak, Point
 
 Timeline = Callable[[Schedule], Sequence[int] | None]
-"""A compiler's account of the bytes that a schedule holds over time, ending after backward."""
+"""Returns the bytes that the compiled schedule holds over time, until backward ends."""
 
 _NEGLIGIBLE = 64
 """Values this many times smaller than the fastest plan's peak are not worth a second search."""
 _SLIVER = 16
-"""Where tiles could free only this small a part of the fastest plan's peak, as in a deep and narrow
-model, it is told from the frontier what that is worth."""
+"""If tiling could free at most 1/16 of the fastest plan's peak, as in a deep and narrow model, its
+gain is estimated from the untiled frontier before any variant is searched."""
 _WORTH_REWRITING = 1.02
-"""Rewriting and searching again doubles the wait, and the cost model cannot tell a smaller gain."""
+"""Searching a variant doubles the wait, and a smaller gain is within the cost model's error."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Variant:
 
 
 def needing_no_rewrite(points: list[Point]) -> list[Point]:
-    """The leading plans of a frontier, on which tiles would gain next to nothing.
+    """Returns the leading plans of a frontier, for which tiling would gain almost nothing.
 
-    Tiles free about what a plan needs beyond what it holds, and the largest value. The plan for
-    that much more memory shows what that would save.
+    Tiling frees about a plan's peak less its held bytes, plus the largest value. The plan with that
+    much more memory shows how much cost this would save.
     """
     largest = int(points[0].lifetimes().size.max(initial=0))
     for index, point in enumerate(points):
@@ -42,7 +42,7 @@ def needing_no_rewrite(points: list[Point]) -> list[Point]:
         roomier = points[bisect_left(points, -point.peak - freed, key=lambda each: -each.peak)]
         if freed * _SLIVER > points[0].peak or point.cost > _WORTH_REWRITING * roomier.cost:
             return points[: max(index, 1)]
-    return points[:1]  # No floor is reached without tiles being tried.
+    return points[:1]  # Tiling is always tried before the floor is reached.
 
 
 def with_variants(
@@ -54,7 +54,7 @@ def with_variants(
     least_cost: Callable[[list[Point]], float],
     searches: Searches,
 ) -> tuple[list[Point], dict[Tables, Timeline | None]]:
-    """`points` with the variants' plans, and the variants that were read.
+    """Returns `points` merged with the variants' plans, and the variants that were read.
 
     The `plain` points stay first, so nothing is rewritten without need, and no plan that follows
     them is cheaper. Each variant is taken to be tiled further than the one before. So reading stops
@@ -78,7 +78,7 @@ def with_variants(
 
 
 def merged(points: list[Point], found: list[Point], is_holding: bool) -> list[Point]:
-    """One frontier of both, in which the first of `points` stays first."""
+    """Returns one frontier of both lists, in which the first of `points` stays first."""
     rest = [*points[1:], *found]
     if is_holding:
         return unbeaten([points[0], *rest])
@@ -93,7 +93,7 @@ def _tiled(tables: Tables) -> set[tuple[str, str, str]]:
 
 
 def _has_values_to_shrink(points: list[Point]) -> bool:
-    """A rewrite shrinks the largest values: they must be a real share, or live at the floor."""
+    """True if the largest values, which tiling shrinks, are large or live at the floor's peak."""
     lifetimes = points[-1].lifetimes()
     largest, worst = int(lifetimes.size.max(initial=0)), lifetimes.profile.argmax()
     is_live = (lifetimes.kernel[lifetimes.born] <= worst) & (

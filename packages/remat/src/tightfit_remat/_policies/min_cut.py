@@ -29,7 +29,7 @@ _ROUNDS = 8
 @dataclass(frozen=True, kw_only=True)
 class MinCut:
     saved_ratio: float = 1.0
-    """0 saves the least that any cut can, 1 what the fields below ask for."""
+    """How much to save: 0 is the least that any cut can, and 1 is what the fields below ask for."""
     solver: str | Callable[..., Sequence[int]] = "dp"
     cost: str = "roofline"
     save_heavy_ops: bool = True
@@ -130,13 +130,13 @@ class _Search:
         return [reader for reader in readers if self._traced_forward[reader]]
 
     def _materialized(self) -> list[int]:
-        """An unfusible op of the backward reads its result, which would be written out twice."""
+        """Returns the ops whose results an unfusible backward op reads, and so are stored."""
         tables = self._tables
         read, _ = tables.all_reads.gather(np.flatnonzero(tables.backward & ~self._light))
         return [tables.maker[storage] for storage in read.tolist()]
 
     def _far_apart(self) -> list[int]:
-        """It reads a value across an unfusible op, as the end of a residual branch does."""
+        """Returns the ops that read a value across an unfusible op, as a residual add does."""
         boundary = self._tables.problem.boundary
         blocked = [boundary] * boundary  # The first unfusible op downstream of each op.
         found = []

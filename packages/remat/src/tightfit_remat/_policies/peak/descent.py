@@ -1,4 +1,4 @@
-"""Lowers a schedule's peak step by step, always by the cheapest bytes on offer.
+"""Lowers a schedule's peak step by step, always freeing the bytes that cost least to recompute.
 
 Idea: at the kernel where memory peaks, some values lie idle until a later read. `evict` prices
 dropping each and computing it again. The descent applies the cheapest, favouring those that also
@@ -22,9 +22,9 @@ from tightfit_remat._arrays.lifetimes import Lifetimes
 from tightfit_remat._policies.peak.evict import Evictor, Recompute, TableLists
 
 _STRIDE = 0.004
-"""Moves are made together until they free this share of the peak: the grain of the frontier."""
+"""Moves are made together until they free this share of the peak: the frontier's spacing."""
 _REVIEW = 0.05
-"""Each time the peak has fallen by this share, old prices and old moves are questioned."""
+"""Each time the peak has fallen by this share, stored prices and earlier moves are reviewed."""
 _PRICE_DECAY = 0.8
 """Lowering a stored price gets it checked again sooner."""
 _LARGE_MOVE = 0.03
@@ -83,7 +83,7 @@ class Descent:
                 }
 
     def without_needless_runs(self, lifetimes: Lifetimes, ceiling: int) -> Lifetimes:
-        """Takes back the recomputations that a peak of `ceiling` does not need, dearest first."""
+        """Undoes the recomputations that a peak of `ceiling` does not need, costliest first."""
         tables = lifetimes.tables
         for _ in range(_TRIES):
             kernel, room = lifetimes.kernel, ceiling - lifetimes.profile
@@ -116,7 +116,7 @@ class Descent:
         return lifetimes
 
     def _without(self, lifetimes: Lifetimes, positions: list[int], ceiling: int) -> Lifetimes:
-        """Drops as many of the runs as a few halvings show to be safe."""
+        """Drops as many of the runs as stay within `ceiling`, halving any group that does not."""
         best = lifetimes
         dropped: list[int] = []
         groups, tries = [positions], 0
@@ -132,7 +132,7 @@ class Descent:
     def _lower_once(
         self, lifetimes: Lifetimes, is_thorough: bool
     ) -> tuple[Lifetimes | None, Lifetimes | None]:
-        """A schedule with a lower peak, or failing that the least bad way to move the peak."""
+        """Returns (a schedule with a lower peak, None), or else (None, the least bad move)."""
         evictor = Evictor(lifetimes, self._lists, is_thorough)
         keys = evictor.keys.tolist()
         prices = list(map(self._prices.get, keys, evictor.least_prices().tolist()))
@@ -165,7 +165,7 @@ class Descent:
     def _batch(
         self, evictor: Evictor, ranks: Floats, reach: Floats, wanted: float
     ) -> dict[int, Recompute]:
-        """The best moves that do not depend on each other. A stored price is checked before use."""
+        """Returns the best moves that are independent of each other, checking stored prices."""
         batch: dict[int, Recompute] = {}
         fresh: dict[int, Recompute | None] = {}
         evicted: set[int] = set()
@@ -206,12 +206,12 @@ class Descent:
 
 
 def _peak_and_width(lifetimes: Lifetimes) -> tuple[int, int]:
-    """Lowering one of several equal peaks is progress too."""
+    """Returns the peak and how many kernels reach it: lowering one of them is progress too."""
     return lifetimes.peak, int(np.count_nonzero(lifetimes.profile == lifetimes.peak))
 
 
 def _reach(lifetimes: Lifetimes, evictor: Evictor) -> Floats:
-    """The share of the kernels near the peak that each move would lower."""
+    """Returns the share of the kernels near the peak that each move would lower."""
     pressure = np.exp((lifetimes.profile - lifetimes.peak) / (_NEAR_PEAK * lifetimes.peak + 1))
     total = np.concatenate(([0], np.cumsum(pressure + 1e-6)))
     first, stop = lifetimes.kernel[evictor.before] + 1, lifetimes.kernel[evictor.position]
@@ -220,5 +220,5 @@ def _reach(lifetimes: Lifetimes, evictor: Evictor) -> Floats:
 
 
 def _rank(price: Floats, reach: Floats) -> Floats:
-    """Lower is better. A move that costs nothing comes before any that does."""
+    """Returns each move's rank, where lower is better. Free moves come before all others."""
     return np.where(price > 0, price / reach, price - reach)

@@ -1,13 +1,13 @@
-"""One move: free a copy that lies idle across the peak, and make it again before its next read.
+"""One move: free a copy that lies idle across the peak, and recompute it before its next read.
 
-Idea: making it again takes a chain of ops, back to values that are still alive. A longer chain
+Idea: recomputing it takes a chain of ops, back to values that are still alive. A longer chain
 costs more, but keeps fewer of its own inputs alive across the peak. The chain is grown from the
 copy's maker backward, and the length with the lowest cost for each byte freed is taken.
 
 Guarantee: a chain has no op that must run once, and reads only copies that exist at its place.
 
 Limits: price and bytes are estimates that look at one peak and one move. The descent evaluates the
-whole schedule before it believes them.
+whole schedule before it accepts a move.
 """
 
 import heapq
@@ -26,7 +26,7 @@ _SHORT_CHAIN = 24
 _LONG_TRIES = 256
 """How many of the longest chains may fail in one thorough step."""
 _SMALL = 16
-"""An input this many times smaller than the evicted copy is kept instead of being made again."""
+"""An input this many times smaller than the evicted copy is kept instead of being recomputed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Evictor:
         idle = (lifetimes.born < self._first) & (after >= stop) & (after < len(kernel))
         idle &= (lifetimes.size > 0) & ~tables.once[lifetimes.sequence[lifetimes.born]]
         idle[lifetimes.held] = False
-        idle[lifetimes.handed[tables.dropped]] = False  # Made later, it would hold its operands.
+        idle[lifetimes.handed[tables.dropped]] = False  # Delaying it would keep its inputs live.
         copies = np.flatnonzero(idle)
         # A copy is made again at the start of the kernel that next reads it.
         position = np.searchsorted(kernel, kernel[after[copies]])
@@ -82,7 +82,7 @@ class Evictor:
         self.before = before[self.copies]
         reader = lifetimes.sequence[after[self.copies]]
         self.keys = lifetimes.storage[self.copies] * len(tables.reads) + reader
-        """Names a move in a way that outlasts the schedule."""
+        """Identifies each move by its storage and reader, which stay valid in later schedules."""
         # Python indexes these about as fast as lists, and nothing is copied.
         self._born, self._last = lifetimes.born.data, lifetimes.last.data
         self._first_copy = lifetimes.first_copy.data
@@ -90,14 +90,14 @@ class Evictor:
         self._overhead = self._beside_the_chain()
 
     def least_prices(self) -> Floats:
-        """What each move would cost if all that its op reads were at hand."""
+        """Returns each move's price if all the inputs of its op were still live."""
         lifetimes = self._lifetimes
         cost = self._overhead + lifetimes.tables.op_cost[self._makers]
         prices: Floats = cost / lifetimes.size[self.copies]
         return prices
 
     def _beside_the_chain(self) -> Floats:
-        """Storing the new copy, less whatever the old one no longer costs."""
+        """Returns the cost of storing each new copy, less what the old one no longer costs."""
         lifetimes, tables, kernel = self._lifetimes, self._lifetimes.tables, self._lifetimes.kernel
         born, makers = lifetimes.born[self.copies], self._makers
         stays_fused = kernel[self.position] == kernel[lifetimes.last[self.copies]]
@@ -121,8 +121,8 @@ class Evictor:
         freed, blocked = size, 0
         seen, relied = {storage}, [copy]
         chain: list[int] = []
-        # Latest maker first.
-        # With each: the bytes that keeping it takes, and whether that is barred.
+        # A heap of the producers that the chain lacks, latest first. Each has the bytes that
+        # keeping its result would take, and whether keeping it is forbidden.
         missing: list[tuple[int, int, bool]] = [(-root, 0, False)]
         # The price, the bytes freed, and the lengths of `chain` and `relied`.
         best: tuple[float, int, int, int] | None = None

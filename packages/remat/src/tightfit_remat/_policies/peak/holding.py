@@ -1,7 +1,8 @@
 """Plans for a graph that shares its step with later graphs.
 
-Those run between its forward and its backward, so what it holds in between matters as much as its
-peak. A ballast at the boundary stands for them, so the same search trades cost for held bytes.
+The later graphs run between its forward and its backward, so the bytes that it holds in between
+matter as much as its peak. A *ballast*, extra workspace at the boundary, stands for those graphs,
+and makes the ordinary search trade cost for held bytes.
 """
 
 import copy
@@ -13,7 +14,7 @@ from tightfit_remat._policies.peak.search import Peak, Point, search
 
 
 def search_holding(tables: Tables, policy: Peak) -> list[Point]:
-    """The `unbeaten` plans, the cheapest first."""
+    """Returns the `unbeaten` plans, the cheapest first."""
     points = search(tables, policy)
     top, low = points[0].peak, points[-1].peak
     for ballast in sorted({low, (low + top) // 2, top}):
@@ -26,7 +27,7 @@ def search_holding(tables: Tables, policy: Peak) -> list[Point]:
 
 
 def unbeaten(points: list[Point]) -> list[Point]:
-    """The first plan, and those that none beats in peak, held bytes and cost at once.
+    """Returns the first plan, and those that no other beats in peak, held bytes and cost at once.
 
     The last is the floor: it has the least sum of peak and held bytes.
     """
@@ -37,8 +38,10 @@ def unbeaten(points: list[Point]) -> list[Point]:
     return [*(point for point in points if point is not floor or point is points[0]), floor]
 
 
-def holding_at_most(points: list[Point], most_held: int) -> list[Point]:
-    """A frontier of falling peaks that ends at the floor, whatever the floor holds."""
+def holding_at_most(points: list[Point], most_held: int | None) -> list[Point]:
+    """Returns the plans that hold at most `most_held`, by falling peak, and then the floor plan."""
+    if most_held is None:
+        return points
     frontier: list[Point] = []
     for point in points[:-1]:
         is_lower = not frontier or point.peak < frontier[-1].peak

@@ -1,10 +1,10 @@
-"""Plans that park values: for each of a ladder of ceilings, the cheapest found.
+"""Finds the cheapest plan that parks (offloads) values, for each of a series of falling ceilings.
 
-Idea: how much to recompute and how much to park is a choice of schedule to start from. The seeds,
-which save less and less, and a sample of the frontier are ranked by a bound on their cost under the
-ceiling, and the first few are parked.
+Idea: the schedule to start from decides how much is recomputed and how much is parked. The seeds,
+which save less and less, and a sample of the frontier are ranked by a lower bound on their cost
+under the ceiling. Transfers are then planned for the first few.
 
-Guarantee: no budget is seen, and the plans that park nothing are left as they are.
+Guarantee: the search depends on no budget, and the plans that park nothing are left as they are.
 
 Limits: the schedules were searched as if nothing could be parked.
 """
@@ -25,13 +25,13 @@ _SAMPLED = 24
 _RUNG = 0.96
 """Each ceiling is this share of the last."""
 _TRIES = 3
-"""Schedules that are parked for one ceiling, at an effort of 1. The bound ranks them well."""
+"""Schedules to plan transfers for at each ceiling, at an effort of 1. The bound ranks them well."""
 
 
 def search_parking(
     tables: Tables, policy: Peak, frontier: Sequence[Point], is_holding: bool
 ) -> list[Point]:
-    """`frontier` is that of `tables` without parking, if it has been searched."""
+    """Returns plans that park values. `frontier` has those that do not, if they are known."""
     seeds = seeds_of(tables)
     most = limits_of(seeds[0], policy).flops
     picks = np.unique(np.linspace(0, len(frontier) - 1, min(len(frontier), _SAMPLED), dtype=int))

@@ -2,8 +2,8 @@
 
 Minimum cuts of `cost + price x saved bytes`, over a range of prices, choose what to save. A descent
 from each then lowers the real peak, recomputing a value as often as pays. Nothing here sees a
-budget, so more memory never gives a costlier plan. The result is not proven optimal: `_bound` says
-how far off it can be.
+budget, so more memory never gives a costlier plan. The result is not proven optimal: `lower_bound`
+says how far off it can be.
 """
 
 from bisect import bisect_left, bisect_right
@@ -37,7 +37,7 @@ class Point:
 
     peak: int
     held: int
-    """What stays from forward to backward: saved values and outputs."""
+    """The bytes kept from forward to backward: saved activations and outputs."""
     cost: float
     tables: Tables = field(repr=False)
     _sequence: NDArray[np.int32] = field(repr=False)
@@ -81,12 +81,12 @@ class Peak:
             )
 
     def __call__(self, problem: Problem) -> Schedule:
-        """The fastest schedule."""
+        """Returns the fastest schedule."""
         return frontier(problem, self)[0].schedule
 
 
 def frontier(problem: Problem, policy: Peak | None = None) -> list[Point]:
-    """Plans that park nothing, from the fastest to the smallest. Each has a lower peak."""
+    """Returns the plans that offload nothing, from the fastest to the one of lowest peak."""
     policy = policy or Peak()
     return search(Tables(problem.at(), policy.cost), policy)
 
@@ -134,6 +134,6 @@ def _offer(points: list[Point], lifetimes: Lifetimes) -> bool:
 
 
 def _holds_less(points: list[Point], lifetimes: Lifetimes) -> bool:
-    """It saves less than any plan as cheap, so it may join the frontier with its spikes gone."""
+    """True if it saves less than every plan as cheap, so a lower peak may still follow."""
     held = lifetimes.held_bytes
     return all(point.held > held for point in points if point.cost <= lifetimes.cost)

@@ -2,7 +2,7 @@
 
 Each price gives the set of saved values that is best at that price, so the seeds lie on the convex
 hull of cost against saved bytes, as far as the cut's model of fusion is right. Saved bytes are not
-the peak, and each op runs at most once a side: the descent makes up for both.
+the peak, and a cut recomputes each op at most once: the descent makes up for both.
 """
 
 import numpy as np
@@ -14,11 +14,11 @@ from tightfit_remat._arrays.lifetimes import Lifetimes
 from tightfit_remat._arrays.tables import Tables
 
 _PRICES = 12
-"""Spaced by ratio, from a byte being free to its costing 64 average ops. Many give one cut."""
+"""Prices per byte, spaced geometrically from 0 to 64 times the average. Many give the same cut."""
 
 
 def seeds_of(tables: Tables) -> list[Lifetimes]:
-    """The corners of the trade between cost and saved bytes, cheapest first."""
+    """Returns the corners of the trade-off between cost and saved bytes, cheapest first."""
     cutter, arranger = Cutter(tables), Arranger(tables)
     rerun, keep = _prices(tables, arranger.arrange(np.zeros_like(tables.backward)))
     dearest = float(tables.op_cost.sum() / max(tables.saving_bytes.sum(), 1))
@@ -33,7 +33,7 @@ def seeds_of(tables: Tables) -> list[Lifetimes]:
 
 
 def _prices(tables: Tables, plain: Lifetimes) -> tuple[Floats, Floats]:
-    """The extra cost of running each op in backward, and of saving each storage."""
+    """Returns the extra cost of running each op in backward, and of saving each storage."""
     read, reader = tables.edges
     stored_in_forward, stored_in_backward = np.zeros((2, len(tables.maker)), bool)
     stored_in_forward[read[tables.forward[reader] & ~tables.fusible[reader]]] = True
@@ -45,7 +45,7 @@ def _prices(tables: Tables, plain: Lifetimes) -> tuple[Floats, Floats]:
     rerun = np.where(tables.forward, tables.op_cost, 0)
     np.add.at(rerun, tables.maker, np.where(stored_in_backward, tables.store_cost, 0))
     rerun[tables.once] = np.inf
-    # A region's inputs are kept. Made again, they would bring back all earlier regions at once.
+    # Save a checkpoint's inputs. Recomputing them would recompute all earlier checkpoints at once.
     rerun[[i for i, op in enumerate(tables.problem.ops) if op.feeds_checkpoint and not op.tag]] = (
         np.inf
     )
