@@ -58,6 +58,21 @@ def test_under_wsl2_segments_stay_fixed(monkeypatch):
     assert (report.allocator, settings()["expandable_segments"]) == ("fixed segments", False)
 
 
+def test_remove_gives_the_allocator_back_as_it_was_even_after_an_error_in_backward():
+    model, batch = mlp(64, 1), torch.ones(8, 64, device="cuda", requires_grad=True)
+    tightfit.apply(model, ATEN, total="1GiB")
+    batch.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(batch).sum().backward()
+    assert settings()["expandable_segments"]
+    tightfit.remove(model)
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+    assert (settings()["expandable_segments"], settings()["PYTORCH_CUDA_ALLOC_CONF"]) == (False, "")
+    tightfit.apply(model, ATEN, total="1GiB")
+    model(batch.detach())
+    assert settings()["expandable_segments"]
+
+
 def test_where_a_container_forbids_sharing_expandable_segments_a_shared_tensor_moves(monkeypatch):
     release_patches(sharing.keep_tensors_shareable)
     monkeypatch.setattr(sharing, "_may_take_descriptors", lambda: False)

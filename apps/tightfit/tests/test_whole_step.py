@@ -272,3 +272,12 @@ class Applying(torch.nn.Module):
 
     def forward(self, h):
         return self.function(h)
+
+
+def test_a_checkpoint_repeats_its_forwards_plan_when_a_newer_one_covers_the_size_too():
+    model = Stack(2)
+    loss = torch.compile(model, backend=tightfit.backend(EAGER, budget="1GiB"), dynamic=True)
+    for count in (1500, 1500, 1900, 1500):
+        batch, weights = rows(count), list(model.parameters())
+        ours = torch.utils.checkpoint.checkpoint(loss, batch, use_reentrant=False)
+        torch.testing.assert_close(*(torch.autograd.grad(x, weights) for x in (ours, model(batch))))

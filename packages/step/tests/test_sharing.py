@@ -50,19 +50,36 @@ def test_several_graphs_start_on_their_floors_and_then_share_the_budget():
     assert (first.is_settled, second.is_settled, third.calls) == (False, True, second.calls)
 
 
-def settled(sizes, calls=8, **fields):
-    tracker = within(sizes)
-    graph = Graph(tracker, "block", layers=3, **fields)
-    return [step(tracker, *[graph] * calls) for _ in range(3)][-1], graph
+def settled(sizes, weights, **fields):
+    graph = Graph(tracker := within(sizes), "block", layers=3, **fields)
+    for _ in range(3):
+        tracker.run(lambda: [graph(weight) for weight in weights] and None, (), {})
+    return tracker.figures(), graph
+
+
+def layers(count):
+    return [torch.nn.Parameter(torch.ones(())) for _ in range(count)]
 
 
 @pytest.mark.parametrize("sizes", [20, 21, 23])
-def test_the_calls_of_one_graph_take_two_plans_and_beat_any_one(sizes):
-    (mixed, graph), (tied, _) = settled(sizes), settled(sizes, is_tied=True)
+def test_the_layers_of_one_graph_take_two_plans_and_beat_any_one(sizes):
+    (mixed, graph), (tied, _) = settled(sizes, layers(8)), settled(sizes, layers(8), is_tied=True)
     assert (len(set(mixed.calls)), len(set(tied.calls))) == (2, 1)
     assert cost(mixed) < cost(tied)
     assert max(mixed.peak, tied.peak) <= sizes * SIZE
     assert len(graph.compiled) <= 3
+
+
+def test_a_recurrent_cell_keeps_one_plan_and_so_has_room_for_a_longer_sequence():
+    figures, graph = settled(23, weights := layers(1) * 8)
+    assert len(set(figures.calls)) == 1
+    assert len(step(graph.tracker, *[graph] * 9, inputs=weights[:1]).calls) == 9
+
+
+def test_paths_that_alternate_are_each_reported():
+    graph = Graph(tracker := within(100), "block", layers=3)
+    counts = [6, 6, 6, 3, 6, 3, 8, 3]
+    assert [len(step(tracker, *[graph] * count).calls) for count in counts] == counts
 
 
 def test_a_checkpoint_repeats_the_plan_that_its_forward_ran():

@@ -1,29 +1,16 @@
 """All that tightfit knows of training libraries. None is imported until a script has done so."""
 
-from tightfit_adapters._adapters import Adapters
-from tightfit_adapters._checkpointing import from_checkpoints, in_checkpoints
-from tightfit_adapters._layers import shortened, stack_of
-from tightfit_adapters._outputs.choose import with_fewer_outputs
-from tightfit_adapters._outputs.features import guarding_features
-from tightfit_adapters._outputs.marks import without_unread
-from tightfit_adapters._outputs.named import Fields
-from tightfit_adapters._peft import follow_wrappers, is_wrapper
-from tightfit_adapters._scope import BUDGETED, has_budget
-from tightfit_adapters._trainers import step_in_backward
-
-__all__ = [
-    "BUDGETED",
-    "Adapters",
-    "Fields",
-    "follow_wrappers",
-    "from_checkpoints",
-    "guarding_features",
-    "has_budget",
-    "in_checkpoints",
-    "is_wrapper",
-    "shortened",
-    "stack_of",
-    "step_in_backward",
-    "with_fewer_outputs",
-    "without_unread",
-]
+from tightfit_adapters._adapters import Adapters as Adapters
+from tightfit_adapters._checkpointing import from_checkpoints as from_checkpoints
+from tightfit_adapters._checkpointing import in_checkpoints as in_checkpoints
+from tightfit_adapters._layers import shortened as shortened
+from tightfit_adapters._layers import stack_of as stack_of
+from tightfit_adapters._outputs.choose import with_fewer_outputs as with_fewer_outputs
+from tightfit_adapters._outputs.features import guarding_features as guarding_features
+from tightfit_adapters._outputs.marks import without_unread as without_unread
+from tightfit_adapters._outputs.named import Fields as Fields
+from tightfit_adapters._peft import follow_wrappers as follow_wrappers
+from tightfit_adapters._peft import is_wrapper as is_wrapper
+from tightfit_adapters._scope import BUDGETED as BUDGETED
+from tightfit_adapters._scope import has_budget as has_budget
+from tightfit_adapters._trainers import step_in_backward as step_in_backward

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from packaging.version import Version
 
 _WARNED: set[str] = set()
@@ -68,8 +69,8 @@ class Adapter:
 
     @staticmethod
     def matches(model: object) -> bool:
-        """True if the model may need this adapter."""
-        raise NotImplementedError
+        """True if the model may need this adapter. Most are for transformers' models."""
+        return bool(pretrained_parts(model))
 
     def before_call(self, arguments: Mapping[str, Any], is_planned: bool) -> None:
         """Readies the model for a call with these keywords, which `is_planned` under a budget."""
@@ -81,6 +82,12 @@ class Adapter:
 def is_from(package: str, value: object) -> bool:
     """True if the value's class, or a base of that, belongs to the package. Nothing is imported."""
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def pretrained_parts(model: object) -> list[Any]:
+    """Returns transformers' `PreTrainedModel`s among a module and its submodules."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return [x for x in modules if any(k.__name__ == "PreTrainedModel" for k in type(x).__mro__)]
 
 
 def made_by(maker: str, function: Any) -> Iterator[Any]:

@@ -19,7 +19,6 @@ import torch
 from tightfit_adapters import _torch
 from tightfit_adapters._library import Adapter, Library
 from tightfit_adapters._scope import has_budget
-from tightfit_adapters._transformers import pretrained_parts
 from tightfit_step import replace_attribute
 
 _ROPE = "liger_kernel.transformers.rope"
@@ -40,10 +39,6 @@ class Liger(Adapter):
         super().__init__(model)
         self._loss = pkgutil.resolve_name(_LOSS)
         replace_attribute(self, sys.modules[_ROPE], "dispatch", partial(partial, _dispatch))
-
-    @staticmethod
-    def matches(model: object) -> bool:
-        return bool(pretrained_parts(model))
 
     def before_call(self, arguments: Mapping[str, Any], is_planned: bool) -> None:
         _torch.skip_frames(self, self._loss, with_callees=True)  # A reset of Dynamo may undo it.

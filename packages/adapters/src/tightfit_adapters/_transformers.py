@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tightfit_adapters._library import Adapter, Library, is_from, made_by
+from tightfit_adapters._library import Adapter, Library, is_from, made_by, pretrained_parts
 
 CACHES = "cache", "past_key_values", "cache_params"
 """The names under which a model takes and returns its cache for generating."""
@@ -40,21 +40,11 @@ class Transformers(Adapter):
             for wrapper in made_by("capture_outputs", type(part).forward)
         ]
 
-    @staticmethod
-    def matches(model: object) -> bool:
-        return bool(pretrained_parts(model))
-
     def before_call(self, arguments: Mapping[str, Any], is_planned: bool) -> None:
         for part, install_hooks in self._capturing:
             flags = (f"output_{name}" for name in part.can_record_outputs)
             if any(arguments.get(flag, getattr(part.config, flag, False)) for flag in flags):
                 install_hooks(part)
-
-
-def pretrained_parts(model: object) -> list[Any]:
-    """Returns the `PreTrainedModel`s among a module and its submodules."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return [each for each in modules if is_from("transformers", each) and _is_model(type(each))]
 
 
 def is_pretrained(model: object) -> bool:
@@ -66,7 +56,3 @@ def is_generating(arguments: Mapping[str, Any]) -> bool:
     """True for a call with a cache and no gradients, as `generate` makes."""
     caches = (arguments[name] for name in CACHES if name in arguments)
     return not torch.is_grad_enabled() and any(is_from("transformers", each) for each in caches)
-
-
-def _is_model(kind: type) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)

@@ -15,9 +15,8 @@ from typing import Any
 from unittest import mock
 
 from tightfit_adapters import _torch
-from tightfit_adapters._library import Adapter, Library, made_by
+from tightfit_adapters._library import Adapter, Library, made_by, pretrained_parts
 from tightfit_adapters._scope import BUDGETED
-from tightfit_adapters._transformers import pretrained_parts
 from tightfit_step import replace_attribute
 
 _KERNELS, _SETTING = "trl.kernels.chunked_logprob", "TOKEN_CHUNK_SIZE"
@@ -43,10 +42,6 @@ class Trl(Adapter):
         function = importlib.import_module(_KERNELS).ChunkedLogProbFunction
         replace_attribute(self, function, "forward", partial(_with_short_tiles, _chooses))
         replace_attribute(self, function, "backward", partial(_with_short_tiles, _has_chosen))
-
-    @staticmethod
-    def matches(model: object) -> bool:
-        return bool(pretrained_parts(model))
 
     def before_call(self, arguments: Mapping[str, Any], is_planned: bool) -> None:
         for head in self._heads():  # A trainer may add one at any time.

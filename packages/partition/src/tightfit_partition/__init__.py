@@ -1,20 +1,13 @@
 """From AOTAutograd's joint graph to a checked plan, and its forward and backward graphs."""
 
-from tightfit_partition._analysis import Analysis, Request, analyse, describe
-from tightfit_partition._partition import Planned, check_largest, partition, plan_as_traced, solve
-from tightfit_partition._resizing import Replanner
-from tightfit_partition._settings import Settings
-
-__all__ = [
-    "Analysis",
-    "Planned",
-    "Replanner",
-    "Request",
-    "Settings",
-    "analyse",
-    "check_largest",
-    "describe",
-    "partition",
-    "plan_as_traced",
-    "solve",
-]
+from tightfit_partition._analysis import Analysis as Analysis
+from tightfit_partition._analysis import Request as Request
+from tightfit_partition._analysis import analyse as analyse
+from tightfit_partition._analysis import describe as describe
+from tightfit_partition._partition import Planned as Planned
+from tightfit_partition._partition import check_largest as check_largest
+from tightfit_partition._partition import partition as partition
+from tightfit_partition._partition import plan_as_traced as plan_as_traced
+from tightfit_partition._partition import solve as solve
+from tightfit_partition._resizing import Replanner as Replanner
+from tightfit_partition._settings import Settings as Settings

@@ -1,7 +1,7 @@
 """Changes to torch and other libraries that last only while somebody uses them.
 
-Every process-wide hook or replaced attribute is installed here, once for all its users, and is
-undone when the last of them is released. Users are held weakly.
+Every lasting process-wide hook or replaced attribute is installed here, once for all its users,
+and is undone when the last of them is released. Users are held weakly.
 """
 
 import inspect
@@ -68,10 +68,13 @@ def replace_attribute(
 
     def install() -> Undo:
         original, is_own = inspect.getattr_static(target, name), name in vars(target)
-        setattr(target, name, replace(original))
-        return (
-            partial(setattr, target, name, original) if is_own else partial(delattr, target, name)
-        )
+        setattr(target, name, ours := replace(original))
+
+        def undo() -> None:
+            if vars(target).get(name) is ours:  # Or somebody has patched it since, and calls ours.
+                setattr(target, name, original) if is_own else delattr(target, name)
+
+        return undo
 
     install_patch((target, name), user, install, at_any_time=True)
 

@@ -163,6 +163,11 @@ class Cap:
             torch.cuda.set_per_process_memory_fraction(self._before, self.card)
         self._reasons.discard(reason)
 
+    def lift(self) -> None:
+        """Releases every reason, also one whose backward or update has raised."""
+        for reason in list(self._reasons):
+            self.release(reason)
+
     def end_forward(self, results: object) -> None:
         """Lifts the cap until the backward of these results, which may begin in uncompiled code."""
         self.release("forward")

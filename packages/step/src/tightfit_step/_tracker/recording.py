@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tightfit_remat import BudgetError
+from tightfit_step import _torch
 from tightfit_step._divide.division import uncompiled_cause
 from tightfit_step._divide.graph import GraphCall, PlannedGraph
 from tightfit_step._divide.trace import SeenStep, Stretch
@@ -27,6 +28,7 @@ class Recording:
         """The meter that reads the code between the graphs, if this step is measured."""
         self._arguments = arguments
         self._stretches: list[Stretch] = []
+        self._weights: set[tuple[object, ...]] = set()
 
     @cached_property
     def walker(self) -> Walker:
@@ -38,6 +40,17 @@ class Recording:
         self.meter = Meter()
         self.walker.measure(self.meter, len(self.calls))
         self.meter.start()
+
+    def repeats_weights(self, graph: PlannedGraph, inputs: Sequence[Any]) -> bool:
+        """True if the graph has run on these weights before in this step, as a recurrent cell does.
+
+        The data then decides the number of calls. Were they to use up the room between them, the
+        next longer sequence would be refused.
+        """
+        weights = graph.key, *(id(x) for x in inputs if _torch.is_static(x))
+        is_repeat = weights in self._weights
+        self._weights.add(weights)
+        return is_repeat
 
     def walk_to(self, graph: PlannedGraph, inputs: Sequence[Any], static: Collection[int]) -> None:
         """Counts the uncompiled code that made a graph's inputs. The `static` ones outlast it."""
@@ -52,10 +65,11 @@ class Recording:
         if call.slot[1]:
             self.counts[call.slot[0]] = call.slot[1]
 
-    def seen(self, results: object) -> SeenStep:
-        """Returns the whole step, which has ended with these results."""
+    def seen(self, results: object, tied: Collection[object]) -> SeenStep:
+        """Returns the whole step, which has ended with these results. `tied` are graphs' keys."""
+        calls = (c._replace(slot=(c.slot[0], 0)) if c.slot[0] in tied else c for c in self.calls)
         unread = [Stretch()] * (len(self.calls) - len(self._stretches))
-        return SeenStep(tuple(self.calls), (*self._stretches, *unread, self.walker.reach(results)))
+        return SeenStep(tuple(calls), (*self._stretches, *unread, self.walker.reach(results)))
 
     def refusal(self, call: GraphCall, budget: int) -> BudgetError:
         """Returns the error for a call that does not fit beside what is already held."""

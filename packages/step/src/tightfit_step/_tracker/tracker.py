@@ -29,7 +29,7 @@ from tightfit_step._divide.division import Division, Totals, uncompiled_cause
 from tightfit_step._divide.graph import GraphCall, PlannedGraph, Slot
 from tightfit_step._divide.limit import Limit, Reading
 from tightfit_step._divide.room import PlannedFor, Room
-from tightfit_step._divide.trace import SeenStep
+from tightfit_step._divide.trace import SeenStep, Stretch
 from tightfit_step._observe.gap import Gap
 from tightfit_step._observe.hooks import Hooks
 from tightfit_step._observe.job_memory import JobMemory
@@ -99,13 +99,14 @@ class Tracker:
         self._totals: dict[tuple[Room, tuple[GraphCall, ...]], Totals] = {}
         self._latest_calls: dict[PlannedGraph, GraphCall] = {}
         self._tied: set[Hashable] = set()
-        self._checkpointed: dict[Hashable, set[PlannedGraph]] = {}
-        """By key, the graphs that last ran inside a checkpoint, which will run them again."""
+        """The keys of the graphs whose calls all run one plan."""
+        self._checkpointed: set[PlannedGraph] = set()
+        """The graphs that have run inside a checkpoint, which will run them again in backward."""
         self._waiting: dict[weakref.ref[Any], GraphCall] = {}
         """The forwards whose backward has not begun, by their autograd nodes."""
         self._measured: dict[tuple[Slot, ...], tuple[int, Walker]] = {}
         """For each path: the estimate of its uncompiled code when it was measured, and by what."""
-        self._must_walk, self._must_measure = True, False
+        self._must_walk, self._must_measure, self._has_paths = True, False, False
 
     def adopt(self, model: object = None, optimizer: object = None) -> None:
         """Starts watching the process, and counts the model and the optimizer as the job's."""
@@ -127,6 +128,7 @@ class Tracker:
         """Undoes every hook and patch that only this job needs. A later step installs them anew."""
         self._is_open = False
         self._close_gap()
+        self._cap.lift()
         self._hooks.restore()
         release_patches(self)
 
@@ -241,8 +243,8 @@ class Tracker:
     def is_current(self, graph: PlannedGraph) -> bool:
         """True if the next call of this graph should run this plan."""
         if _torch.in_backward():  # A checkpoint must repeat the very plan that its forward ran.
-            ran = self._checkpointed.get(graph.key) if _torch.packs_saved_tensors() else None
-            return graph in ran if ran and graph.planned_for else True
+            is_repeat = self._checkpointed and graph.planned_for and _torch.packs_saved_tensors()
+            return graph in self._checkpointed or not is_repeat
         if not (self.running or self.has_calls):
             self._begin(())
             self._cap.release("forward")
@@ -353,7 +355,7 @@ class Tracker:
             self._memory.read_card()
             self._cap.hold("forward")
         if self._waiting:
-            self._waiting = {key: call for key, call in self._waiting.items() if key()}
+            self._waiting = {key: call for key, call in [*self._waiting.items()] if key()}
         self._reading = reading = self._memory.read(tuple(self._waiting.values()))
         if reading != self._began_with:
             self._began_with = reading
@@ -410,6 +412,8 @@ class Tracker:
             memory.note_inputs(inputs, [x for i, x in enumerate(inputs) if i in static])
         if not step.calls:
             memory.engines.steps += 1
+            if self._checkpointed:
+                self._checkpointed &= {call.graph for call in self._reading.waiting}
             if self._arena:
                 self._arena.begin_step(self._room_for_arena())
         memory.engines.note(inputs)
@@ -419,6 +423,8 @@ class Tracker:
         )
         self._must_walk |= known is None or hooks != known.hooks
         if not graph.is_whole and (self._must_walk or step.is_walked):
+            if step.repeats_weights(graph, inputs):
+                self._tied.add(graph.key)
             step.walk_to(graph, inputs, static)
             use = self._division.shares.planned_for.room.use
             lingering = max(
@@ -433,7 +439,7 @@ class Tracker:
         step.add(call)
         self._latest_calls[graph] = call
         if not call.slot[1] and _torch.packs_saved_tensors():
-            self._checkpointed[graph.key] = {c.graph for c in step.calls if c.slot == call.slot}
+            self._checkpointed.add(graph)
         return call
 
     def _room_for_arena(self) -> int | None:
@@ -458,17 +464,19 @@ class Tracker:
             if calls[:1] != self._latest.calls:
                 self._publish(self._division.alone(calls[0]))
         elif calls and not step.is_walked:
-            known = self._totals.get((self._division.shares.planned_for.room, calls))
-            self._latest, self._must_walk = known or self._latest, known is None
+            # The last step had no uncompiled code. If this is another path, the next ones look.
+            self._has_paths |= (self._division.shares.planned_for.room, calls) not in self._totals
+            self._must_walk = self._has_paths
+            self._review(SeenStep(calls, (Stretch(),) * (len(calls) + 1)))
         else:
-            self._end_walked(step, step.seen(results))
+            self._end_walked(step, step.seen(results, self._tied))
 
     def _end_walked(self, step: Recording, seen: SeenStep) -> None:
         path, estimate = tuple(call.slot for call in seen.calls), seen.outside
         if not estimate and not any(call.graph.needs_gradient for call in seen.calls):
             return
         # Uncompiled code may grow with no graph changing, so it is read again in every step.
-        self._must_walk = estimate > 0
+        self._must_walk = estimate > 0 or self._has_paths
         if step.meter:
             if path in self._measured:
                 step.walker.earlier = self._measured[path][1].measured(seen.stretches)
