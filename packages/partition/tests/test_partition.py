@@ -93,6 +93,18 @@ def test_settings_can_forbid_tiles(settings):
     through(use, Settings(**settings), head, rows=1024, columns=2048)
 
 
+def test_what_a_tile_loop_repeats_inside_itself_is_reported_as_recomputed():
+    def mlp(weight, x):
+        return ((x @ weight).tanh() @ weight.t()).sum()
+
+    plain, tiled = (
+        through(lambda each, r=request: partition(each, r), None, mlp, 1024, 2048).explain()
+        for request in (Request(), aimed("min"))
+    )
+    assert tiled.recomputed_flops == tiled.flops - plain.flops > 0
+    assert sum(row.flops for row in tiled.decisions if row.action == "split") > 0
+
+
 def test_a_symbolic_size_is_planned_at_the_top_of_its_bucket_or_nearer_if_that_is_too_much():
     def use(analysis):
         roomy = partition(analysis, aimed(2**30))

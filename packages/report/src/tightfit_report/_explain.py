@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tightfit_graph import Problem
 from tightfit_remat import Option, Plan, simulate
@@ -102,6 +102,10 @@ def explain(
     if plan.peak != simulation.peak:
         live.append(Live(CORRECTION, "", "", 0, plan.peak - simulation.peak))
     rows = decisions(problem, plan.schedule)
+    # What tile loops repeat inside themselves is known only in all, so the largest stands for it.
+    in_tiles = plan.recomputed_flops - sum(row.flops for row in rows)
+    largest = next((row for row in rows if row.action == "split"), None)
+    rows = tuple(replace(row, flops=in_tiles) if row is largest else row for row in rows)
     offload = None
     if (link := problem.link) and simulation.parked:
         sent = sum(row.bytes for row in rows if row.action == "parked")

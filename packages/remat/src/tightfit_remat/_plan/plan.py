@@ -133,11 +133,11 @@ def plan(
     else:
         point = _within(chooser, frontiers, budget, beside, most_held)
 
+    traced_flops = _flops_once(problem)
     tables, problem, schedule = point.tables, point.tables.problem, point.schedule
     asked, simulation = chooser.peak(point), simulate(problem, schedule)
     peak = asked if point in chooser.corrected else simulation.peak
     check(problem, schedule, budget, peak=peak)
-    distinct = {problem.ops[op].name: int(problem.ops[op].flops) for op in schedule.ops}
     # A compiler that holds more than the model leaves the model's bound valid; one that holds less
     # is compared at the simulated peak of the plan that it allowed.
     room = point.peak if budget is None else max(point.peak, budget - beside)
@@ -151,12 +151,19 @@ def plan(
         lower_bound=min(lower_bound(each, room) for each in chooser.timelines),
         saved_bytes=simulation.saved_bytes,
         flops=simulation.flops,
-        recomputed_flops=simulation.flops - sum(distinct.values()),
+        # A tile loop may repeat work inside itself, which shows only beside the traced graph.
+        recomputed_flops=simulation.flops - min(_flops_once(problem, schedule.ops), traced_flops),
         options=options,
         variant=list(chooser.timelines).index(tables),
         waiting=point.parked.waiting if point.parked else 0.0,
         wants_variants=is_tight,
     )
+
+
+def _flops_once(problem: Problem, indices: Iterable[int] | None = None) -> int:
+    """Returns the FLOPs of these ops, or of all, if each call runs once."""
+    ops = problem.ops if indices is None else (problem.ops[index] for index in indices)
+    return sum({op.name: int(op.flops) for op in ops}.values())
 
 
 def _within(
