@@ -199,3 +199,11 @@ def test_row_sums_that_are_not_padded_with_infinity_spoil_the_gradients():
     assert _efficient_backward()[0].isfinite().all()
     zeros = _efficient_backward(change_sums=lambda x: x.masked_fill(x == math.inf, 0))
     assert zeros[0].isnan().all()
+
+
+def test_a_product_runs_while_a_dispatch_mode_is_suspended_as_when_inductor_times_one():
+    matrices = torch.randn(2, 8, 8)
+    on_card = matrices.cuda()
+    with torch._subclasses.FakeTensorMode(), torch.utils._mode_utils.no_dispatch():
+        product = torch.bmm(on_card, on_card)
+    torch.testing.assert_close(product.cpu(), matrices @ matrices)

@@ -56,6 +56,9 @@ def main() -> None:
         "PYTORCH_KERNEL_CACHE_PATH": str(folder),
         "CUDA_CACHE_DISABLE": "1",
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
+        # torch's own Python kernels would lie on top of the emulating ones, and under a suspended
+        # dispatch mode call themselves for ever.
+        "TORCH_DISABLE_NATIVE_JIT": values,
     }
     os.execve(sys.executable, [sys.executable, *sys.argv[1:]], environment)
 
