@@ -13,6 +13,8 @@ from tightfit_measure import peak
 
 pytestmark = pytest.mark.filterwarnings("error::tightfit_graphtree.UncapturedWarning")
 WIDTH = 32
+SCALE = {"cpu": 1, "cuda": 32}
+"""A product on a card takes 32 MiB of workspace, so batches and budgets are larger there."""
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.card)])
@@ -107,25 +109,26 @@ def test_the_direct_runtime_reports_no_replays(device):
 )
 def test_the_budget_holds_from_the_first_step_with_the_arena_in_it(device, budget, returns_loss):
     model = Chain(returns_loss=returns_loss).to(device)
+    budget = f"{4 * SCALE[device]}MiB" if budget == "4MiB" else budget
     step = tightfit.compile(model, spec(), budget=budget)
-    held = measured(step, model, [batch(device) for _ in range(4)])
+    held = measured(step, model, [batch(device, 2048 * SCALE[device]) for _ in range(4)])
     report = tightfit.report(step)
     assert held <= report.predicted_peak <= report.budget
     assert report.replays == 4
 
 
 def test_the_budget_holds_while_a_new_shape_warms_up(device):
-    model = Chain().to(device)
-    step = tightfit.compile(model, spec(), budget="4MiB", dynamic=False)
+    model, budget = Chain().to(device), 4 * SCALE[device] * 2**20
+    step = tightfit.compile(model, spec(), budget=budget, dynamic=False)
     rows = [2048] * 3 + [2000] * 3 + [2048]
-    assert measured(step, model, [batch(device, count) for count in rows]) <= 4 * 2**20
+    assert measured(step, model, [batch(device, n * SCALE[device]) for n in rows]) <= budget
     assert tightfit.report(step).replays == 6
 
 
 def test_graphs_around_a_break_share_the_budget_and_the_arena(device):
-    model = Chain(breaks=True).to(device)
-    step = tightfit.compile(model, spec(), budget="5MiB")
-    assert measured(step, model, [batch(device) for _ in range(6)]) <= 5 * 2**20
+    model, budget = Chain(breaks=True).to(device), 5 * SCALE[device] * 2**20
+    step = tightfit.compile(model, spec(), budget=budget)
+    assert measured(step, model, [batch(device, 2048 * SCALE[device]) for _ in range(6)]) <= budget
     assert tightfit.report(step).replays >= 8
 
 

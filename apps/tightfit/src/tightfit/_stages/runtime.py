@@ -79,6 +79,9 @@ class Runtime:
         """
         needs = [_overhead(joint, problem, static_inputs) for joint, problem in variants]
         workspace, rest = max(n.workspace for n in needs), min(n.rest for n in needs)
+        traced = variants[0][1]  # In the others, tile loops may hide every product.
+        if traced.card and not traced.card.blas_workspace and any(op.flops for op in traced.ops):
+            workspace += _CAPTURED_BLAS
         common = so_far | Overhead(workspace, rest, _PACKING)
         return common, [
             replace(
@@ -113,6 +116,4 @@ def _overhead(joint: GraphModule, problem: Problem, static_inputs: Collection[in
     padding = sum(-size % unit for size in sizes)
     workspace = max((int(op.workspace) for op in problem.ops), default=0)
     workspace = max([workspace, *(each.workspace for each in problem.handovers)])
-    if problem.card and not problem.card.blas_workspace and any(op.flops for op in problem.ops):
-        workspace += _CAPTURED_BLAS
     return Overhead(workspace, copied + on_the_way + padding)
