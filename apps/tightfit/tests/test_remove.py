@@ -106,3 +106,11 @@ optimizer.step()
 torch.testing.assert_close(result.logits, expected)
 """
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
+
+
+def test_a_model_of_torchs_own_layers_is_one_planned_graph():
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()))
+    tightfit.apply(model, EAGER, budget="1MiB")
+    model(torch.ones(4, 8)).sum().backward()
+    report = tightfit.report(model)
+    assert (len(report.graphs), report.uncompiled_bytes) == (1, 0)

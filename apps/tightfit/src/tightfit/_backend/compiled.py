@@ -43,7 +43,8 @@ class Applied:
         self.replaced: Any = earlier.replaced if earlier else _torch.compiled_call(module)
         self.wrappers: weakref.WeakSet[Any] = earlier.wrappers if earlier else weakref.WeakSet()
         self._plain, self._is_free = _torch.plain_call(module), recipe.spec.remat.limit is None
-        self._step = recipe.step(self._plain, module, owner, self.adapters)
+        call = _torch.with_a_frame(module, self._plain)
+        self._step = recipe.step(call, module, owner, self.adapters)
         _torch.compile_in_place(module, self)
         _torch.on_replication(module, self.refuse_replication)
         vars(module)[_APPLIED] = self

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, external_utils
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     FailOnRecompileLimitHit,
@@ -346,6 +346,15 @@ def restore_call(module: torch.nn.Module, compiled: Callable[..., Any] | None) -
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
     return MethodType(type(module)._call_impl, module)
+
+
+def with_a_frame(module: torch.nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a module's call in a form that Dynamo traces even if the forward is torch's own.
+
+    Dynamo starts in no frame of torch's, so older versions would leave a `Sequential` uncompiled.
+    """
+    is_torchs = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
+    return external_utils.wrap_inline(call) if is_torchs else call
 
 
 def real_tensors() -> AbstractContextManager[object]:
