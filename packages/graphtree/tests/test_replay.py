@@ -178,14 +178,16 @@ def test_autocast_and_inference_mode_get_recordings_of_their_own(device, tree):
 def test_threads_share_a_tree(device, tree):
     run, w, start = wrap(boxed(layer), tree=tree), batch(device, 8), threading.Barrier(3)
 
-    def work(_):
+    # Torch 2.11 lets no thread draw on a card while another one captures.
+    batches = [[batch(device) for _ in range(40)] for _ in range(3)]
+
+    def work(own):
         start.wait()
-        for _ in range(40):
-            x = batch(device)
+        for x in own:
             torch.testing.assert_close(run([x, w]), layer(x, w))
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(work, range(3)))
+        list(pool.map(work, batches))
     assert tree.counters.replays > 100
 
 
