@@ -21,6 +21,7 @@ def test_every_key_is_optional():
             "policy": "peak",
             "budget": None,
             "total": None,
+            "blocks": "auto",
             "max_recompute": 2.0,
             "effort": 1.0,
             "split_loss": True,

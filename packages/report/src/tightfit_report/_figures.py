@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tightfit_remat import Footprint
+from tightfit_report._chain import LinkReport
 from tightfit_report._explain import GraphReport
 
 
@@ -29,3 +30,5 @@ class Figures:
     reserved_bytes: int | None = None
     """On CUDA: torch's `max_memory_reserved`, which is the figure that must fit on the GPU."""
     footprint: Footprint = field(default_factory=Footprint)
+    chain: tuple[LinkReport, ...] = ()
+    """The step's links in the order of forward. It is empty unless the step ran as a chain."""

@@ -24,7 +24,9 @@ class Report(Figures):
     def extra_compute(self) -> float:
         """The FLOPs that the step recomputes, as a share of those of a plain step."""
         again = sum(graph.calls * graph.recomputed_flops for graph in self.graphs)
-        return again / max(sum(graph.calls * graph.flops for graph in self.graphs) - again, 1)
+        again += sum(link.recomputed_flops for link in self.chain)
+        flops = sum(graph.calls * graph.flops for graph in self.graphs)
+        return again / max(flops + sum(link.flops for link in self.chain) - again, 1)
 
     def __str__(self) -> str:
         return text(self)

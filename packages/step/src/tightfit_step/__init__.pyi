@@ -2,6 +2,7 @@ from ._backward.data_writes import checking_data_writes as checking_data_writes
 from ._backward.gates import deferred as deferred
 from ._backward.gates import gated as gated
 from ._backward.in_backward.handle import InBackward as InBackward
+from ._backward.in_backward.handle import owner_of as owner_of
 from ._backward.in_backward.handle import step_in_backward as step_in_backward
 from ._backward.in_backward.loop import TrainingLoop as TrainingLoop
 from ._budget import Budget as Budget
@@ -10,10 +11,19 @@ from ._budget import spell_size as spell_size
 from ._device.devices import Devices as Devices
 from ._device.host import host_room as host_room
 from ._divide.divide import divide as divide
+from ._divide.graph import COMPILING as COMPILING
 from ._divide.graph import PlannedGraph as PlannedGraph
+from ._divide.room import Room as Room
+from ._observe.meter import Meter as Meter
 from ._observe.parameters import GraphInputs as GraphInputs
 from ._patches import install_patch as install_patch
 from ._patches import release_patches as release_patches
 from ._patches import replace_attribute as replace_attribute
+from ._torch import in_backward as in_backward
+from ._torch import incoming_bytes as incoming_bytes
+from ._torch import packs_saved_tensors as packs_saved_tensors
+from ._torch import plain_tensors as plain_tensors
+from ._torch import saved_slots as saved_slots
+from ._torch import with_node as with_node
 from ._tracker.figures import Figures as Figures
 from ._tracker.tracker import Tracker as Tracker

@@ -209,14 +209,18 @@ def with_node(compiled: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any,
 
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
     """Yields what an autograd node holds, read without running any unpack hook."""
+    return (slot.data for slot in saved_slots(node) if isinstance(slot.data, torch.Tensor))
+
+
+def saved_slots(node: Any) -> Iterator[Any]:
+    """Yields a node's `SavedTensor`s. Each has `data`, and `register_hooks` to replace that."""
     for field in _saved_fields(type(node)):  # type: ignore[arg-type]
         try:
             entries = getattr(node, field)
         except RuntimeError:  # Its backward has already run.
             continue
-        for saved in entries if isinstance(entries, Iterable) else [entries]:
-            if saved is not None and isinstance(saved.data, torch.Tensor):
-                yield saved.data
+        slots = entries if isinstance(entries, Iterable) else [entries]
+        yield from (slot for slot in slots if slot is not None)
 
 
 @functools.cache

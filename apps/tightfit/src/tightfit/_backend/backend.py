@@ -14,6 +14,7 @@ from tightfit import _torch
 from tightfit._backend.compilations import Compilations
 from tightfit._backend.graph import Graph
 from tightfit._backend.stages import Stages, StandIns
+from tightfit._backend.traced import Traced
 from tightfit._progress import DIFFERENTIATING, Style
 from tightfit._spec.model import PipelineSpec
 from tightfit_adapters import without_unread
@@ -46,8 +47,11 @@ class Backend:
         def compile_graph(kept: range, held: int) -> Any:
             if break_at_sharing_functions(graph):
                 return self._traced_again(graph, dynamic=None)
-            made = Graph(self._stages, graph, inputs, self._traced_again, kept, held)
-            return made.compile(inputs)
+            running = None if self.tracker.has_calls else self.tracker.running
+            is_whole = running is not None and _torch.is_whole_call(graph, running.frame)
+            again = lambda *given: self._traced_again(graph)(*given)  # noqa: E731
+            traced = Traced(self._stages, graph, inputs, kept, held)
+            return Graph(self._stages, traced, is_whole, again).compile(inputs)
 
         with self.progress.waiting(DIFFERENTIATING):
             run = without_unread(graph, inputs, self.tracker, compile_graph)

@@ -24,6 +24,7 @@ POLICY_KEYS = {
         "total",
         "reserve",
         "max_sizes",
+        "blocks",
         "max_recompute",
         "effort",
         "split_loss",
@@ -88,6 +89,9 @@ class RematSpec(_Stage):
     max_sizes: dict[str, tuple[Annotated[int, Field(ge=1)] | None, ...]] = Field(default={})
     """The largest shape of a tensor argument, such as `input_ids: [8, 512]`; `null` keeps a
     dimension as it is. The first step then fails if a batch of that shape would not fit."""
+    blocks: values.Blocks = "auto"
+    """Which modules are traced once each and planned as a chain: `auto` finds a model's repeated
+    blocks, `never` plans the step as one graph, and patterns such as `*.layers.*` name them."""
     max_recompute: Annotated[values.Number, Field(ge=1), values.NOT_A_FLAG] = 2.0
     """The most FLOPs allowed, as a multiple of those of a step that recomputes nothing."""
     effort: Annotated[values.Number, Field(gt=0), values.NOT_A_FLAG] = 1.0
@@ -136,6 +140,10 @@ class RematSpec(_Stage):
         if self.limit is None or self.limit.kind not in ("bytes", "auto", "total"):
             cause = "applies only to a budget in bytes or auto, or to a total. Remove it."
             unused.setdefault("max_sizes", cause)
+        if self.limit is None and not isinstance(self.blocks, str):
+            unused.setdefault(
+                "blocks", "applies only to a budget or a total. Add one, or use auto."
+            )
         if self.offload == "never":
             unused.setdefault(
                 "host_budget", "applies only to 'offload: auto'. Add that, or remove it."

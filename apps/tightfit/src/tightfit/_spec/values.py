@@ -94,6 +94,22 @@ def _read_names(value: object) -> object:
     return () if value is None else value
 
 
+def _read_blocks(value: object) -> object:
+    """Returns a mode, or patterns. One word is a mode, unless it has a dot or a wildcard."""
+    if value is None or isinstance(value, bool):  # YAML reads `off` and `no` as false.
+        return "never" if value is False else "auto"
+    if isinstance(value, str) and not set(value) & set(".*?["):
+        remedy = " Or give module patterns, such as ['*.layers.*']."
+        return choose(value, ("auto", "never"), "a way to find blocks", remedy)
+    names = _read_names(value)
+    if not (isinstance(names, list | tuple) and names and all(type(x) is str for x in names)):
+        raise ValueError(
+            f"{reprlib.repr(value)} must be auto, never, or a list of module patterns such as "
+            "['*.layers.*']."
+        )
+    return tuple(names)
+
+
 _AS_TEXT = PlainSerializer(lambda limit: None if limit is None else str(limit))
 _AS_SIZE = PlainSerializer(spell_size, when_used="unless-none")
 _SCALAR = WithJsonSchema({"type": ["string", "number"]})
@@ -113,5 +129,6 @@ OptionalSize = Annotated[int | None, _optional(parse_size), _AS_SIZE, _SCALAR_OR
 OptionalFolder = Annotated[Path | None, BeforeValidator(_read_folder)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_read_names)]
+Blocks = Annotated[Literal["auto", "never"] | tuple[str, ...], BeforeValidator(_read_blocks)]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 NOT_A_FLAG = BeforeValidator(_refuse_flag)

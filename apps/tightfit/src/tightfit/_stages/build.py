@@ -17,6 +17,7 @@ _READ_BY_THE_APP = (
     "total",
     "reserve",
     "max_sizes",
+    "blocks",
     "split_loss",
     "tile",
     "offload",

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -39,6 +40,8 @@ class Trace:
 
     def __init__(self, symbols: Mapping[str, int]) -> None:
         self._symbols, self.can_repeat = symbols, False
+        self.written = frozenset[int]()
+        """The positions of the inputs that the graph changes in place."""
         self._assumed: list[Any] = []
         """What compilations have taken to hold of the sizes since Dynamo's guards were fixed."""
         self._allowed: set[tuple[int, ...]] = set()
@@ -61,12 +64,23 @@ class Trace:
         return run
 
     def compile_again(
-        self, partition_fn: Any, fw_compiler: Any, bw_compiler: Any, **_: Any
+        self, partition_fn: Any, fw_compiler: Any, bw_compiler: Any, inference_compiler: Any
     ) -> Callable[..., Any]:
-        state, mode = _with_own_metadata(self._state), self._mode
-        env = mode.shape_env
         disable: Any = torch._dynamo.disable
         backward = disable(lambda *given: disable(bw_compiler(*given)))
+        state, stages = _with_own_metadata(self._state), (fw_compiler, backward, inference_compiler)
+        # Its floats are tensors already, and only Dynamo can restart as this pass may ask.
+        with self.resumed(), mock.patch.object(graph_compile, "_apply_tensorify_python_scalars"):
+            run, _ = aot_module.aot_stage2_compile(state, self._capture, partition_fn, *stages)
+        return lambda *inputs: run(list(inputs))
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Goes back into the compilation that made the trace, unless that is still running."""
+        if TracingContext.try_get() is self._context:
+            yield
+            return
+        env = self._mode.shape_env
         known = len(env.guards)
         with (
             convert_frame.compile_lock,
@@ -74,22 +88,17 @@ class Trace:
             _disable_current_modes(),
             self._resume(),
             mock.patch.object(env, "frozen", False),
-            # Its floats are tensors already, and only Dynamo can restart as this pass may ask.
-            mock.patch.object(graph_compile, "_apply_tensorify_python_scalars"),
             torch.autograd.set_multithreading_enabled(False),
             preserve_rng_state(),
-            mode,
+            self._mode,
             enable_python_dispatcher(),
             _disable_saved_tensors_hooks_during_tracing(),
         ):
             try:
-                run, _ = aot_module.aot_stage2_compile(
-                    state, self._capture, partition_fn, fw_compiler, backward
-                )
+                yield
             finally:
                 self._assumed += (guard.expr for guard in env.guards[known:])
                 self._allowed.clear()
-        return lambda *inputs: run(list(inputs))
 
     def allows(self, inputs: Sequence[Any]) -> bool:
         """False if these sizes break a guard that a later compilation has added."""
@@ -105,7 +114,8 @@ class Trace:
 
     def _keep(self, graph: GraphModule, state: Any, capture: Any) -> None:
         """Keeps the trace, unless the second stage changes more than metadata or DDP drives it."""
-        joint = capture.graph_module
+        joint, inputs = capture.graph_module, enumerate(state.fw_metadata.input_info)
+        self.written = frozenset(i for i, x in inputs if x.mutates_data or x.mutates_metadata)
         context: Any = TracingContext.try_get()
         self.can_repeat = not (
             context is None
@@ -119,6 +129,7 @@ class Trace:
         )
         if self.can_repeat:
             self._state, self._capture = _with_own_metadata(state), capture
+            self._context = context
             self._mode: Any = context.fake_mode
             self._resume = compile_context(autocast=True)
 

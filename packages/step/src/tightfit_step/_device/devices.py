@@ -1,6 +1,7 @@
 """Where one graph runs: how much is free there, and what the allocator adds to a plan."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -32,20 +33,24 @@ class Devices:
         """Returns a graph's devices. Under a budget it readies CUDA's allocator and libraries."""
         values = (node.meta.get("val") for node in joint.graph.nodes)
         found = {value.device for value in values if isinstance(value, torch.Tensor)}
-        accelerators = frozenset(each for each in found if each.type not in ("cpu", "meta"))
-        cards = [device for device in accelerators if device.type == "cuda"]
-        if not (cards and budgeted):
-            return Devices(accelerators) if accelerators else Devices()
-        allocator, ops = (
-            expand_segments(cards[0]),
-            " ".join(str(n.target) for n in joint.graph.nodes),
-        )
-        if "convolution" in ops:
+        ops = " ".join(str(node.target) for node in joint.graph.nodes)
+        if budgeted and "convolution" in ops and any(each.type == "cuda" for each in found):
             warn_of_cudnn_benchmark()
+        if not budgeted:
+            return Devices(_accelerators(found)) if _accelerators(found) else Devices()
         has_bias = any(map(_may_add_bias, joint.graph.nodes))
-        started = start_cublas(cards, has_bias) if re.search(r"mm\b", ops) else 0
+        devices = Devices.readied(found, bool(re.search(r"mm\b", ops)), has_bias)
         # An arena is one block, whose waste the runtime's overhead covers.
-        return Devices(accelerators, _EXACT if has_arena else allocator, started)
+        return replace(devices, allocator=_EXACT) if has_arena else devices
+
+    @staticmethod
+    def readied(found: Collection[torch.device], multiplies: bool, has_bias: bool) -> "Devices":
+        """Returns these devices, once CUDA's allocator is set and, if it `multiplies`, cuBLAS."""
+        accelerators = _accelerators(found)
+        if not (cards := [device for device in accelerators if device.type == "cuda"]):
+            return Devices(accelerators) if accelerators else Devices()
+        allocator = expand_segments(cards[0])
+        return Devices(accelerators, allocator, start_cublas(cards, has_bias) if multiplies else 0)
 
     def usable(self) -> int:
         """Returns the free bytes of the fullest device, less a margin."""
@@ -93,6 +98,10 @@ class Devices:
         if self.allocator.is_exact:
             return 0
         return simulate(self.in_blocks(problem), schedule).peak - simulate(problem, schedule).peak
+
+
+def _accelerators(devices: Collection[torch.device]) -> frozenset[torch.device]:
+    return frozenset(each for each in devices if each.type not in ("cpu", "meta"))
 
 
 def _may_add_bias(node: Node) -> bool:

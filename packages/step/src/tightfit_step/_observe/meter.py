@@ -24,18 +24,18 @@ class Meter(_torch.Watching):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak, self._storages = 0, LiveStorages()
+        self.peak, self.storages = 0, LiveStorages()
 
     @property
     def live(self) -> int:
-        return self._storages.bytes().total()
+        return self.storages.bytes().total()
 
     def saw(self, op: Any, given: Any, result: Any) -> None:
         if _torch.is_compiling() and not self.counts_while_compiling:
             return
         old = {id(tensor.untyped_storage()) for tensor in _torch.plain_tensors(given)}
         made = (x for x in _torch.plain_tensors(result) if id(x.untyped_storage()) not in old)
-        self._storages.add(None, made)
+        self.storages.add(None, made)
         has_sums = op.name() in _PRODUCTS and _torch.is_summed_in_float32(result)
         self.peak = max(
             self.peak, self.live + (4 * math.prod(result.shape[-2:]) if has_sums else 0)

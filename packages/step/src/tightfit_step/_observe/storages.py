@@ -27,6 +27,12 @@ class LiveStorages:
                 where = label, tensor.device
                 self._bytes[where] = self._bytes.get(where, 0) + storage.nbytes()
 
+    def __contains__(self, storage: torch.UntypedStorage) -> bool:
+        return weakref.ref(storage) in self._counted
+
+    def living(self) -> list[torch.UntypedStorage]:
+        return [storage for key in list(self._counted) if (storage := key()) is not None]
+
     def bytes(self) -> Counter[tuple[Hashable, torch.device]]:
         """Returns the bytes that are alive now, by label and device."""
         while self._freed:

@@ -33,7 +33,7 @@ from tightfit_step._divide.trace import SeenStep, Stretch
 from tightfit_step._observe.gap import Gap
 from tightfit_step._observe.hooks import Hooks
 from tightfit_step._observe.job_memory import JobMemory
-from tightfit_step._observe.optimizers import watch_updates
+from tightfit_step._observe.optimizers import update_bytes, watch_updates
 from tightfit_step._observe.parameters import (
     GraphInputs,
     lingering_bytes,
@@ -166,14 +166,29 @@ class Tracker:
         finally:
             self._reserved = 0
 
+    def prepare(self, devices: Devices) -> None:
+        """Reads the room again, for a step on these devices. Raises if the update cannot fit."""
+        keep_allocator(self)
+        if self._limit.is_whole_device and devices is not self._latest_devices:
+            self._reach(devices)
+        self._read_again()
+        self._check_update()
+
+    @property
+    def room(self) -> Room:
+        """The memory that the running step may use."""
+        return self._division.room
+
+    def taking(self, leaves: Sequence[torch.Tensor]) -> int:
+        """Returns the most that hooks and an update in backward take for one leaf's gradient."""
+        hooked = list(filter(_torch.gradient_hooks, leaves))
+        updates = update_bytes(leaves) if self.room.use.stepped else ()
+        return max(updates, default=0) + (self._hooks.bytes(hooked) if hooked else 0)
+
     def aim(self, key: Hashable, devices: Devices, overhead: Overhead, *, is_whole: bool) -> Aim:
         """Returns how much memory to plan the graph of this key for, for its next call."""
         if self._limit.is_given:
-            keep_allocator(self)
-            if self._limit.is_whole_device and devices is not self._latest_devices:
-                self._reach(devices)
-            self._read_again()
-            self._check_update()
+            self.prepare(devices)
         division = self._division
         return division.whole_aim(overhead) if is_whole else division.aim(self._slot(key))
 
@@ -309,6 +324,17 @@ class Tracker:
             return outputs
 
         return run
+
+    def count_chain(self, step: PlannedGraph, node: Any) -> None:
+        """Counts a step that was planned as a chain, as if it were one whole graph.
+
+        `node` is the autograd node that its backward reaches first, if it has one.
+        """
+        if self.running and self.running.is_training:
+            self._step.calls[:] = [call := GraphCall(step, (None, 0))]
+            if node:
+                self._waiting[key := weakref.ref(node)] = call
+                node.register_prehook(partial(self._begin_backward, key, False))
 
     def figures(self) -> Figures:
         limit, memory, latest, room = self._limit, self._memory, self._latest, self._division.room
