@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from chains import HOSTILE, KIB, chain, reported
+from chains import HOSTILE, KIB, chain, mixed, reported
 
 pytestmark = pytest.mark.browser
 
@@ -23,10 +23,14 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, tmp_path):
+def report():
+    return reported(chain(12, module=HOSTILE, source=HOSTILE), 50 * KIB)
+
+
+@pytest.fixture
+def page(browser, report, tmp_path):
     """Fails the test if the page logs an error or asks for anything but itself."""
     file = tmp_path / "plan.html"
-    report = reported(chain(12, module=HOSTILE, source=HOSTILE), 50 * KIB)
     file.write_text(report.to_html(HOSTILE), encoding="utf-8")
     with browser.new_context(offline=True) as context:
         page, requests, errors = context.new_page(), [], []
@@ -84,3 +88,22 @@ def test_names_are_shown_as_text_and_never_run(page):
 def test_nothing_sticks_out_of_a_narrow_window(page):
     page.set_viewport_size({"width": 600, "height": 900})
     assert page.evaluate("document.documentElement.scrollWidth") <= 600
+
+
+class TestAChain:
+    @pytest.fixture
+    def report(self):
+        return mixed(why=HOSTILE, tower=HOSTILE)
+
+    def test_it_is_drawn_with_the_budget_and_its_rows_sum(self, page):
+        assert page.locator(".chain > svg").bounding_box()["height"] > 150
+        assert "budget" in page.locator(".chain text").all_text_contents()
+        for column in 2, 3, 4:
+            rows = figures(page, f".links tbody td:nth-child({column})")
+            assert [sum(rows)] == figures(page, f".links tfoot td:nth-child({column})")
+
+    def test_its_reasons_are_text_and_fit_a_narrow_window(self, page):
+        assert page.locator(".note").text_content() == f"Uncompiled in {HOSTILE}.0-3: {HOSTILE}"
+        assert page.evaluate("window.ran") is None
+        page.set_viewport_size({"width": 600, "height": 900})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 600

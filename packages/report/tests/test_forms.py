@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from chains import HOSTILE, KIB, chain, reported
+from chains import HOSTILE, KIB, chain, mixed, reported
 
 from tightfit_report import Footprint, Report, format_size
 
@@ -110,7 +110,7 @@ def test_the_manual_describes_every_field():
     found = json.loads(replace(reported(chain()), footprint=Footprint()).to_json())
     (graph,) = found["graphs"]
     fields = [*found, *graph, *graph["live"][0], *graph["decisions"][0], *graph["frontier"][0]]
-    fields += found["footprint"]
+    fields += [*found["footprint"], *json.loads(mixed().to_json())["chain"][0]]
     assert [field for field in fields if f"`{field}`" not in manual] == []
 
 

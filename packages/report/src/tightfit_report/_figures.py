@@ -32,3 +32,11 @@ class Figures:
     footprint: Footprint = field(default_factory=Footprint)
     chain: tuple[LinkReport, ...] = ()
     """The step's links in the order of forward. It is empty unless the step ran as a chain."""
+
+    @property
+    def extra_compute(self) -> float:
+        """The FLOPs that the step recomputes, as a share of those of a plain step."""
+        again = sum(graph.calls * graph.recomputed_flops for graph in self.graphs)
+        again += sum(link.recomputed_flops for link in self.chain)
+        flops = sum(graph.calls * graph.flops for graph in self.graphs)
+        return again / max(flops + sum(link.flops for link in self.chain) - again, 1)

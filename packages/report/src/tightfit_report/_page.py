@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import jinja2
 
 from tightfit_remat import format_size
-from tightfit_report import _summary
+from tightfit_report import _stacks, _summary
 from tightfit_report._decisions import ACTIONS
 from tightfit_report._figures import Figures
 from tightfit_report._units import format_flops, share
@@ -33,6 +33,7 @@ def page(report: Figures, title: str, subtitle: str) -> str:
         title=title,
         subtitle=subtitle,
         summary=_summary,
+        stacks=_stacks,
         plots=_plots,
         actions=ACTIONS,
     )

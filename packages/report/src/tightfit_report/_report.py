@@ -20,14 +20,6 @@ class Report(Figures):
         """The most that the whole job holds in an iteration, without the allocator's margin."""
         return sum(highest(self.footprint, self.predicted_peak).values())
 
-    @property
-    def extra_compute(self) -> float:
-        """The FLOPs that the step recomputes, as a share of those of a plain step."""
-        again = sum(graph.calls * graph.recomputed_flops for graph in self.graphs)
-        again += sum(link.recomputed_flops for link in self.chain)
-        flops = sum(graph.calls * graph.flops for graph in self.graphs)
-        return again / max(flops + sum(link.flops for link in self.chain) - again, 1)
-
     def __str__(self) -> str:
         return text(self)
 

@@ -1,6 +1,8 @@
 """The sentences that the text report and the web page share."""
 
 from tightfit_remat import format_size
+from tightfit_report import _stacks
+from tightfit_report._chain import LinkReport
 from tightfit_report._explain import CORRECTION, GraphReport
 from tightfit_report._figures import Figures
 from tightfit_report._footprint import highest, phases
@@ -13,8 +15,9 @@ _WORTH_SAYING = 0.1
 
 def step_facts(report: Figures) -> dict[str, str]:
     budget, peak = report.budget, report.predicted_peak
-    devices = " and ".join(sorted({graph.device for graph in report.graphs}))
-    facts = {"Kernels": f"those of {devices}; another device has others, and other figures"}
+    facts = {}
+    if devices := " and ".join(sorted({graph.device for graph in report.graphs})):
+        facts["Kernels"] = f"those of {devices}; another device has others, and other figures"
     if budget is not None:
         facts["Budget"] = format_size(budget)
     facts["Predicted peak"] = format_size(peak)
@@ -22,8 +25,9 @@ def step_facts(report: Figures) -> dict[str, str]:
         facts["Predicted peak"] += f": {_verdict(budget - peak)}"
     if report.floor is not None:
         facts["Floor"] = f"{format_size(report.floor)} ({report.floor} bytes)"
-    largest = max(graph.predicted_peak for graph in report.graphs)
-    if peak > largest:
+    if report.chain:
+        facts |= _chain_facts(report)
+    elif peak > (largest := max(graph.predicted_peak for graph in report.graphs)):
         facts["Outside the graph"] = (
             f"{format_size(peak - largest)} of that peak is not the largest graph's, but from "
             "other graphs, uncompiled code, the runtime"
@@ -40,6 +44,20 @@ def step_facts(report: Figures) -> dict[str, str]:
             f"at most {format_size(report.allocated_bytes)} allocated and "
             f"{format_size(report.reserved_bytes)} reserved, in {report.allocator}"
         )
+    return facts
+
+
+def _chain_facts(report: Figures) -> dict[str, str]:
+    link = max(report.chain, key=_stacks.peak)
+    side = "forward" if link.forward_peak > link.backward_peak else "backward"
+    facts = {"Peak is in": f"the {side} of {link.name}"}
+    if (rest := report.predicted_peak - _stacks.peak(link)) > 0:
+        facts["Peak is in"] += f", with {format_size(rest)} that the chain's table does not count"
+    facts["Extra compute"] = f"{report.extra_compute:.1%} of a plain step's FLOPs"
+    if any(link.graph is None for link in report.chain):
+        facts["Extra compute"] += "; those of uncompiled code are estimated"
+    if parked := sum(link.parked_bytes for link in report.chain):
+        facts["Parked"] = f"{format_size(parked)} of the links' inputs and activations, on the host"
     return facts
 
 
@@ -76,18 +94,48 @@ def _verdict(spare: int) -> str:
     return words.format(format_size(abs(spare)))
 
 
-def graph_facts(graph: GraphReport) -> dict[str, str]:
+def uncompiled(report: Figures) -> list[str]:
+    """Returns a line for each reason why links run uncompiled, with the names of those links."""
+    reasons: dict[str, list[LinkReport]] = {}
+    for link in report.chain:
+        if link.graph is None:
+            reasons.setdefault(" ".join(link.why_uncompiled.split()), []).append(link)
+    return [
+        f"Uncompiled in {_stacks.names(links)}: {why or 'no reason was recorded'}"
+        for why, links in reasons.items()
+    ]
+
+
+def graph_heading(report: Figures, index: int) -> str:
+    """Returns the heading of a graph's section. It is empty if the graph is the whole step."""
+    place = f"{index + 1} of {len(report.graphs)}"
+    if report.chain:
+        blocks = _stacks.names(link for link in report.chain if link.graph == index)
+        return f"Plan {place}" + (f", for {blocks}" if blocks else "")
+    return f"Graph {place}" if len(report.graphs) > 1 else ""
+
+
+def graph_facts(graph: GraphReport, *, in_chain: bool) -> dict[str, str]:
     plain = graph.flops - graph.recomputed_flops
-    gap = share(graph.cost - graph.lower_bound, graph.lower_bound)
-    facts = {
-        "Chosen plan": f"{format_size(graph.predicted_peak)}, at "
-        f"{relative_cost(graph, graph.cost):.3f}x the fastest plan's cost",
-        "Gap to the bound": f"its cost is {gap} above a lower bound on any plan's",
-        "Kept": f"{format_size(graph.saved_bytes)}, from forward to backward",
-        "Recomputed": f"{format_flops(graph.recomputed_flops)}, "
-        f"{share(graph.recomputed_flops, plain)} on top of {format_flops(plain)}",
-    }
-    if graph.calls > 1:
+    saved = format_size(graph.saved_bytes)
+    facts = {}
+    if in_chain:
+        facts["Calls"] = f"{graph.calls} in each step; the figures below are for one call alone"
+    facts["Chosen plan"] = (
+        f"{format_size(graph.predicted_peak)}, at "
+        f"{relative_cost(graph, graph.cost):.3f}x the fastest plan's cost"
+    )
+    if in_chain:  # The plan has no budget of its own, so its lower bound says nothing.
+        facts["Saved"] = f"{saved} for backward; the chain's table says what becomes of it"
+    else:
+        gap = share(graph.cost - graph.lower_bound, graph.lower_bound)
+        facts["Gap to the bound"] = f"its cost is {gap} above a lower bound on any plan's"
+        facts["Kept"] = f"{saved}, from forward to backward"
+    facts["Recomputed"] = (
+        f"{format_flops(graph.recomputed_flops)}, "
+        f"{share(graph.recomputed_flops, plain)} on top of {format_flops(plain)}"
+    )
+    if graph.calls > 1 and not in_chain:
         facts["Calls"] = f"{graph.calls} in each step run this plan"
     if split := [row for row in graph.decisions if row.action == "split"]:
         several = f"{len(split)} kinds of op run in chunks; the decisions list them"
@@ -113,8 +161,8 @@ def graph_facts(graph: GraphReport) -> dict[str, str]:
 
 
 def notes(report: Figures) -> list[str]:
-    found = [reason for graph in report.graphs for reason in graph.unsplit]
-    returned = report.graphs[-1].returned_bytes  # Earlier graphs return activations to later ones.
+    found = list(dict.fromkeys(reason for graph in report.graphs for reason in graph.unsplit))
+    returned = _returned_bytes(report)
     if returned > _WORTH_SAYING * report.predicted_peak:
         found.append(
             f"Returned outputs other than the loss, such as logits, and their incoming gradients "
@@ -123,11 +171,22 @@ def notes(report: Figures) -> list[str]:
             "the compiled code and return only that."
         )
     if any(row.what == CORRECTION for graph in report.graphs for row in graph.live):
+        peak = "A plan's peak" if report.chain else "The predicted peak"
         found.append(
-            "The predicted peak is read from the compiler's own buffers. The frontier, the "
+            f"{peak} is read from the compiler's own buffers. The frontier, the "
             f"timeline and the rows are simulated, and {CORRECTION} is the difference at the peak."
         )
     return found
+
+
+def _returned_bytes(report: Figures) -> int:
+    """Returns the bytes of the step's outputs. Blocks and earlier graphs return activations."""
+    if not report.chain:
+        return report.graphs[-1].returned_bytes
+    last = report.chain[-1]
+    if last.graph is None or _stacks.is_block(last):
+        return 0
+    return report.graphs[last.graph].returned_bytes
 
 
 def relative_cost(graph: GraphReport, cost: float) -> float:

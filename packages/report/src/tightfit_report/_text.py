@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tightfit_remat import format_size
-from tightfit_report import _summary
+from tightfit_report import _stacks, _summary
 from tightfit_report._explain import CORRECTION, GraphReport, Live, grouped
 from tightfit_report._figures import Figures
 from tightfit_report._units import share
@@ -29,13 +29,18 @@ _LAYER = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
 
 
 def text(report: Figures) -> str:
-    if not report.graphs:
+    if not report.graphs and not report.chain:
         return _summary.NO_STEP
-    parts = [_facts(_summary.step_facts(report))]
-    for number, graph in enumerate(report.graphs, start=1):
-        if len(report.graphs) > 1:
-            parts.append(f"Graph {number} of {len(report.graphs)}")
-        parts += [_facts(_summary.graph_facts(graph)), _frontier(graph), _live(graph)]
+    parts, in_chain = [_facts(_summary.step_facts(report))], bool(report.chain)
+    if in_chain:
+        parts.append(_chain(report))
+    if reasons := _summary.uncompiled(report):
+        parts.append("\n".join(map(_rendered, reasons)))
+    for index, graph in enumerate(report.graphs):
+        if heading := _summary.graph_heading(report, index):
+            parts.append(_rendered(heading))
+        parts.append(_facts(_summary.graph_facts(graph, in_chain=in_chain)))
+        parts += [_frontier(graph, in_chain=in_chain), _live(graph, in_chain=in_chain)]
     return "\n\n".join([*parts, *map(_rendered, _summary.notes(report))])
 
 
@@ -43,14 +48,32 @@ def _facts(facts: Mapping[str, str]) -> str:
     return "\n".join(f"{label:<20}{fact}" for label, fact in facts.items())
 
 
-def _frontier(graph: GraphReport) -> str:
+def _chain(report: Figures) -> str:
+    total = _stacks.total(report.chain)
+    parked = ("Parked",) if total.parked_bytes else ()
+    cells = [
+        (
+            str(row.count),
+            format_size(row.held_bytes),
+            *(format_size(row.parked_bytes) for _ in parked),
+            format_size(row.peak),
+            *row.choice,
+            row.blocks,
+        )
+        for row in (*_stacks.rows(report.chain), total)
+    ]
+    figures, words = ("Links", "Held", *parked, "Peak"), ("Plan", "Activations", "Input", "Blocks")
+    return _table("The chain", figures, words, cells)
+
+
+def _frontier(graph: GraphReport, *, in_chain: bool) -> str:
     """Returns a table of the chosen plan and of others at about evenly spaced peaks."""
     top, floor = graph.frontier[0].peak, graph.frontier[-1].peak
     aims = [floor + (top - floor) * step / (_PLANS - 1) for step in range(_PLANS)]
     nearest = [min(graph.frontier, key=lambda plan: abs(plan.peak - aim)) for aim in aims]
     peaks = {plan.cost: plan.peak for plan in nearest} | {graph.cost: graph.predicted_peak}
     marks = {"fastest": graph.frontier[0].cost, "chosen": graph.cost}
-    marks["floor"] = graph.frontier[-1].cost
+    marks["smallest" if in_chain else "floor"] = graph.frontier[-1].cost
     rows = [
         (
             format_size(peak),
@@ -59,11 +82,11 @@ def _frontier(graph: GraphReport) -> str:
         )
         for cost, peak in sorted(peaks.items())
     ]
-    title = f"Frontier ({len(graph.frontier)} found)"
+    title = f"Frontier{' of one call' if in_chain else ''} ({len(graph.frontier)} found)"
     return _table(title, ("Peak", "Cost"), ("",), rows)
 
 
-def _live(graph: GraphReport) -> str:
+def _live(graph: GraphReport, *, in_chain: bool) -> str:
     values = [row for row in graph.live if row.what != CORRECTION]
     rows = grouped(replace(row, module=_LAYER.sub("*", row.module)) for row in values)
     if rest := rows[_ROWS:]:
@@ -81,7 +104,8 @@ def _live(graph: GraphReport) -> str:
         )
         for row in rows
     ]
-    return _table("Live at the peak", ("Size", "Share", "Count"), ("What", "Module", "Line"), cells)
+    title = "Live at the peak of one call" if in_chain else "Live at the peak"
+    return _table(title, ("Size", "Share", "Count"), ("What", "Module", "Line"), cells)
 
 
 def _short(what: str) -> str:
