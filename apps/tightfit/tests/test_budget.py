@@ -103,7 +103,8 @@ def test_auto_is_what_is_free_less_the_reserve_and_the_state_to_come(monkeypatch
     assert report.predicted_peak <= report.budget <= 1_200_000 - 2 * held.parameters
 
 
-def test_a_graph_with_no_gradient_is_simply_compiled():
+@pytest.mark.filterwarnings("ignore:A call without gradients")
+def test_a_graph_with_no_gradient_is_not_refused():
     model, batch = Stack(), rows()
     loss = compiled(model, "2KiB")
     with torch.no_grad():

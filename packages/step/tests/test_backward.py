@@ -2,6 +2,7 @@
 
 import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tightfit_step import (
     install_patch,
     release_patches,
     replace_attribute,
+    sparing_weights,
 )
 
 
@@ -87,3 +89,39 @@ def test_a_replaced_attribute_also_comes_back_when_its_user_is_collected():
     del user
     gc.collect()
     assert target.size == 1
+
+
+def test_a_backward_that_raises_keeps_nothing_while_its_loss_lives():
+    weight, held = torch.ones(2, requires_grad=True), []
+
+    def program(_):
+        held.append(weakref.ref(activation := torch.ones(2)))
+        yield {0: torch.ones(2)}
+        yield {1: activation}
+
+    class Compiled(Node):
+        @staticmethod
+        def backward(ctx, gradient):
+            return tuple(deferred(program, 2)([gradient]))
+
+    weight.register_hook(lambda _: 1 / 0)
+    segments = [{"results": [position], "arguments": [position]} for position in (0, 1)]
+    other = torch.ones(2, requires_grad=True)
+    (loss,) = gated(lambda *inputs: [Compiled.apply(*inputs)], segments)(weight, other)
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    other.sum().backward()  # The engine holds a task that has raised until the next.
+    gc.collect()
+    assert held[0]() is None
+
+
+def test_saved_tensor_hooks_get_no_weight_and_a_change_to_one_is_refused():
+    weight, x, packed = torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t)
+    with hooks, sparing_weights([weight, x]):
+        loss = (weight * x).sum()
+    assert [each.data_ptr() for each in packed] == [x.data_ptr()]
+    loss.backward(retain_graph=True)
+    weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.optim import Optimizer
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
@@ -33,15 +34,15 @@ def compile(
     budget: object = None,
     outputs: Fields | None = None,
     total: object = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     **options: Any,
 ) -> Any:
     """Like `torch.compile`, to which `options` such as `dynamic` and `fullgraph` are passed on.
 
     A step is one call of the result and its backward. `total` bounds all that the job holds on the
-    device, for which `optimizer` may be named; `budget` bounds the step alone. A call raises
-    `BudgetError`, before it runs, if the step cannot fit. While training, only the fields named in
-    `outputs` are returned.
+    device, for which an `optimizer` or a list of them may be named; `budget` bounds the step alone.
+    A call raises `BudgetError`, before it runs, if the step cannot fit. While training, only the
+    fields named in `outputs` are returned.
     """
     recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
     return recipe.compile(model, optimizer=optimizer)
@@ -54,7 +55,7 @@ def apply(
     budget: object = None,
     outputs: Fields | None = None,
     total: object = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     **options: Any,
 ) -> None:
     """Compiles a model in place, as `compile` would. Its class and `state_dict` keys stay."""

@@ -8,6 +8,8 @@ from tightfit_adapters._checkpointing import Checkpointing, give_back
 from tightfit_adapters._library import Adapter
 from tightfit_adapters._liger import Liger
 from tightfit_adapters._peft import Peft
+from tightfit_adapters._rows import Longest, longest_batch
+from tightfit_adapters._trainers import running_trainer
 from tightfit_adapters._transformers import Transformers
 from tightfit_adapters._trl import Trl
 from tightfit_step import release_patches
@@ -38,6 +40,13 @@ class Adapters:
                 self._waiting.remove(kind)
         for adapter in self._attached:
             adapter.before_call(arguments, is_planned)
+
+    def longest_batch(self, arguments: Mapping[str, Any]) -> Longest | None:
+        """Returns how long `input_ids` will get, if a Trainer calls with these keywords."""
+        shape = getattr(arguments.get("input_ids"), "shape", ())
+        if len(shape) != 2 or shape[1] < 2 or (trainer := running_trainer()) is None:
+            return None
+        return longest_batch(trainer, shape[0])
 
     def detach(self) -> None:
         """Leaves the model as it was, and the libraries too unless another model needs them."""

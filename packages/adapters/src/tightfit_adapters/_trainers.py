@@ -1,4 +1,4 @@
-"""Reads off the stack what a trainer means to do after the backward that it runs."""
+"""Reads off the stack what a trainer means to do with the call or the backward that it runs."""
 
 import functools
 import math
@@ -21,7 +21,11 @@ LIBRARIES = (
         "transformers",
         "transformers.trainer",
         TESTED,
-        ("transformers.trainer:Trainer.train", "transformers.trainer:Trainer._get_grad_norm"),
+        (
+            "transformers.trainer:Trainer.train",
+            "transformers.trainer:Trainer._get_grad_norm",
+            "transformers.trainer:Trainer.prediction_step prediction_loss_only",
+        ),
     ),
     Library("accelerate", "accelerate", ("1.15", "1.16"), ("accelerate:Accelerator.backward",)),
     Library("lightning", "lightning.pytorch", ("2.6", "2.6"), ("lightning.pytorch:Trainer.fit",)),
@@ -64,6 +68,37 @@ class Trainers(tightfit_step.TrainingLoop):
 
     def is_taking_norm(self, reader: FrameType) -> bool:
         return any(_selves(reader, "transformers.trainer", "Trainer._get_grad_norm"))
+
+
+def running_trainer() -> Any:
+    """Returns the Trainer whose `train` is on the stack, or None."""
+    if LIBRARIES[0].module not in sys.modules or not _check(LIBRARIES[0]):
+        return None
+    return next(_selves(sys._getframe(), "transformers.trainer", "Trainer.train"), None)
+
+
+def evaluating_trainer() -> FrameType | None:
+    """Returns the frame of Trainer's own `prediction_step`, if that is on the stack."""
+    if LIBRARIES[0].module not in sys.modules or not _check(LIBRARIES[0]):
+        return None
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(filter(is_prediction_step, frames), None)
+
+
+def is_prediction_step(frame: FrameType) -> bool:
+    """True for Trainer's own `prediction_step`, which reads every field of the model's result."""
+    is_trainers = frame.f_globals.get("__name__") == LIBRARIES[0].module
+    return is_trainers and frame.f_code.co_qualname == "Trainer.prediction_step"
+
+
+def wants_only_loss(prediction_step: FrameType) -> bool:
+    return bool(prediction_step.f_locals["prediction_loss_only"])
+
+
+def has_own_loss(prediction_step: FrameType) -> bool:
+    """True if the trainer's class overrides `compute_loss`, which may then read any field."""
+    method = prediction_step.f_locals["self"].compute_loss
+    return getattr(method, "__module__", None) != LIBRARIES[0].module
 
 
 def _accumulating(setting: str, count: int) -> tuple[str, str]:

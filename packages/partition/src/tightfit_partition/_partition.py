@@ -23,6 +23,11 @@ from tightfit_remat import Aim, BudgetError, format_size
 from tightfit_report import GraphReport, explain
 from tightfit_step import Overhead
 
+_TRIES = 3
+"""How many smaller values of a size are planned, to name one that fits in a refusal."""
+_SHORT_OF = 0.97
+"""Each is this share of what would fit if the floor were proportional to it."""
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -84,7 +89,10 @@ def partition(analysis: Analysis, request: Request) -> Planned:
             break
         least = plan.peak / volume
     else:
-        sizes, (plan, variant, overhead) = present, _plan(analysis, request, present)
+        try:
+            sizes, (plan, variant, overhead) = present, _plan(analysis, request, present)
+        except BudgetError as error:
+            raise _with_sizes_that_fit(error, analysis, request, present) from None
 
     is_costlier = plan.cost > plan.options[0].cost
     recomputes, is_tight = is_costlier or plan.variant > 0, is_costlier or plan.budget == plan.peak
@@ -114,7 +122,12 @@ def partition(analysis: Analysis, request: Request) -> Planned:
     )
 
 
-def check_largest(analysis: Analysis, request: Request, largest: Mapping[int, int]) -> bool:
+def check_largest(
+    analysis: Analysis,
+    request: Request,
+    largest: Mapping[int, int],
+    causes: tuple[str, ...] = ("That is for a batch as large as remat.max_sizes allows.",),
+) -> bool:
     """Raises if the graph cannot fit once each side has grown to its value in `largest`.
 
     Returns False if none of those sides is symbolic in the graph, so that nothing was checked.
@@ -125,12 +138,36 @@ def check_largest(analysis: Analysis, request: Request, largest: Mapping[int, in
     try:
         _plan(analysis, request, grown)
     except BudgetError as error:
-        cause = "That is for a batch as large as remat.max_sizes allows."
-        raise replace(error, causes=(cause, *error.causes)) from None
+        advised = _with_sizes_that_fit(error, analysis, request, grown)
+        raise replace(advised, causes=(*causes, *error.causes)) from None
     return True
 
 
-def plan_as_traced(graph: GraphModule, settings: Settings) -> Planned:
+def _with_sizes_that_fit(
+    error: BudgetError, analysis: Analysis, request: Request, sizes: Sizes
+) -> BudgetError:
+    """Returns the refusal with a value of each symbolic size at which planning succeeds."""
+    found = []
+    for name in (s.name for s in analysis.variants.traced.problem.symbols if s.hint is not None):
+        size, floor, fixed = sizes[name], error.floor, dict(error.live).get("new gradients", 0)
+        for _ in range(_TRIES if error.limit and error.limit > fixed else 0):
+            share = ((error.limit or 0) - fixed) / (floor - fixed)
+            if (size := min(int(size * share * _SHORT_OF), size - 1)) < 2:
+                break
+            try:
+                _plan(analysis, request, {**sizes, name: size})
+            except BudgetError as again:
+                floor = max(again.floor, (error.limit or 0) + 1)
+            else:
+                found.append(f"lower the batch's size of {sizes[name]} to {size}, which fits")
+                break
+    others = (each for each in error.remedies if each not in BudgetError.remedies)
+    return replace(error, remedies=(*others, *found)) if found else error
+
+
+def plan_as_traced(
+    graph: GraphModule, settings: Settings, request: Request | None = None
+) -> Planned:
     """Returns the plan that runs a graph with no backward op by op. Fusion mostly needs less."""
 
     def policy(problem: Problem) -> Schedule:
@@ -142,7 +179,7 @@ def plan_as_traced(graph: GraphModule, settings: Settings) -> Planned:
     )
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     outputs = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
-    return partition(analyse(graph, settings, outputs), Request(lambda *_: Aim("min")))
+    return partition(analyse(graph, settings, outputs), request or Request(lambda *_: Aim("min")))
 
 
 def _key(analysis: Analysis, sizes: Sizes) -> Hashable:

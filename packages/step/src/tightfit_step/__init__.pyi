@@ -1,6 +1,7 @@
 from ._backward.data_writes import checking_data_writes as checking_data_writes
 from ._backward.gates import deferred as deferred
 from ._backward.gates import gated as gated
+from ._backward.hooked_saving import sparing_weights as sparing_weights
 from ._backward.in_backward.handle import InBackward as InBackward
 from ._backward.in_backward.handle import owner_of as owner_of
 from ._backward.in_backward.handle import step_in_backward as step_in_backward
@@ -26,4 +27,5 @@ from ._torch import plain_tensors as plain_tensors
 from ._torch import saved_slots as saved_slots
 from ._torch import with_node as with_node
 from ._tracker.figures import Figures as Figures
+from ._tracker.tracker import Largest as Largest
 from ._tracker.tracker import Tracker as Tracker

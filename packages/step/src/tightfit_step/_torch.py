@@ -4,6 +4,8 @@ import copy
 import functools
 import operator
 import sys
+import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -154,6 +156,21 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def is_asked_to_keep(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """True if the arguments that follow the roots in a call of `ENGINE` have `retain_graph`."""
+    return bool(args[1] if len(args) > 1 else kwargs.get("keep_graph"))
+
+
+def root_edges(roots: Iterable[Any]) -> list[tuple[Any, int]]:
+    """Returns the node and the output at which each root of a backward starts."""
+    return [(x.grad_fn if isinstance(x, torch.Tensor) else x.node, x.output_nr) for x in roots]
+
+
+def saved_tensor_hooks() -> Any:
+    """Returns the pack and the unpack hook that are in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def packs_saved_tensors() -> bool:
     """True under saved-tensor hooks, as inside a checkpoint, even while a graph is traced."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -180,6 +197,14 @@ def without_autocast() -> AbstractContextManager[None]:
 
 def node_id(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+next_node_id = torch._C._autograd._get_sequence_nr
+"""Returns the id that this thread's next autograd node will get."""
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def mark_planned(node: Any) -> None:
@@ -228,9 +253,10 @@ def _saved_fields(kind: type) -> list[str]:
     return [field for field in dir(kind) if field.startswith("_raw_saved_")]
 
 
-def incoming_bytes(node: Any) -> int:
-    """Returns the size of the gradients that an autograd node receives."""
-    shapes = (meta for meta in node._input_metadata if not meta.is_nested_tensor)
+def incoming_bytes(node: Any, only: int | None = None) -> int:
+    """Returns the size of the gradients that an autograd node receives, or `only` of one."""
+    received = node._input_metadata if only is None else node._input_metadata[only : only + 1]
+    shapes = (meta for meta in received if not meta.is_nested_tensor)
     shapes = (meta for meta in shapes if meta.dtype.is_floating_point or meta.dtype.is_complex)
     return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in shapes)
 
@@ -342,10 +368,19 @@ def twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
 
 
 def bare_twin(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> Optimizer:
-    """Returns an optimizer with only the same class and defaults, which reaches nothing real."""
+    """Returns an optimizer of the same class and settings, which reaches nothing real."""
     made = object.__new__(type(optimizer))
+    vars(made).update({k: copy.deepcopy(v) for k, v in vars(optimizer).items() if _is_setting(v)})
     vars(made).update(defaults=copy.copy(optimizer.defaults), state=state)
     return twin(made, groups)
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_setting, value.items()))
+    if isinstance(value, tuple | list | set):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str | torch.dtype | torch.device | None)
 
 
 def step_unhooked(optimizer: Optimizer) -> None:
@@ -365,22 +400,49 @@ def chosen_form(group: dict[str, Any], parameters: list[torch.Tensor]) -> dict[s
     return {"foreach": _default_to_fused_or_foreach(parameters, False)[1]}
 
 
-def around_updates(
-    before: Callable[[Optimizer], None], after: Callable[[Optimizer], None]
-) -> Callable[[], object]:
-    """Calls the two around each `step()` of any optimizer in the process. Returns the undo."""
+class _Keywords(dict[str, Any]):
+    """The keywords of one call of `step()`, which are freed with its frame."""
 
-    def hook(call: Callable[[Optimizer], None]) -> Callable[..., None]:
-        return untraced(lambda each, *_: None if _TWIN in vars(each) else call(each))
+
+def around_updates(
+    before: Callable[[Optimizer, bool], Sequence[Callable[[], object]]],
+    after: Callable[[Optimizer], None],
+) -> Callable[[], object]:
+    """Calls the two around each `step()` of any optimizer in the process. Returns the undo.
+
+    `before` is told if there is a closure. The functions that it returns are called once the frame
+    of `step()` is gone, which is the only sign of an update that has raised.
+    """
+
+    def starting(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+        if _TWIN in vars(optimizer) or not (at_end := before(optimizer, has_closure)):
+            return None
+        keywords = _Keywords(kwargs)
+        for call in at_end:
+            weakref.finalize(keywords, call).atexit = False
+        return args, keywords
+
+    def ending(optimizer: Optimizer, *_: object) -> None:
+        if _TWIN not in vars(optimizer):
+            after(optimizer)
 
     undo = ExitStack()
-    undo.enter_context(register_optimizer_step_pre_hook(hook(before)))
-    undo.enter_context(register_optimizer_step_post_hook(hook(after)))
+    undo.enter_context(register_optimizer_step_pre_hook(untraced(starting)))
+    undo.enter_context(register_optimizer_step_post_hook(untraced(ending)))
     return undo.close
 
 
 def after_backward(call: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def silence_global_hooks() -> Callable[[], None]:
+    """Stops the warning that a compiled module gives if there are global hooks. Returns an undo."""
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
+    filters: Any = warnings.filters
+    ours = filters[0]
+    return lambda: filters.remove(ours) if ours in filters else None
 
 
 def modes() -> int:

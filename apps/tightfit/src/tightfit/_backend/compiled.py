@@ -34,7 +34,7 @@ class Applied:
     ) -> None:
         if owner is None:  # Or the module wraps the one that the backend has adopted.
             owner = recipe.backend(module)
-            owner.tracker.adopt(module, optimizer)
+            owner.tracker.adopt(module, optimizer, is_in_place=True)
         self.module, self.recipe = module, recipe
         setattr(self, OPTIMIZER, optimizer)
         setattr(self, OWNER, owner)

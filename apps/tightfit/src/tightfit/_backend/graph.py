@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from tightfit import _torch
 from tightfit._backend.agreement import refuse
 from tightfit._backend.collector import no_full_collections
+from tightfit._backend.inference import Inference
 from tightfit._backend.plans import Compiled, Plans
 from tightfit._backend.stages import HANDOVERS, Stages
 from tightfit._backend.traced import Traced
@@ -24,7 +25,6 @@ from tightfit_partition import (
     analyse,
     check_largest,
     partition,
-    plan_as_traced,
 )
 from tightfit_remat import BudgetError
 from tightfit_step import GraphInputs, PlannedGraph
@@ -52,7 +52,10 @@ class Graph:
     def __init__(self, stages: Stages, traced: Traced, is_whole: bool, trace_again: _Call) -> None:
         self._stages, self._traced, self._trace_again = stages, traced, trace_again
         self._is_whole = is_whole
+        self._is_in_step = stages.tracker.running is not None
+        """False under a bare backend, which does not plan graphs without a backward."""
         self._replanner: Replanner | None = None
+        self._inference = Inference(stages, traced.settings, is_whole)
 
     def compile(self, inputs: Sequence[Any]) -> _Call:
         run, found = self._compile(inputs)
@@ -85,14 +88,11 @@ class Graph:
             return planned
 
         def build_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-            """Compiles a graph with no backward. As a part of a training step, it is counted."""
-            if stages.tracker.running and stages.spec.remat.limit and not self._is_whole:
-                planned = plan_as_traced(graph, traced.settings)
-                planned.guard()
-                counted = PlannedGraph(planned.key, planned.plan, needs_gradient=False)
-                static = traced.parameters
-                found.append(_Partitioned(counted, static, Collectives(graph), traced.guarded))
-            return stages.build(graph, inputs, "inference")
+            if not (self._is_in_step and stages.spec.remat.limit):
+                return stages.build(graph, inputs, "inference")
+            run, planned = self._inference.compile(graph, inputs, sizes)
+            found.append(self._record_inference(planned))
+            return run
 
         run = traced.compile(inputs, plan, build_inference)
         return (self._counted(run, found[0]), found[0]) if found else (run, None)
@@ -126,7 +126,10 @@ class Graph:
             return partition(analysis, request)
         if tracker.running and (largest := tracker.running.largest):
             alone = replace(request, aiming=partial(tracker.aim, is_whole=True))
-            stages.has_tried_largest |= check_largest(analysis, alone, largest)
+            try:
+                stages.has_tried_largest |= check_largest(analysis, alone, largest, causes=())
+            except BudgetError as error:
+                tracker.refuse_largest(error)
         aiming = partial(tracker.aim, is_whole=self._is_whole)
         ceiling = partial(tracker.ceiling, self._is_whole)
         request = replace(request, aiming=aiming, ceiling=ceiling, sizes=sizes)
@@ -137,8 +140,7 @@ class Graph:
         stages.overhead = planned.overhead
         segments = planned.backward.graph.output_node().meta.get(HANDOVERS, ())
         early = read.early_gradients if planned.dropped else {}
-        ranges = {traced.symbols.get(name, -1): each for name, each in planned.ranges.items()}
-        can_plan_again = traced.trace.can_repeat and -1 not in ranges
+        ranges, can_plan_again = self._ranges(planned)
         graph = PlannedGraph(
             planned.key,
             planned.plan,
@@ -163,6 +165,27 @@ class Graph:
         planned.guard()
         self._replanner = None
         return replace(found, ranges=None)
+
+    def _record_inference(self, planned: Planned) -> _Partitioned:
+        traced, (ranges, can_plan_again) = self._traced, self._ranges(planned)
+        graph = PlannedGraph(
+            planned.key,
+            planned.plan,
+            is_whole=self._is_whole,
+            needs_gradient=False,
+            overhead=planned.overhead,
+        )
+        graph = self._stages.tracker.register(graph)
+        if not can_plan_again:
+            planned.guard()
+        served = ranges if can_plan_again else None
+        return _Partitioned(graph, traced.parameters, planned.collectives, traced.guarded, served)
+
+    def _ranges(self, planned: Planned) -> tuple[dict[int, range], bool]:
+        """Returns the sizes that a plan serves by position, and if others need no new trace."""
+        traced = self._traced
+        ranges = {traced.symbols.get(name, -1): each for name, each in planned.ranges.items()}
+        return ranges, traced.trace.can_repeat and -1 not in ranges
 
     def _counted(self, run: _Call, found: _Partitioned) -> _Call:
         stages = self._stages

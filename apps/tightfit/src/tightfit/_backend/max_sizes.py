@@ -1,4 +1,7 @@
-"""`remat.max_sizes`: makes the declared sides symbolic, so the first step can try their tops."""
+"""Makes the sides that will grow symbolic, so that the first step can try their largest values.
+
+`remat.max_sizes` declares them, or they are read off a trainer.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +11,8 @@ import torch
 
 from tightfit import _torch
 from tightfit._spec.model import SpecError
+from tightfit_adapters import Adapters
+from tightfit_step import Largest
 
 
 def declare(
@@ -15,7 +20,7 @@ def declare(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-) -> dict[int, int]:
+) -> Largest:
     """Marks the batch's sides as dynamic, and returns the most that each may grow to."""
     named = {**inspect.signature(function).bind_partial(*args).arguments, **kwargs}
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
@@ -39,4 +44,14 @@ def declare(
             for tensor in tensors.values():  # A mask or the labels would otherwise pin the side.
                 if tensor.shape[axis : axis + 1] == (side,):
                     _torch.may_vary(tensor, axis)
-    return largest
+    return Largest(largest, "That is for a batch as large as remat.max_sizes allows.")
+
+
+def declare_for_trainer(adapters: Adapters, kwargs: Mapping[str, Any]) -> Largest | None:
+    """Like `declare`, for the longest batch of the trainer that makes this call, if one does."""
+    if (longest := adapters.longest_batch(kwargs)) is None:
+        return None
+    sides = declare({"input_ids": [None, longest.length]}, lambda: None, (), kwargs)
+    which = "longest" if longest.is_certain else "longest possible"
+    cause = f"That is for the trainer's {which} batch, with rows of {longest.length} tokens."
+    return Largest(sides, cause, longest.is_certain) if sides else None

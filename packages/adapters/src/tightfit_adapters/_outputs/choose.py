@@ -23,14 +23,13 @@ def with_fewer_outputs(
     Those are the named `outputs`, or the fields of a pretrained model's result that are read. For
     any other call it returns None.
     """
-    if outputs is not None:
-        step = returning_only(outputs, call, model, compile_call)
-    elif not is_pretrained(model):
+    if outputs is None and not is_pretrained(model):
         return None
-    elif is_budgeted:
-        step = deferring_unread(compile_call(call), call, compile_call)
-    else:
-        step = compile_call(call)
+    step = compile_call(call)
+    if is_budgeted and is_pretrained(model):
+        step = deferring_unread(step, call, compile_call, in_training=outputs is None)
+    if outputs is not None:
+        step = returning_only(outputs, step, call, model, compile_call)
 
     @functools.wraps(step)
     def unless_generating(*args: Any, **kwargs: Any) -> Any:

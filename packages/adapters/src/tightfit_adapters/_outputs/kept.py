@@ -41,7 +41,8 @@ class Kept:
             install_patch(_watch_optimizers, user, _watch_optimizers)
             _WEIGHTS.setdefault(tensor, _Weight()).holders.add(self)
         if tensor.requires_grad and tensor.is_leaf:
-            node = torch.autograd.graph.get_gradient_edge(tensor).node
+            with torch.inference_mode(False):
+                node = torch.autograd.graph.get_gradient_edge(tensor).node
             handle = node.register_prehook(partial(_before_gradient, weakref.ref(tensor)))
             weakref.finalize(self, handle.remove)
 

@@ -52,6 +52,8 @@ class Late:
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")
         }
+        self._room = None if torch.is_grad_enabled() else tracker.room
+        """The room of a call without gradients. None for a training step."""
         self.backward = _Backward()
         if made := [each for each in values if getattr(each, "grad_fn", None)]:
             made[0].grad_fn.register_prehook(self.backward.begin)
@@ -62,6 +64,7 @@ class Late:
         self._check_room()
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))  # It turns gradients on too.
+            stack.enter_context(torch.set_grad_enabled(self._room is None))
             for kind, (dtype, is_on) in self._casts.items():
                 stack.enter_context(torch.autocast(kind, dtype, is_on))
             if self.backward.has_freed:  # Eager would by now hold nothing for its gradient.
@@ -85,16 +88,19 @@ class Late:
 
     def _check_room(self) -> None:
         name, tail, step = self._field.name, self._field.tail, self._tracker.figures()
-        if (budget := step.room) is None:  # It depends on what the step needs.
-            return
+        if (budget := self._room.most if self._room else step.room) is None:
+            return  # It depends on what the step needs.
         size, made = int(tail.bytes * self._growth), int(tail.made * self._growth)
-        if self.backward.has_begun:
+        if self._room:
+            least, most = size, made
+        elif self.backward.has_begun:
             least, most = size, sum(graph.left for graph in step.calls) + made
         else:  # The next steps will return it, with room for its gradient.
             held = sum(graph.plan.held for graph in step.calls)
             least, most = 2 * size, max(held + made, step.peak + size)
         if least > budget:
-            raise self._tracker.restated(BudgetError(least, budget, causes=(no_room_for(name),)))
+            error = BudgetError(least, budget, causes=(no_room_for(name),))
+            raise self._tracker.restated(error, is_evaluation=self._room is not None)
         if most > budget:
             warnings.warn(
                 f"The script reads {name}, which this step's plan left out. So it may hold "

@@ -13,16 +13,16 @@ _Call = Callable[..., Any]
 
 
 def returning_only(
-    fields: Fields, call: _Call, model: object, compile_call: Callable[[_Call], _Call]
+    fields: Fields, whole: _Call, call: _Call, model: object, compile_call: Callable[[_Call], _Call]
 ) -> _Call:
-    """Returns `call` compiled twice: whole for evaluation, and with only `fields` for training."""
+    """Returns `call` compiled with only `fields` for training. Evaluation runs `whole`."""
     is_list = isinstance(fields, Sequence) and not isinstance(fields, str)
     if not (is_list and fields and all(type(field) in (str, int) for field in fields)):
         raise TypeError(
             f"outputs is {reprlib.repr(fields)}, and must list the names or positions of "
             'fields. Pass, for example, outputs=["loss"].'
         )
-    whole, partial = compile_call(call), compile_call(_picking(tuple(fields), call))
+    partial = compile_call(_picking(tuple(fields), call))
 
     @functools.wraps(whole)
     def choose(*args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ Once it has read them before backward, every later call returns them from the st
 
 import dataclasses
 import functools
+import sys
 import traceback
 import weakref
 from collections import OrderedDict
@@ -17,6 +18,12 @@ from tightfit_adapters import _torch
 from tightfit_adapters._outputs.late import Late, no_room_for
 from tightfit_adapters._outputs.marks import IS_EXPECTED, MarkedError
 from tightfit_adapters._scope import BUDGETED
+from tightfit_adapters._trainers import (
+    evaluating_trainer,
+    has_own_loss,
+    is_prediction_step,
+    wants_only_loss,
+)
 from tightfit_adapters._transformers import CACHES
 from tightfit_graph import unread
 from tightfit_remat import BudgetError
@@ -25,26 +32,40 @@ _Call = Callable[..., Any]
 _MAKE = "_tightfit_make"
 _MOST_WAITING = 2
 """A loop holds its last result while it makes the next. With more alive, it collects results."""
-_READING_ALL = "items", "values", "copy", "popitem", "__repr__", "__eq__", "__reduce_ex__"
+_READING_ALL = "values", "copy", "popitem", "__repr__", "__eq__", "__reduce_ex__"
 
 
-def deferring_unread(whole: _Call, call: _Call, compile_call: Callable[[_Call], _Call]) -> _Call:
-    """Returns a step whose result makes its wide fields when read. `whole` leaves nothing out."""
-    fields = _Fields(call, compile_call)
+def deferring_unread(
+    whole: _Call, call: _Call, compile_call: Callable[[_Call], _Call], in_training: bool
+) -> _Call:
+    """Returns a step whose result makes its wide fields when read. `whole` leaves nothing out.
+
+    That holds for calls without gradients, and if `in_training` for the others too.
+    """
+    training, evaluation = _Fields(call, compile_call), _Fields(call, compile_call)
 
     @functools.wraps(whole)
     def choose(*args: Any, **kwargs: Any) -> Any:
-        return (fields.run if _may_leave_out() else whole)(*args, **kwargs)
+        # A checkpoint or an outer step cannot follow if a read changes the graph.
+        if BUDGETED.get() or _torch.in_backward() or _torch.packs_saved_tensors():
+            return whole(*args, **kwargs)
+        if torch.is_grad_enabled():
+            return (training.run if in_training and _is_alone() else whole)(*args, **kwargs)
+        return (evaluation.run if _may_evaluate_without() else whole)(*args, **kwargs)
 
     return choose
 
 
-def _may_leave_out() -> bool:
-    """False in a checkpoint or among ranks, which cannot follow if a read changes the graph."""
-    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-        return False
-    is_inside = BUDGETED.get() or _torch.in_backward() or _torch.packs_saved_tensors()
-    return torch.is_grad_enabled() and not is_inside
+def _is_alone() -> bool:
+    """False among ranks, which cannot follow if one of them reads a field."""
+    return not (torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1)
+
+
+def _may_evaluate_without() -> bool:
+    """True if a call without gradients may leave fields out. Trainer says if it will read them."""
+    if (frame := evaluating_trainer()) is None:
+        return _is_alone()
+    return wants_only_loss(frame) and (_is_alone() or not has_own_loss(frame))
 
 
 class _Fields:
@@ -112,6 +133,8 @@ def _picking(call: _Call, read: Collection[str], keeps: bool) -> _Call:
         if not (isinstance(result, Mapping) and dataclasses.is_dataclass(result)):
             return None, result
         items = dict(result.items())
+        if not (torch.is_grad_enabled() or "loss" in items):  # It may be decoding by hand.
+            return None, result
         for key, each in list(items.items())[1:]:
             if key in CACHES:
                 is_given = any(type(x) is type(each) for x in (*args, *kwargs.values()))
@@ -188,8 +211,14 @@ def _waiting(kind: Any, absent: tuple[str, ...]) -> type:
 
         return method
 
+    def items(result: Any) -> Any:
+        if is_prediction_step(caller := sys._getframe(1)) and wants_only_loss(caller):
+            return [pair for pair in OrderedDict.items(result) if pair[1] is not _Absent]
+        return reading_all("items")(result)
+
     members = {
         "__getitem__": get_item,
+        "items": items,
         "get": Mapping.get,
         **{name: reading_all(name) for name in _READING_ALL},
         **{key: _Absent(key) for key in absent},

@@ -7,6 +7,7 @@ saves the memory, and no value depends on it.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -65,22 +66,26 @@ class _Backward:
                 self.gradients |= stage
                 self._done += 1
 
+    def finish(self) -> None:
+        """Runs the rest. `autograd.grad` skips gates that it has no use for, but they may write."""
+        self.advance(torch.inf)
+        self.gradients.clear()
+
 
 class _Passage:
     """The state that one call's gates share. With `retain_graph` it sees several backwards."""
 
     def __init__(self) -> None:
         self.creates_graph = False
-        self._backwards: dict[int, _Backward] = {}
+        self._backwards = weakref.WeakValueDictionary[int, _Backward]()
+        """Autograd's engine holds each, so that one which raises is freed with its task."""
 
     def note_mode(self, _: object) -> None:
         self.creates_graph = torch.is_grad_enabled()
 
     def start(self, stages: _Stages) -> None:
-        task = _torch.backward_id()
-        self._backwards[task] = _Backward(stages)
-        # `autograd.grad` skips the gates that it has no use for, but their segments may write.
-        _torch.after_backward(lambda: self._backwards.pop(task).advance(torch.inf))
+        backward = self._backwards[_torch.backward_id()] = _Backward(stages)
+        _torch.after_backward(backward.finish)
 
     def take(self, number: int, results: Sequence[int]) -> list[Any]:
         if (backward := self._backwards.get(_torch.backward_id())) is None:

@@ -20,6 +20,8 @@ from tightfit_step._patches import install_patch
 _log = logging.getLogger("tightfit")
 _ON, _OFF = "expandable_segments:True", "expandable_segments:False"
 _has_expanded = False
+_CAPPED: dict[torch.device, tuple[float, set["Cap"]]] = {}
+"""For each capped card: the memory fraction that it had before, and the caps that are held."""
 _DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_DEVICE_POINTER
 _MIB = 2**20
 _UNSPLIT = _MIB
@@ -145,28 +147,36 @@ class Cap:
         self.card, self._size = card if is_native else None, size
         """None if there is nothing to cap."""
         self._reasons: set[str] = set()
-        self._before = 1.0
 
     def hold(self, reason: str) -> None:
-        if self.card is None:
-            return
-        if not self._reasons:
-            self._before = torch.cuda.get_per_process_memory_fraction(self.card)
-            share = self._size / torch.cuda.get_device_properties(self.card).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(share, self._before), self.card)
-            if torch.cuda.memory_reserved(self.card) > self._size:
-                torch.cuda.empty_cache()
-        self._reasons.add(reason)
+        if self.card is not None:
+            self._reasons.add(reason)
+            self._apply(self.card)
 
     def release(self, reason: str) -> None:
-        if self._reasons == {reason}:
-            torch.cuda.set_per_process_memory_fraction(self._before, self.card)
-        self._reasons.discard(reason)
+        if self.card is not None and reason in self._reasons:
+            self._reasons.discard(reason)
+            self._apply(self.card)
 
     def lift(self) -> None:
-        """Releases every reason, also one whose backward or update has raised."""
+        """Releases every reason."""
         for reason in list(self._reasons):
             self.release(reason)
+
+    def _apply(self, card: torch.device) -> None:
+        """Sets the largest of the caps that are held on the card, or else the script's own."""
+        if card not in _CAPPED:
+            _CAPPED[card] = torch.cuda.get_per_process_memory_fraction(card), set()
+        share, held = _CAPPED[card]
+        held.add(self) if self._reasons else held.discard(self)
+        if held:
+            size = max(each._size for each in held)
+            share = min(share, size / torch.cuda.get_device_properties(card).total_memory)
+            if torch.cuda.memory_reserved(card) > size:
+                torch.cuda.empty_cache()
+        else:
+            del _CAPPED[card]
+        torch.cuda.set_per_process_memory_fraction(share, card)
 
     def end_forward(self, results: object) -> None:
         """Lifts the cap until the backward of these results, which may begin in uncompiled code."""
@@ -176,8 +186,9 @@ class Cap:
                 each.grad_fn.register_prehook(self.hold_in_backward)
 
     def hold_in_backward(self, *_: object) -> None:
-        self.hold("backward")
-        _torch.after_backward(lambda: self.release("backward"))
+        if "backward" not in self._reasons:
+            self.hold("backward")
+            _torch.after_backward(lambda: self.release("backward"))
 
 
 def _driver_takes_them(card: torch.device) -> bool:

@@ -102,7 +102,7 @@ class Division:
 
     def serves(self, graph: PlannedGraph, slot: Slot) -> bool:
         """True if the call in this slot should run this compilation of its graph."""
-        if graph.planned_for is None:
+        if graph.planned_for is None or not graph.needs_gradient:
             return True
         if graph in self.retired:
             return False

@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from tightfit_remat import BudgetError, Footprint, format_size
 from tightfit_step._budget import Budget
+from tightfit_step._divide import advice
 from tightfit_step._divide.graph import COMPILING, GraphCall
 from tightfit_step._divide.room import GradientUse, Room
 
 _SLACK = 0.005
 """The share of a total that is left for what the script comes to hold, such as larger batches."""
+_UNBOUNDED = 2**60
+"""The `most` of a room in which nothing is refused."""
 _FEW_GRADIENTS = 0.05
 """Gradients up to this share of the room get theirs at once, so accumulating compiles nothing."""
 
@@ -46,11 +49,17 @@ class Reading(NamedTuple):
     use: GradientUse = GradientUse()
     waiting: tuple[GraphCall, ...] = ()
     """The earlier forwards whose backward is still to come."""
+    doubtful: int = 0
+    """What the latest of those holds. The script may have skipped it, and be about to drop it."""
 
     @property
     def lasting(self) -> int:
         held = self.footprint
-        return held.parameters + held.buffers + held.batch + held.other + held.state
+        return held.parameters + held.buffers + held.batch + self.other + held.state
+
+    @property
+    def other(self) -> int:
+        return self.footprint.other - self.doubtful
 
 
 @dataclass(frozen=True)
@@ -88,14 +97,40 @@ class Limit:
             return Room(use=GradientUse(stepped=reading.use.stepped))
         if total is None:
             return Room(self.step, held.accumulated, 0, reading.use)
-        free = total - self.margin.of(total) - reading.lasting - self._during_step(reading)
-        most, slack = max(int(free / factor), 0), int(_SLACK * total)
-        reserved = int(held.assumed_state / factor) + slack
+        most, slack = max(int(self._free(total, reading) / factor), 0), int(_SLACK * total)
+        reserved = int((held.assumed_state + _for_waiting(reading)) / factor) + slack
         if not held.accumulated and held.gradients <= _FEW_GRADIENTS * (most - reserved):
             reserved += int(held.gradients / factor)
         if self.step is not None and not self.is_strict:
             most, reserved = max(most, self.step), reserved + max(self.step - most, 0)
         return Room(most, reserved, slack, reading.use)
+
+    def room_without_gradients(self, reading: Reading, trained_in: int | None) -> Room:
+        """Returns the room of a call that has no backward. `trained_in` is the latest budget.
+
+        A budget is for training steps. Such a call is planned for it, but never refused.
+        """
+        if self.total is not None:
+            return self.room(without_gradients(reading))._replace(use=GradientUse())
+        budget = (self.step or trained_in) if self.is_given else None
+        return Room(_UNBOUNDED, _UNBOUNDED - budget) if budget else Room()
+
+    def advised(
+        self, error: BudgetError, reading: Reading, batch: advice.Batch, is_training: bool
+    ) -> BudgetError:
+        """Returns the refusal of a step with only the remedies that can make up what is missing."""
+        held, factor = reading.footprint, self.margin.fragmentation
+        spare = error.limit
+        if self.is_strict and self.total:
+            spare = int(self._free(self.total, reading) / factor)
+        if error.kind == "total" or spare is None:
+            return error
+        if not is_training:
+            return replace(error, remedies=advice.for_evaluation(error, batch, spare))
+        made = 0 if held.accumulated else held.gradients
+        outside = (held.accumulated, held.state) if self.total else ()
+        left = advice.Spare(spare, made, *outside)
+        return replace(error, remedies=advice.for_training(error, batch, left))
 
     def restated(self, error: BudgetError, reading: Reading) -> BudgetError:
         """Returns the refusal of a step in terms of the limit that the user gave."""
@@ -149,27 +184,45 @@ class Limit:
 
     def overrun(self, peak: int, reading: Reading) -> str:
         """Returns a warning if a step of this peak may go over the total and is not refused."""
-        peaks, gradients = [peak + self._during_step(reading)], reading.footprint.gradients
+        gradients = reading.footprint.gradients
+        peaks = [peak + self._during_step(reading) + _for_waiting(reading)]
         # An earlier forward's backward runs last, while this one's gradients wait for it.
-        peaks += [call.peak + gradients - call.graph.plan.held for call in reading.waiting]
+        later = gradients + reading.doubtful
+        peaks += [call.peak + later - call.graph.plan.held for call in reading.waiting]
         needed = self.margin.total_for(reading.lasting, 0) + max(peaks)
         if not self.total or needed <= self.total + 1:
             return ""
         remedy = "Lower the batch size."
         if reading.waiting:
-            remedy = "Two forwards come before one backward: compile a function that does both."
+            remedy = (
+                "Two forwards come before one backward: compile a function that does both. If the "
+                "first has no backward, delete its loss before the next call, or use no_grad."
+            )
         held, total = format_size(needed, round_up=True), format_size(self.total)
         return f"This job may hold {held}, over its total of {total}. {remedy}"
 
     def _during_step(self, reading: Reading) -> int:
         """Returns what is held throughout the step, and does not last between iterations."""
         held = reading.footprint
-        waiting = held.gradients if reading.waiting else 0
-        return held.accumulated + waiting + held.update * self.has_arena
+        return held.accumulated + held.update * self.has_arena
+
+    def _free(self, total: int, reading: Reading) -> int:
+        return total - self.margin.of(total) - reading.lasting - self._during_step(reading)
 
     def _total_for_update(self, reading: Reading) -> int:
         held = reading.footprint
         return self.margin.total_for(reading.lasting + held.gradients, held.update)
+
+
+def without_gradients(reading: Reading) -> Reading:
+    """Returns the reading for a call that makes no gradient, and is followed by no update."""
+    held = replace(reading.footprint, gradients=0, update=0, assumed_state=0)
+    return reading._replace(footprint=held)
+
+
+def _for_waiting(reading: Reading) -> int:
+    """Returns what the latest waiting forward takes if its backward comes. Nothing is refused."""
+    return reading.doubtful + reading.footprint.gradients if reading.waiting else 0
 
 
 def _parts(reading: Reading, more: dict[str, int], needed: int) -> tuple[tuple[str, int], ...]:
@@ -179,7 +232,7 @@ def _parts(reading: Reading, more: dict[str, int], needed: int) -> tuple[tuple[s
         "buffers": held.buffers,
         "optimizer state": held.state,
         "batches and results": held.batch,
-        "other tensors, such as those of a forward that waits for its backward": held.other,
+        "other tensors, such as those of a forward that waits for its backward": reading.other,
         **more,
     }
     parts["margin"] = needed - sum(parts.values())

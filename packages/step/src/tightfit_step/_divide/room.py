@@ -32,6 +32,10 @@ class Room(NamedTuple):
     def aim(self) -> int:
         return max((self.most or 0) - self.reserved, 0)
 
+    def halved(self) -> "Room":
+        """Returns the room with half the aim, for a graph that other graphs run beside."""
+        return self._replace(reserved=self.reserved + self.aim // 2)
+
 
 class PlannedFor(NamedTuple):
     """The room that a step's plans were made for, and how they turned out."""
@@ -41,6 +45,13 @@ class PlannedFor(NamedTuple):
     """The highest peak of the steps that ran them. It is 0 until one has ended."""
     is_fastest: bool = True
     """True if more memory would buy no faster plans."""
+
+    def still_fits(self, room: Room) -> bool:
+        """True if a plan without a backward may run in this room. More room buys it little."""
+        if room.most is None:
+            return True
+        is_at_floor = self.room.most is not None and self.peak > self.room.aim
+        return self.peak <= (room.most if is_at_floor else min(room.aim + room.slack, room.most))
 
     def suits(self, room: Room) -> bool:
         """True if the plans fit in this room, and new ones would not be much faster."""

@@ -4,14 +4,18 @@ Their memory comes on top of all that the forward has saved.
 """
 
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
 
+from tightfit_step import _torch
 from tightfit_step._observe.meter import Meter
+
+OPEN_GAPS = weakref.WeakSet["Gap"]()
+"""The gaps whose hooks are installed. Any model's compiled call must pause them all."""
 
 
 class Gap:
@@ -19,36 +23,46 @@ class Gap:
 
     def __init__(self) -> None:
         self.meter = Meter()
-        self._hooks: list[Any] = []
+        self._undo: list[Callable[[], None]] = []
+        self._is_over = False
         self._depth, self._thread = 0, threading.get_ident()
 
     @property
     def is_open(self) -> bool:
-        return bool(self._hooks)
+        return bool(self._undo)
 
     def open(self) -> None:
-        self._hooks = [
-            every_module.register_module_forward_pre_hook(self._enter),
-            every_module.register_module_forward_hook(self._leave, always_call=True),
-        ]
+        if not self._is_over:
+            self._undo = [
+                every_module.register_module_forward_pre_hook(self._enter).remove,
+                every_module.register_module_forward_hook(self._leave, always_call=True).remove,
+                _torch.silence_global_hooks(),
+            ]
+            OPEN_GAPS.add(self)
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        if self._depth and threading.get_ident() == self._thread:  # Its last hook will not come.
-            self._depth = 0
-            self.meter.stop()
+        self._is_over = True
+        self._unhook()
 
     @contextmanager
-    def own_call(self) -> Iterator[None]:
-        """Measures a compiled call without the hooks, for which Dynamo would compile it again."""
-        self.close()
-        self._enter()
+    def paused(self, is_measured: bool) -> Iterator[None]:
+        """Runs a compiled call without the hooks, for which Dynamo would compile it again."""
+        self._unhook()
+        if is_measured:
+            self._enter()
         try:
             yield
         finally:
             self._leave()
             self.open()
+
+    def _unhook(self) -> None:
+        OPEN_GAPS.discard(self)
+        while self._undo:
+            self._undo.pop()()
+        if self._depth and threading.get_ident() == self._thread:  # Its last hook will not come.
+            self._depth = 0
+            self.meter.stop()
 
     def note(self, peak: int) -> None:
         """Counts the peak of a compiled graph, whose buffers the meter does not see."""

@@ -1,10 +1,11 @@
 """What optimizers hold: their state, made or not, and the temporaries of an update.
 
-Both are read off one step of the optimizer's own code, on tensors that have only shapes.
+Both are read off one step of the optimizer's own code, on tensors that have only shapes. If that
+code needs values, its first real update is measured instead.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -37,6 +38,7 @@ class Optimizers:
         self.has_stepped = False
         """True once all the state that there will be can be taken to exist."""
         self._tried = WeakKeyDictionary[Optimizer, dict[int, Needs | None]]()
+        self._measuring = WeakKeyDictionary[Optimizer, Meter]()
 
     def __contains__(self, optimizer: Optimizer) -> bool:
         return optimizer in self._tried
@@ -50,8 +52,30 @@ class Optimizers:
         self._tried.setdefault(optimizer, {})
 
     def tensors(self) -> list[torch.Tensor]:
-        """Returns the state that exists."""
-        return _torch.dense_parts([optimizer.state for optimizer in self._tried])
+        """Returns the state that exists, in `state` or in any other attribute."""
+        own = [v for each in self._tried for k, v in vars(each).items() if k != "param_groups"]
+        found = _torch.dense_parts(own, but=torch.nn.Parameter)
+        return [each for each in found if not getattr(each, "is_paged", False)]
+
+    def measure(self, optimizer: Optimizer) -> Callable[[], object] | None:
+        """Starts to measure an update, if nothing is known of it. Returns what stops the meter."""
+        if None not in self._tried[optimizer].values():
+            return None
+        meter = self._measuring[optimizer] = Meter()
+        meter.start()
+        return meter.stop
+
+    def end_measuring(self, optimizer: Optimizer, device: torch.device) -> Meter | None:
+        """Takes in the measurement of an update that has ended, and returns its meter, if any."""
+        if meter := self._measuring.pop(optimizer, None):
+            meter.stop()
+            temporaries = meter.peak - meter.live + NUMBERS
+            needs = Needs(
+                type(optimizer).__name__, meter.storages.bytes()[None, device], temporaries
+            )
+            tried = self._tried[optimizer]
+            tried.update({count: needs for count, each in tried.items() if each is None})
+        return meter
 
     def needs(self, trained: Collection[torch.Tensor], device: torch.device) -> Needs:
         everything, found = set(trained), []
@@ -75,14 +99,16 @@ class Optimizers:
 
 
 def watch_updates(watcher: object) -> None:
-    """Has the watcher's `before_update` and `after_update` called around each optimizer's step."""
+    """Has the watcher's `before_update`, `begin_update` and `after_update` called at each step."""
 
-    def before(optimizer: Optimizer) -> None:
-        for each in users_of(watch_updates):
+    def before(optimizer: Optimizer, has_closure: bool) -> list[Callable[[], object]]:
+        watchers = users_of(watch_updates)
+        for each in watchers:  # All may refuse before any has changed the process.
             each.before_update(optimizer)
+        return [end for each in watchers for end in each.begin_update(optimizer, has_closure)]
 
     def after(optimizer: Optimizer) -> None:
-        for each in users_of(watch_updates):
+        for each in reversed(users_of(watch_updates)):  # Meters stop in the reverse order.
             each.after_update(optimizer)
 
     install_patch(watch_updates, watcher, lambda: _torch.around_updates(before, after))
@@ -108,6 +134,8 @@ def _group_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
 
 def _trial(optimizer: Optimizer, own: list[torch.Tensor], device: torch.device) -> Needs | None:
     """Returns the needs of an update of these parameters, or None if it must have values."""
+    if getattr(optimizer, "is_paged", False):  # Its state is in memory that the driver moves out.
+        return Needs(type(optimizer).__name__)
     wanted, meter, groups = {each for each in own if each.device == device}, _Valueless(), []
     try:
         with _torch.only_shapes():

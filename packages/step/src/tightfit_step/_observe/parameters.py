@@ -37,12 +37,16 @@ class Parameters:
 
     def __init__(self) -> None:
         self._seen = WeakIdKeyDictionary()
-        self._trained: list[tuple[weakref.ref[torch.Tensor], int]] = []
+        self._sized: list[tuple[weakref.ref[torch.Tensor], int]] = []
+        self.trained_count = 0
+        """How many of them needed a gradient at the latest `read`."""
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._seen
 
     def note(self, inputs: Iterable[object]) -> None:
         self._seen.update((x, None) for x in inputs if _is_parameter(x))
-        trained = (each for each in self._seen if each.requires_grad)
-        self._trained = [(weakref.ref(each), _torch.local_bytes(each)) for each in trained]
+        self._sized = [(weakref.ref(each), _torch.local_bytes(each)) for each in self._seen]
 
     @property
     def trained(self) -> list[torch.Tensor]:
@@ -58,10 +62,11 @@ class Parameters:
 
     def read(self) -> tuple[GradientUse, int, int]:
         """Returns the gradients' use, the bytes of those that stay, and of those that exist now."""
-        staying = existing = stepped = hooked = 0
-        for held, size in self._trained:
-            if (parameter := held()) is None:
+        staying = existing = stepped = hooked = self.trained_count = 0
+        for held, size in self._sized:  # The script may freeze or thaw any of them between steps.
+            if (parameter := held()) is None or not parameter.requires_grad:
                 continue
+            self.trained_count += 1
             if _torch.hooks_after_storing(parameter):
                 if owner_of(parameter):
                     stepped += 1

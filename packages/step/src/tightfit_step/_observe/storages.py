@@ -21,11 +21,16 @@ class LiveStorages:
 
     def add(self, label: Hashable, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            storage = tensor.untyped_storage()
-            if (key := weakref.ref(storage, self._freed.append)) not in self._counted:
-                self._counted[key] = label, tensor.device, storage.nbytes()
-                where = label, tensor.device
-                self._bytes[where] = self._bytes.get(where, 0) + storage.nbytes()
+            self._add(label, tensor.untyped_storage(), tensor.device)
+
+    def add_storages(self, label: Hashable, storages: Iterable[torch.UntypedStorage]) -> None:
+        for storage in storages:
+            self._add(label, storage, storage.device)
+
+    def _add(self, label: Hashable, storage: torch.UntypedStorage, device: torch.device) -> None:
+        if (key := weakref.ref(storage, self._freed.append)) not in self._counted:
+            self._counted[key] = label, device, storage.nbytes()
+            self._bytes[label, device] = self._bytes.get((label, device), 0) + storage.nbytes()
 
     def __contains__(self, storage: torch.UntypedStorage) -> bool:
         return weakref.ref(storage) in self._counted

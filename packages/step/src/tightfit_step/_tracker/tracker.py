@@ -9,7 +9,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -18,32 +18,36 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from tightfit_remat import Aim, BudgetError
+from tightfit_remat import Aim, BudgetError, format_size
 from tightfit_step import _torch
+from tightfit_step._backward.backwards import Backward, observe_backwards
 from tightfit_step._backward.data_writes import watch_data_writes
+from tightfit_step._backward.hooked_saving import sparing_weights
 from tightfit_step._backward.in_backward.handle import unwrapped
 from tightfit_step._budget import Budget, Overhead
 from tightfit_step._device.allocator import Cap, allocator_figures, expand_segments, keep_allocator
 from tightfit_step._device.devices import Devices
 from tightfit_step._divide.division import Division, Totals, uncompiled_cause
 from tightfit_step._divide.graph import GraphCall, PlannedGraph, Slot
-from tightfit_step._divide.limit import Limit, Reading
+from tightfit_step._divide.limit import Limit, Reading, without_gradients
 from tightfit_step._divide.room import PlannedFor, Room
 from tightfit_step._divide.trace import SeenStep, Stretch
-from tightfit_step._observe.gap import Gap
+from tightfit_step._observe.gap import OPEN_GAPS
 from tightfit_step._observe.hooks import Hooks
 from tightfit_step._observe.job_memory import JobMemory
 from tightfit_step._observe.optimizers import update_bytes, watch_updates
+from tightfit_step._observe.outside import Outside
 from tightfit_step._observe.parameters import (
     GraphInputs,
     lingering_bytes,
     read_inputs,
     trained_positions,
 )
-from tightfit_step._observe.uncompiled import Walker
 from tightfit_step._patches import release_patches
 from tightfit_step._tracker.figures import Figures
+from tightfit_step._tracker.measurements import Measurements
 from tightfit_step._tracker.recording import Recording
+from tightfit_step._tracker.surroundings import Surroundings
 
 _Result = TypeVar("_Result")
 _WORTH_A_WARNING = 0.25
@@ -57,6 +61,14 @@ class Arena(Protocol):
 
     def begin_step(self, room: int | None) -> None:
         """Takes, before a step's first graph, the most that it may hold for the graphs."""
+
+
+class Largest(dict[int, int]):
+    """For a side of the batch, the most that it may grow to, with how that is known."""
+
+    def __init__(self, sides: Mapping[int, int], cause: str, is_certain: bool = True) -> None:
+        super().__init__(sides)
+        self.cause, self.is_certain = cause, is_certain
 
 
 class Running(NamedTuple):
@@ -85,14 +97,15 @@ class Tracker:
         self._read_devices: set[torch.device] = set()
         self._latest_devices: Devices | None = None
         self._said: set[str] = set()
+        self._is_in_place = self._must_check_update = False
 
         # The running step.
         self.running: Running | None = None
         self._step, self._reading, self._reserved = Recording(), Reading(), 0
         self._began_with: Reading | None = None
         self._first_node: Callable[[], object] = lambda: None
-        self._gap: Gap | None = None
-        """Measures what runs between a measured step's forward and its backward."""
+        self._evaluation = Reading()
+        """What the job held as the latest call without gradients began."""
 
         # What earlier steps have shown.
         self._latest = Totals(budget=self._limit.step)
@@ -104,14 +117,20 @@ class Tracker:
         """The graphs that have run inside a checkpoint, which will run them again in backward."""
         self._waiting: dict[weakref.ref[Any], GraphCall] = {}
         """The forwards whose backward has not begun, by their autograd nodes."""
-        self._measured: dict[tuple[Slot, ...], tuple[int, Walker]] = {}
-        """For each path: the estimate of its uncompiled code when it was measured, and by what."""
-        self._must_walk, self._must_measure, self._has_paths = True, False, False
+        self._measurements, self._surroundings = Measurements(), Surroundings()
+        self._must_walk, self._has_paths = True, False
 
-    def adopt(self, model: object = None, optimizer: object = None) -> None:
-        """Starts watching the process, and counts the model and the optimizer as the job's."""
-        self._is_open = True
+    def adopt(
+        self, model: object = None, optimizer: object = None, *, is_in_place: bool = False
+    ) -> None:
+        """Starts watching the process, and counts the model and the optimizers as the job's.
+
+        `optimizer` is one, or a list. If the model `is_in_place`, a total covers any use of it.
+        """
+        self._is_open, self._is_in_place = True, self._is_in_place or is_in_place
         watch_data_writes(self)
+        if self._limit.is_given:
+            observe_backwards(self)
         if self._limit.is_whole_device:
             watch_updates(self)
         if self._limit.is_given and self._memory.is_card:  # Its plans count on that.
@@ -119,15 +138,16 @@ class Tracker:
             expand_segments(self._memory.device)
         if isinstance(model, torch.nn.Module):
             self._memory.note_model(model)
-        if optimizer is not None:
-            self._memory.name_optimizer(unwrapped(optimizer, "optimizer="))
+        several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        for each in several if optimizer is not None else ():
+            self._memory.name_optimizer(unwrapped(each, "optimizer="))
             self._limit = replace(self._limit, is_strict=self._limit.is_whole_device)
             self._began_with = None
 
     def close(self) -> None:
         """Undoes every hook and patch that only this job needs. A later step installs them anew."""
         self._is_open = False
-        self._close_gap()
+        self._measurements.close_gap()
         self._cap.lift()
         self._hooks.restore()
         release_patches(self)
@@ -155,7 +175,7 @@ class Tracker:
 
     def note_held(self, tensors: object) -> None:
         """Counts tensors that the script may still hold in the next step."""
-        self._memory.note_batch(tensors)
+        self._memory.note_results(tensors)
 
     @contextmanager
     def reserving(self, size: int) -> Iterator[None]:
@@ -171,13 +191,22 @@ class Tracker:
         keep_allocator(self)
         if self._limit.is_whole_device and devices is not self._latest_devices:
             self._reach(devices)
-        self._read_again()
-        self._check_update()
+        if self._is_evaluating:
+            self._evaluation = self._read(self._evaluation.waiting)
+        else:
+            self._read_again()
+            self._check_update()
 
     @property
     def room(self) -> Room:
-        """The memory that the running step may use."""
+        """The memory that the running call may use, with or without gradients."""
+        if self._is_evaluating:
+            return self._limit.room_without_gradients(self._evaluation, self._latest.budget)
         return self._division.room
+
+    def room_without_backward(self, is_whole: bool) -> Room:
+        """Returns the room of a graph that has no backward, in any kind of call."""
+        return self.room if is_whole else self.room.halved()
 
     def taking(self, leaves: Sequence[torch.Tensor]) -> int:
         """Returns the most that hooks and an update in backward take for one leaf's gradient."""
@@ -189,6 +218,8 @@ class Tracker:
         """Returns how much memory to plan the graph of this key for, for its next call."""
         if self._limit.is_given:
             self.prepare(devices)
+        if self._is_evaluating:  # The call has turned gradients on for a part of itself.
+            self._read_again()
         division = self._division
         return division.whole_aim(overhead) if is_whole else division.aim(self._slot(key))
 
@@ -201,13 +232,45 @@ class Tracker:
         left = (room.aim - self._step.held * self.has_calls) * self._division.may_round_up
         return left if is_alone else left / 2  # Half is left for the graphs that may follow.
 
-    def restated(self, error: BudgetError) -> BudgetError:
-        """Returns the refusal of a graph in terms of the limit that the user gave."""
-        return self._limit.restated(error, self._reading)
+    def restated(self, error: BudgetError, *, is_evaluation: bool = False) -> BudgetError:
+        """Returns the refusal of a graph in terms of the limit that the user gave.
+
+        `is_evaluation` says that it is for a call without gradients that has already returned.
+        """
+        limit, is_training = self._limit, not (is_evaluation or self._is_evaluating)
+        reading = self._reading if is_training else without_gradients(self._evaluation)
+        return limit.restated(
+            limit.advised(error, reading, self._memory.batch, is_training), reading
+        )
+
+    def refuse_largest(self, error: BudgetError) -> None:
+        """Raises for the largest batch, which does not fit. Warns if that batch may never come."""
+        largest = self.running.largest if self.running else None
+        if isinstance(largest, Largest):
+            error = replace(error, causes=(largest.cause, *error.causes))
+            if not largest.is_certain:
+                text = str(self.restated(error)).rpartition("\n")[0]
+                self._warn_once("largest", f"A later batch may be refused. {text}")
+                return
+        raise error
 
     def register(self, graph: PlannedGraph) -> PlannedGraph:
         """Returns a graph that has just been planned, with what it was planned for."""
         division, plan = self._division, graph.plan
+        if not graph.needs_gradient:
+            room, peak = self.room_without_backward(graph.is_whole), graph.overhead.gross(plan.peak)
+            if (
+                self._is_evaluating
+                and self._limit.total is None
+                and peak > (self._limit.step or peak)
+            ):
+                self._warn_once(
+                    "evaluation",
+                    f"A call without gradients may hold {format_size(peak, round_up=True)}, which "
+                    f"is over the budget of {format_size(self._limit.step or 0)}. Give it a "
+                    "smaller batch, or have it return less.",
+                )
+            return replace(graph, planned_for=PlannedFor(room, peak))
         if graph.is_tied:
             self._tied.add(graph.key)
         if not graph.is_whole:
@@ -230,33 +293,43 @@ class Tracker:
             if self.running:
                 return call(*args, **kwargs)
             is_training, result = torch.is_grad_enabled(), None
-            if self._gap and self._gap.is_open:
-                if not is_training:
-                    with self._gap.own_call():
-                        return self.run(call, args, kwargs)
-                self._close_gap()
+            if is_training and self._measurements.gap:
+                self._measurements.close_gap()
+            if OPEN_GAPS:
+                with ExitStack() as stack:
+                    for gap in list(OPEN_GAPS):
+                        stack.enter_context(gap.paused(gap is self._measurements.gap))
+                    return self.run(call, args, kwargs, largest)
             self.running = Running(sys._getframe(), is_training, largest, _torch.modes())
             self._step = step = Recording((args, kwargs))
+            first_node = _torch.next_node_id()
             try:
-                if is_training:
-                    self._begin((args, kwargs))
-                    if self._must_measure:
-                        step.measure()
+                self._begin((args, kwargs))
+                if is_training and self._measurements.is_due and self._limit.is_given:
+                    step.measure()
                 try:
                     result = call(*args, **kwargs)
                 finally:
                     for meter in filter(None, (self._step.meter, step.meter)):
                         meter.stop()  # A refusal that the script caught has begun a new recording.
+                has_calls = bool(self._step.calls)
                 self._end(result)
+                made = self._memory.note_results(result)
+                if has_calls and self._limit.is_given:
+                    self._note_returned(range(first_node, _torch.next_node_id()), made)
             finally:
                 self.running, self._step = None, Recording()
-                self._memory.note_batch(result)
                 if self._cap.card is not None:
                     self._cap.end_forward(result)
             return result
 
     def is_current(self, graph: PlannedGraph) -> bool:
         """True if the next call of this graph should run this plan."""
+        if not graph.needs_gradient:  # As a part of a training step it is counted as it is.
+            is_alone = self._is_evaluating or (self.running and graph.is_whole)
+            if not (is_alone and graph.planned_for):
+                return True
+            return graph.planned_for.still_fits(self.room_without_backward(graph.is_whole))
         if _torch.in_backward():  # A checkpoint must repeat the very plan that its forward ran.
             is_repeat = self._checkpointed and graph.planned_for and _torch.packs_saved_tensors()
             return graph in self._checkpointed or not is_repeat
@@ -267,6 +340,8 @@ class Tracker:
 
     def why_not(self, graph: PlannedGraph) -> str:
         """Returns, in the user's words, why a plan is not current."""
+        if not graph.needs_gradient:
+            return f"the call now has {format_size(self.room.aim)}"
         return self._division.why_not(graph)
 
     def counted(
@@ -286,12 +361,19 @@ class Tracker:
         leaves: list[int] = []  # the positions of the inputs that get a `.grad`
 
         def run(*inputs: Any) -> Any:
+            if self._limit.is_given and _torch.saved_tensor_hooks():
+                with sparing_weights(inputs):
+                    return count(*inputs)
+            return count(*inputs)
+
+        def count(*inputs: Any) -> Any:
             if _torch.in_backward():  # A checkpoint outside the graph is repeating it.
                 return compiled(*inputs)
             running = self.running
-            if not (graph.needs_gradient or (running and running.is_training)):
-                if self._gap:
-                    self._gap.note(graph.plan.peak)
+            is_part = running and running.is_training and not graph.is_whole
+            if not (graph.needs_gradient or is_part):
+                if gap := self._measurements.gap:
+                    gap.note(graph.plan.peak)
                 return compiled(*inputs)
             if graph not in self._latest_calls:
                 if _torch.is_compiling():  # DDP runs each bucket's graph to learn its shapes.
@@ -330,6 +412,8 @@ class Tracker:
 
         `node` is the autograd node that its backward reaches first, if it has one.
         """
+        if self._is_evaluating and (gap := self._measurements.gap):
+            gap.note(step.plan.peak)
         if self.running and self.running.is_training:
             self._step.calls[:] = [call := GraphCall(step, (None, 0))]
             if node:
@@ -357,43 +441,127 @@ class Tracker:
             **allocator_figures(memory.device) if memory.is_card else {},
         )
 
+    def before_backward(self, backward: Backward) -> None:
+        """Checks what the script has added to the step, as it starts any backward."""
+        if self.running:
+            return
+        if self._cap.card is not None:  # A backward that raises runs none of autograd's callbacks.
+            backward.at_end.callback(self._cap.release, "backward")
+        around, limit = self._surroundings, self._limit
+        may_bypass = self._is_in_place and limit.is_whole_device
+        if not (around.step.nodes or may_bypass):
+            return
+        outside = Outside(backward.roots, around.step.nodes)
+        if not (outside.reaches_step or (may_bypass and self._memory.owns(outside.leaves))):
+            return
+        try:
+            if around.step.gap:
+                around.step.gap.close()
+            if (outside.nodes or around.step.gap) and limit.is_whole_device:
+                self._check_outside(outside, backward)
+            if outside.reaches_step and (backward.keeps_graph or around.step.backwards):
+                self._began_with = None
+                around.check_retained(backward.keeps_graph, self._division.room)
+        except BudgetError as error:
+            raise self.restated(error) from None
+
     def before_update(self, optimizer: Optimizer) -> None:
         """Counts and checks an optimizer. Under a total it is called before every `step()`."""
         is_new = not self._memory.knows(optimizer)
-        if self._memory.note_optimizer(optimizer) and not _torch.in_backward():
-            if is_new or not optimizer.state:
-                if self._memory.is_card:
-                    self._memory.read_card()
-                self._reading = self._memory.read()
-                self._check_update()
+        is_due = is_new or self._must_check_update or not optimizer.state
+        if self._memory.note_optimizer(optimizer) and is_due and not _torch.in_backward():
+            if self._memory.is_card:
+                self._memory.read_card()
+            self._reading = self._memory.read()
+            self._check_update()
+            self._must_check_update = False
+
+    def begin_update(self, optimizer: Optimizer, has_closure: bool) -> list[Callable[[], object]]:
+        """Caps and measures an update of this job's. Returns what undoes that if it raises."""
+        if not self._memory.knows(optimizer) or _torch.in_backward():
+            return []
+        undo = [None if has_closure else self._memory.measure_update(optimizer)]
+        if self._cap.card is not None:
             self._cap.hold("update")
+            undo.append(partial(self._cap.release, "update"))
+        return list(filter(None, undo))
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._cap.release("update")
-        self._memory.note_update(optimizer)
+        self._must_check_update |= self._memory.note_update(optimizer)
+
+    @property
+    def _is_evaluating(self) -> bool:
+        return self.running is not None and not self.running.is_training
 
     def _begin(self, arguments: object) -> None:
-        """Reads the room of a training step, and finds the shares that suit it."""
+        """Reads the room of a call. For a training step, it finds the shares that suit that."""
         if not self._is_open:
             self.adopt()
-        self._memory.note_batch(arguments)
+        self._memory.note_arguments(arguments)
         if self._limit.is_whole_device and self._memory.is_card:
             self._memory.read_card()
             self._cap.hold("forward")
         if self._waiting:
             self._waiting = {key: call for key, call in [*self._waiting.items()] if key()}
-        self._reading = reading = self._memory.read(tuple(self._waiting.values()))
+        reading = self._read(tuple(self._waiting.values()))
+        if self._is_evaluating:
+            self._evaluation = reading
+            return
+        self._reading = reading
         if reading != self._began_with:
             self._began_with = reading
-            self._division = self._division.in_room(self._limit.room(reading))
+            self._division = self._division.in_room(self._room())
             self._must_walk |= not self._division.shares.planned_for.peak
 
+    def _read(self, waiting: tuple[GraphCall, ...]) -> Reading:
+        latest = sum(call.graph.plan.held for call in self._latest.calls) if waiting else 0
+        return self._memory.read(waiting, latest)
+
     def _read_again(self) -> None:
-        self._reading, self._began_with = self._memory.read(self._reading.waiting), None
-        room = self._limit.room(self._reading)
-        if room.most is not None:
-            room = room._replace(reserved=room.reserved + self._reserved)
-        self._division = self._division.corrected(room)
+        self._reading, self._began_with = self._read(self._reading.waiting), None
+        self._division = self._division.corrected(self._room(self._reserved))
+
+    def _room(self, reserved: int = 0) -> Room:
+        """Returns the room of a training step, less what the script is known to add to it."""
+        if (room := self._limit.room(self._reading)).most is None:
+            return room
+        reserved += self._surroundings.reserved(room, self._memory.argument_bytes)
+        return room._replace(reserved=room.reserved + reserved)
+
+    def _note_returned(self, nodes: range, results: list[torch.Tensor]) -> None:
+        """Readies the check of what follows a training step. The first step's is measured."""
+        around, memory = self._surroundings, self._memory
+        step = around.note_returned(nodes, self._latest, memory.argument_bytes)
+        wide = [x for x in results if x.dim() and x.requires_grad and x.device == memory.device]
+        if wide and self._limit.is_whole_device:  # Little follows a call that returns only a loss.
+            step.results.add(None, wide)
+            step.result_bytes = step.results.bytes().total()
+            last = next(reversed(self._waiting), None)
+            if last and last() and not (around.has_measured or self._measurements.gap):
+                step.gap = self._measurements.open_gap()
+                weakref.finalize(last(), step.gap.close)  # The backward may never come.
+
+    def _check_outside(self, outside: Outside, backward: Backward) -> None:
+        """Raises if the code outside the step is known not to fit, and measures it if it is new."""
+        around, memory, reaches = self._surroundings, self._memory, outside.reaches_step
+        saved = memory.note_outside(*outside.saved())
+        if not reaches:
+            memory.note_whole_model()
+            self._read_again()
+        if (most := self._division.room.most) is None:
+            return
+        if reaches:  # By now the script has mostly dropped the results of the step before.
+            own = around.step.results.bytes().total()
+            most += max(self._reading.footprint.batch + own - memory.batch_bytes(), 0)
+        if meter := around.check_outside(outside, saved, most):
+            self._began_with = None
+
+            def note(error: object, *_: object) -> None:
+                if error is None:
+                    around.note_outside(reaches, meter, most)
+
+            backward.at_end.push(note)
 
     def _reach(self, devices: Devices) -> None:
         """Takes in the devices of a graph, once the libraries that it needs have started."""
@@ -498,28 +666,18 @@ class Tracker:
             self._end_walked(step, step.seen(results, self._tied))
 
     def _end_walked(self, step: Recording, seen: SeenStep) -> None:
-        path, estimate = tuple(call.slot for call in seen.calls), seen.outside
-        if not estimate and not any(call.graph.needs_gradient for call in seen.calls):
+        if not seen.outside and not any(call.graph.needs_gradient for call in seen.calls):
             return
         # Uncompiled code may grow with no graph changing, so it is read again in every step.
-        self._must_walk = estimate > 0 or self._has_paths
-        if step.meter:
-            if path in self._measured:
-                step.walker.earlier = self._measured[path][1].measured(seen.stretches)
-            # A meter that started in the middle of the step missed some, so the next reads all.
-            self._measured[path] = estimate if self._must_measure else -1, step.walker
-            step.walker.on_backward = partial(self._review_after_backward, seen)
-        is_new = path not in self._measured or estimate > self._measured[path][0]
-        self._must_measure = is_new and self._limit.is_given
+        self._must_walk = seen.outside > 0 or self._has_paths
+        self._measurements.note(step, seen, partial(self._review_after_backward, seen))
         self._review(seen)
         if step.meter and seen.stretches[-1].scratch:  # Its autograd nodes will close the gap.
-            self._gap = step.walker.gap = Gap()
-            self._gap.open()
+            step.walker.gap = self._measurements.open_gap()
 
     def _review(self, seen: SeenStep) -> None:
         """Divides the room anew, if the step is new or its uncompiled code has grown."""
-        if measured := self._measured.get(tuple(call.slot for call in seen.calls)):
-            seen = replace(seen, stretches=measured[1].measured(seen.stretches))
+        seen = self._measurements.applied(seen)
         known = self._totals.get((self._division.shares.planned_for.room, seen.calls))
         if known is not None and seen.outside <= known.outside:
             self._latest = known
@@ -557,8 +715,3 @@ class Tracker:
         if subject not in self._said:
             self._said.add(subject)
             warnings.warn(message, stacklevel=1)
-
-    def _close_gap(self) -> None:
-        if self._gap:
-            self._gap.close()
-        self._gap = None

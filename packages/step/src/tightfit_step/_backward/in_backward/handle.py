@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from tightfit_step import _torch
-from tightfit_step._backward.in_backward.backwards import (
+from tightfit_step._backward.backwards import (
     Backward,
     running_backward,
     watch_backwards,

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from tightfit_step import _torch
-from tightfit_step._patches import replace_attribute
+from tightfit_step._patches import install_patch, replace_attribute, users_of
 
 _RUNNING: dict[int, "Backward"] = {}
 """The running backwards, by the thread that made the call."""
@@ -22,6 +22,7 @@ _RUNNING: dict[int, "Backward"] = {}
 class Backward:
     roots: Collection[Any]
     caller: FrameType
+    keeps_graph: bool = False
     at_end: ExitStack = field(default_factory=ExitStack)
     """What must be done before the call returns or raises."""
     is_scaled: bool = False
@@ -56,6 +57,17 @@ class Backward:
         ]
 
 
+class Observer(Protocol):
+    def before_backward(self, backward: Backward) -> None:
+        """Sees a backward before it starts, and may raise."""
+
+
+def observe_backwards(observer: Observer) -> None:
+    """Shows the observer each backward that the script starts, until it is released."""
+    replace_attribute(observer, *_torch.ENGINE, _noting)
+    install_patch(observe_backwards, observer, lambda: lambda: None, at_any_time=True)
+
+
 def running_backward() -> Backward | None:
     """Returns the backward that this code runs in, which on a card has a thread of its own."""
     return _RUNNING.get(threading.get_ident()) or next(reversed([*_RUNNING.values()]), None)
@@ -72,14 +84,22 @@ def _noting(run: Callable[..., Any]) -> Callable[..., Any]:
     def noted(roots: Collection[Any], *args: Any, **kwargs: Any) -> Any:
         if _torch.in_backward():
             return run(roots, *args, **kwargs)
-        backward = _RUNNING[threading.get_ident()] = Backward(roots, sys._getframe(1))
+        backward = Backward(roots, sys._getframe(1), _torch.is_asked_to_keep(args, kwargs))
+        _RUNNING[threading.get_ident()] = backward
         try:
             with backward.at_end:
+                _announce(backward)
                 return run(roots, *args, **kwargs)
         finally:
             del _RUNNING[threading.get_ident()]
 
     return noted
+
+
+@_torch.untraced
+def _announce(backward: Backward) -> None:
+    for observer in () if _torch.is_compiling() else users_of(observe_backwards):
+        observer.before_backward(backward)
 
 
 def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,156 @@
+"""A total holds for evaluation and for what a script does around its steps, or it is refused."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from pretrained import labelled, language_model
+from stack import EAGER, Stack, rows
+from torch import nn
+
+import tightfit
+from tightfit_measure import peak
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+MIB = 2**20
+
+
+class Words(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(2048, 16), nn.Linear(16, 2048)
+
+    def forward(self, ids, labels=None):
+        logits = self.head(self.table(ids).tanh())
+        return logits if labels is None else F.cross_entropy(logits, labels)
+
+
+def words(count=512):
+    return torch.randint(2048, (count,))
+
+
+def iteration(model, loss):
+    def run():
+        loss().backward()
+        model.zero_grad()
+
+    return run
+
+
+def weights(model):
+    return sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_call_without_gradients_is_tiled_at_every_length(mode):
+    plain = Words().requires_grad_(mode is not torch.enable_grad)
+    tightfit.apply(model := copy.deepcopy(plain), EAGER, total=3 * MIB)
+    for count in (32, 48, 512, 700, 40):
+        ids = words(count)
+        with mode():
+            torch.testing.assert_close(model(ids, ids), plain(ids, ids))
+            assert weights(model) + peak(lambda ids=ids: model(ids, ids)) <= 3 * MIB
+
+
+def test_logits_that_cannot_fit_are_refused_under_a_total_and_warned_of_under_a_budget():
+    tightfit.apply(model := Words(), EAGER, total=3 * MIB)
+    with torch.no_grad(), pytest.raises(tightfit.BudgetError, match=r"read no logits.*about 3\d\d"):
+        model(words())
+    tightfit.apply(model, EAGER, budget=3 * MIB)
+    with torch.no_grad(), pytest.warns(UserWarning, match="without gradients may hold 4"):
+        model(words())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_leaves_the_logits_out_until_they_are_read(mode):
+    plain, batch = language_model(vocab_size=4096).eval(), labelled(2, 128)
+    tightfit.apply(model := copy.deepcopy(plain), EAGER, total=6 * MIB)
+    with mode():
+        result = model(**batch)
+        assert peak(lambda: model(**batch)) < 2 * 128 * 4096 * 4
+        expected = plain(**batch)
+    torch.testing.assert_close([result.loss, result.logits], [expected.loss, expected.logits])
+    assert not result.logits.requires_grad
+
+
+def test_trainer_evaluates_within_the_total(tmp_path):
+    plain, data = language_model(vocab_size=4096), [labelled(256)] * 8
+    tightfit.apply(model := copy.deepcopy(plain), EAGER, total=8 * MIB)
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True)
+    ours, theirs = (transformers.Trainer(x, arguments, eval_dataset=data) for x in (model, plain))
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"])
+    assert weights(model) + peak(ours.evaluate) <= 8 * MIB
+    with pytest.raises(tightfit.BudgetError, match="prediction_loss_only=True"):
+        ours.predict(data)
+
+
+@pytest.mark.parametrize("has_gradient", [True, False])
+def test_plans_make_room_for_a_critic_after_the_model(has_gradient):
+    model, x = nn.Sequential(*Stack(8).stages[0]), rows()
+    critic = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16)).requires_grad_(False)
+
+    def loss():
+        made = model(x)
+        with torch.set_grad_enabled(has_gradient):
+            score = critic(made)
+        return (made * score).mean()
+
+    step = iteration(model, loss)
+    total = int(0.9 * peak(step))
+    tightfit.apply(model, EAGER, total=total)
+    with pytest.warns(UserWarning, match="Later steps are planned to leave room"):
+        step()
+    with warnings.catch_warnings(action="error"):
+        step()
+        assert weights(model) + x.nbytes + peak(step) <= total
+
+
+def test_a_loss_outside_the_model_is_refused_once_it_is_known_not_to_fit():
+    tightfit.apply(model := Words(), EAGER, total=10 * MIB)
+    ids = words()
+    step = iteration(model, lambda: F.cross_entropy(model(ids), ids))
+    with pytest.warns(UserWarning, match="No plan has room"):
+        step()
+    with pytest.raises(tightfit.BudgetError, match="compute the loss inside") as refusal:
+        step()
+    assert all(each.grad is None for each in model.parameters())
+    tightfit.apply(model, EAGER, total=refusal.value.floor)
+    step(), step()
+    assert weights(model) + peak(step) <= refusal.value.floor
+
+
+def test_forward_called_by_name_is_refused_only_if_it_does_not_fit():
+    tightfit.apply(model := Words(), EAGER, total=3 * MIB)
+    few, many = words(16), words()
+    for _ in range(2):
+        iteration(model, lambda: model.forward(few, few))()
+    with pytest.raises(tightfit.BudgetError, match=r"call model\(x\)"):
+        model.forward(many, many).backward()
+
+
+def test_plans_make_room_for_retain_graph():
+    model, x = Stack(12), rows()
+    budget = int(0.9 * peak(iteration(model, lambda: model(x))))
+    step = tightfit.compile(model, EAGER, budget=budget)
+
+    def twice():
+        (loss := step(x)).backward(retain_graph=True)
+        loss.backward()
+        model.zero_grad()
+
+    with pytest.warns(UserWarning, match="retain_graph"):
+        twice()
+    twice()
+    assert peak(twice) <= budget
+
+
+def test_a_refusal_names_a_size_that_was_planned():
+    step = tightfit.compile(model := Stack(2), EAGER, budget=MIB, dynamic=True)
+    with pytest.raises(tightfit.BudgetError, match=r"size of 16384 to \d+, which fits") as refusal:
+        step(rows(16384))
+    x = rows(int(refusal.value.remedies[0].split()[-3].rstrip(",")))
+    assert MIB / 2 < peak(iteration(model, lambda: step(x))) <= MIB
