@@ -1,5 +1,7 @@
 """SFTTrainer with its defaults on a card: TRL's Triton head, bfloat16, a LoRA and accumulation."""
 
+import contextlib
+
 import datasets
 import peft
 import pytest
@@ -43,6 +45,42 @@ def reserved(model, folder, lengths, **limit):
 def every_row_is_scored(monkeypatch):
     """The null GPU cannot count the labels that are not masked."""
     monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda _: False)
+
+
+def test_trainer_trains_evaluates_saves_and_resumes_within_a_total(tmp_path):
+    model, total = language_model(**SIZES).bfloat16(), 400 * 2**20
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    tightfit.apply(model, EAGER, total=total)
+    data = [dict.fromkeys(["input_ids", "labels"], tokens(1024))] * 8
+    settings = {"per_device_train_batch_size": 4, "eval_strategy": "epoch", "num_train_epochs": 1}
+    arguments = transformers.TrainingArguments(tmp_path, save_steps=1, **settings)
+    arguments._n_gpu = 1
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert any("eval_loss" in entry for entry in trainer.state.log_history)
+    assert torch.cuda.max_memory_reserved() <= total
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+@pytest.mark.parametrize("raises_in", ["nothing", "backward", "update"])
+def test_two_totals_leave_the_card_uncapped(raises_in):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    first, second = (torch.nn.Linear(256, 256, device="cuda") for _ in range(2))
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()])
+    tightfit.apply(first, EAGER, total="1GiB"), tightfit.apply(second, EAGER, total="2GiB")
+    if raises_in == "backward":
+        first.weight.register_hook(fail)
+    if raises_in == "update":
+        optimizer.register_step_pre_hook(fail)
+    with contextlib.suppress(KeyboardInterrupt):
+        second(first(torch.ones(64, 256, device="cuda"))).sum().backward()
+        optimizer.step()
+    assert torch.cuda.get_per_process_memory_fraction() == 1
 
 
 @pytest.mark.parametrize("kind", ["one length", "two lengths with Inductor", "qlora"])

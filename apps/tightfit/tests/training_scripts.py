@@ -1,4 +1,4 @@
-"""Random small training scripts, held to eager's values and to their budgets.
+"""Random small training scripts, held to eager's values and to their budgets or totals.
 
 python training_scripts.py MINUTES [FIRST_SEED]
 
@@ -8,6 +8,7 @@ Each seed that fails is printed with what its script did. With 0 minutes only th
 import copy
 import gc
 import itertools
+import math
 import os
 import random
 import sys
@@ -31,6 +32,7 @@ from tightfit_measure import peak
 
 WIDTH, WORDS = 16, 96
 ROWS = (256, 384, 301)
+EVALUATED = (*ROWS, 1024, 2000)
 HALF = torch.tensor(0.5)
 BLOCKS = [
     "plain",
@@ -72,6 +74,7 @@ READS = [
 ]
 BEFORE_AN_UPDATE = ["clip_norm", "clip_value", "clamp", "rate", "decay", "step_hook"]
 NO_UPDATE = ["skip", "discard", "skip_nan"]
+OVERRUNS = ("over the budget", "So it may hold", "went over its budget")
 PLANNERS = ("tightfit_partition", "tightfit_graph", "tightfit_knapsack", "tightfit_remat")
 
 
@@ -108,10 +111,13 @@ uncompiled = torch.compiler.disable(Block.body)
 
 
 class Model(nn.Module):
-    def __init__(self, rng, *config):
+    def __init__(self, rng, depth, *config):
         super().__init__(*config)
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.blocks = nn.Sequential(*map(Block, rng.choices(BLOCKS, k=rng.randint(1, 4))))
+        kinds = rng.choices(BLOCKS, k=rng.randint(1, 4))
+        if depth:  # One or two kinds of block, repeated
+            kinds = (kinds[:2] * depth)[:depth]
+        self.blocks = nn.Sequential(*map(Block, kinds))
         if rng.random() < 0.3:
             self.head.weight = self.embed.weight
         self.reduction = rng.choice(["mean", "sum"])
@@ -164,6 +170,12 @@ class Script:
     def __init__(self, seed, eager=None, *, interrupts=False, **options):
         self.seed, self.eager, self.options, self.interrupts = seed, eager, options, interrupts
         self.rng = rng = random.Random(seed)
+        self.extras = random.Random(f"extras {seed}")
+        """Draws the depth and the evaluations."""
+        depth = self.extras.choice([0, 0, 0, 4, 5, 8])
+        self.was_warned_of_total = False  # That warning comes once.
+        self.most = 0
+        """The most that the job has held: its lasting tensors and the peak of any of its parts."""
         self.values, self.story, self.peaks, self.budgets = {}, [], [], []
         self.writable = eager.writable if eager else []
         self.held, self.handles = [], []
@@ -174,7 +186,9 @@ class Script:
         torch.manual_seed(seed)
         is_pretrained, self.has_adapters = rng.random() < 0.5, rng.random() < 0.25
         self.model = (
-            Pretrained(rng, transformers.PreTrainedConfig()) if is_pretrained else Model(rng)
+            Pretrained(rng, depth, transformers.PreTrainedConfig())
+            if is_pretrained
+            else Model(rng, depth)
         )
         for name in ADAPTERS[:2] if self.has_adapters else ():
             lora = peft.LoraConfig(r=2, target_modules=["linear"], init_lora_weights=False)
@@ -249,18 +263,39 @@ class Script:
             self.interrupt(batch, calls, error)
         torch.manual_seed(self.seed + index)
         reads_inside = isinstance(model, Pretrained) and when in READS[2:4]
-        self.measure(step, is_bounded=not reads_inside)
+        self.measure(step, batch, is_bounded=not reads_inside)
         self.read("after backward")
         if self.optimizer:
-            self.update(work)
+            self.within_total(lambda: self.update(work), batch)
         else:
             for name, each in model.named_parameters():
                 self.values[index, name, "grad"] = copy.deepcopy(each.grad)
         self.read("after the update")
+        if self.extras.random() < 0.4:
+            self.evaluate(index)
         self.values |= {(index, name): each.clone() for name, each in model.state_dict().items()}
         self.held = [
             each for each in self.held if each["when"] != "never" or each["index"] == index
         ]
+
+    def evaluate(self, index):
+        extras, model = self.extras, self.model
+        mode, rows = extras.choice([torch.no_grad, torch.inference_mode]), extras.choice(EVALUATED)
+        reads = extras.random() < 0.3 and isinstance(model, Pretrained)
+        self.story.append(f"evaluates {rows} rows under {mode.__name__}, reads logits: {reads}")
+        torch.manual_seed(self.seed + index)
+        batch = *torch.randint(WORDS, (2, rows)).unbind(), self.weight
+
+        def call():
+            result = model(*batch)
+            self.values[index, "evaluation"] = getattr(result, "loss", result)
+            if reads:
+                self.values[index, "evaluated logits"] = result.logits[0, :8].clone()
+
+        model.eval()
+        with mode():
+            self.within_total(call, batch)
+        model.train()
 
     def change(self, action):
         rng, model = self.rng, self.model
@@ -375,15 +410,35 @@ class Script:
         for each, before in buffers:
             each.data.copy_(before)
 
-    def measure(self, step, is_bounded):
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            self.peaks.append(held := peak(step))
-        if self.eager:
+    def measure(self, step, batch, is_bounded):
+        held, said = self.within_total(step, batch, is_bounded)
+        self.peaks.append(held)
+        if self.eager and "total" not in self.options:
             self.budgets.append(limit := tightfit.report(self.model).budget)
             assert (limit is None) == (self.options["budget"] is None)
             if is_bounded and limit is not None and held > limit:
-                assert any("over the budget" in str(each.message) for each in said), (held, limit)
+                assert "over the budget" in said, (held, limit)
+
+    def within_total(self, work, batch, is_bounded=True):
+        """Runs a part of the script. Returns its peak, and the text of its warnings."""
+        model = self.model
+        lasting = [*model.parameters(), *model.buffers(), *batch[:2]]
+        if not self.in_backward:  # That leaves no gradient, and refuses to be asked.
+            lasting += [each.grad for each in model.parameters() if each.grad is not None]
+        before = sum(each.nbytes for each in lasting)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            held = peak(work)
+        said = " ".join(str(each.message) for each in caught)
+        self.most = max(self.most, before + held)
+        self.was_warned_of_total |= "over its total" in said
+        if (
+            is_bounded
+            and not self.was_warned_of_total
+            and before + held > (total := self.options.get("total", math.inf))
+        ):
+            assert any(words in said for words in OVERRUNS), (before, held, total)
+        return held, said
 
 
 @contextmanager
@@ -400,10 +455,13 @@ def check(seed):
     eager, rng = Script(seed).run(), random.Random(f"options {seed}")
     budget = rng.choice(["min", None, *(int(rng.uniform(0.3, 1.2) * eager.peaks[0]),) * 3])
     options = {"dynamic": True} if rng.random() < 0.1 else {}
+    kind = "total" if isinstance(budget, int) and rng.random() < 0.5 else "budget"
+    if kind == "total":
+        budget = int(rng.uniform(0.3, 1.1) * eager.most)
     with no_stored_plans():
         while True:
             try:
-                ours = Script(seed, eager, interrupts=True, budget=budget, **options).run()
+                ours = Script(seed, eager, interrupts=True, **{kind: budget}, **options).run()
                 break
             except tightfit.BudgetError as error:
                 if not isinstance(budget, int):
