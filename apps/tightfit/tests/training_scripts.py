@@ -170,7 +170,7 @@ class Script:
     def __init__(self, seed, eager=None, *, interrupts=False, **options):
         self.seed, self.eager, self.options, self.interrupts = seed, eager, options, interrupts
         self.rng = rng = random.Random(seed)
-        self.extras = random.Random(f"extras {seed}")
+        self.extras = random.Random(f"further {seed}")
         """Draws the depth and the evaluations."""
         depth = self.extras.choice([0, 0, 0, 4, 5, 8])
         self.was_warned_of_total = False  # That warning comes once.
