@@ -27,6 +27,7 @@ ORDER = [
     "step",
     "regional",
     "partition",
+    "chain",
     "graphtree",
     "measure",
     "adapters",

@@ -8,7 +8,8 @@ hook that makes the embeddings need a gradient is skipped too, since only a chec
 import logging
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,14 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import checkpoint as torchs_checkpoint
 
 from tightfit_adapters import _torch
+from tightfit_adapters._caches import is_cache
 from tightfit_adapters._library import Adapter
-from tightfit_adapters._scope import BUDGETED, has_budget
+from tightfit_adapters._scope import BUDGETED, CHAINED, has_budget
 
 _log = logging.getLogger("tightfit")
 _SWITCH, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
+_SUPPORTS = "supports_gradient_checkpointing"
+_LIBRARIES = "transformers.", "peft.", "diffusers."
 _HOOKS = "make_inputs_require_grads", "make_inputs_require_grad"  # transformers' and peft's
 _SETTINGS = "use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "early_stop"
 """The keywords that are a checkpoint's own, and not its layer's."""
@@ -93,6 +97,35 @@ def in_checkpoints(inputs: Sequence[object]) -> frozenset[int]:
     return frozenset(i for i, each in enumerate(inputs) if id(each) in weights)
 
 
+@contextmanager
+def planning_layers(layers: Collection[torch.nn.Module]) -> Iterator[None]:
+    """Has the library's checkpoints around these layers skipped, since a chain plans them."""
+    token = CHAINED.set(layers)
+    try:
+        yield
+    finally:
+        CHAINED.reset(token)
+
+
+def offers_checkpoint(
+    layer: torch.nn.Module, parents: Sequence[torch.nn.Module], arguments: Sequence[object]
+) -> bool:
+    """True if the script has the layer checkpointed, or its library would on request.
+
+    Without the script's word, a hook inside the layer rules that out, since it would run twice.
+    """
+    switched = [each for each in (*parents, layer) if hasattr(each, _SWITCH)][-1:]
+    if not switched or any(map(is_cache, arguments)):
+        return False
+    if getattr(switched[0], _SWITCH) and layer.training:
+        return True
+    supports = [getattr(x, _SUPPORTS, getattr(x, f"_{_SUPPORTS}", None)) for x in parents]
+    inside = (each for child in layer.children() for each in child.modules())
+    hooks = (hook for each in inside for hook in _torch.hooks_in_forward(each))
+    is_quiet = all(str(getattr(x, "__module__", "")).startswith(_LIBRARIES) for x in hooks)
+    return is_quiet and bool(next((x for x in reversed(supports) if x is not None), False))
+
+
 def from_checkpoints(graph: Graph) -> list[Node]:
     """Returns the nodes that were traced inside checkpoints which were taken over."""
     frame = f", in {_unless_planned.__name__}\n"
@@ -125,7 +158,7 @@ def _is_ours(value: object) -> bool:
 def _unless_planned(
     checkpoint: Callable[..., Any], layer: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if torch.compiler.is_compiling() and has_budget():
+    if has_budget() if torch.compiler.is_compiling() else _module_of(layer) in CHAINED.get():
         return layer(*args, **{key: each for key, each in kwargs.items() if key not in _SETTINGS})
     if BUDGETED.get():  # The hook may have been left out, and a reentrant one would need it.
         if "use_reentrant" not in getattr(checkpoint, "keywords", ()):  # It may be of either kind.
@@ -135,5 +168,12 @@ def _unless_planned(
 
 
 def _unless_traced(hook: Callable[..., Any], /, *args: Any) -> None:
-    if not (torch.compiler.is_compiling() and has_budget()):
+    if not (has_budget() if torch.compiler.is_compiling() else CHAINED.get()):
         hook(*args)
+
+
+def _module_of(layer: Any) -> object:
+    """Returns the module that a checkpoint is to call: itself, its method, or a partial of one."""
+    if isinstance(layer, partial):
+        return _module_of(layer.args[0] if layer.args else layer.func)
+    return getattr(layer, "__self__", layer) if callable(layer) else None

@@ -1,5 +1,6 @@
 """Tells which backend's budget the running code is under."""
 
+from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 
 BUDGETED: ContextVar[Any] = ContextVar("tightfit_budgeted", default=None)
 """The backend whose step is running, if it has a budget. A step inside that one is part of it."""
+CHAINED: ContextVar[Collection[torch.nn.Module]] = ContextVar("tightfit_chained", default=())
+"""The blocks whose checkpointing a running chain decides."""
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -37,6 +37,10 @@ def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def hooks_in_forward(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 from tightfit_graph._sizes import Size, evaluate
@@ -188,10 +189,10 @@ class Problem:
         """Returns the problem with integer sizes. A symbol not given takes its default."""
         if not self.symbols:
             return self
-        values = self.sizes() | dict(sizes or {})
+        value = cache(partial(evaluate, symbols=self.sizes() | dict(sizes or {})))
 
         def fixed(item: _Sized, *fields: str) -> _Sized:
-            sizes: dict[str, Any] = {f: evaluate(getattr(item, f), values) for f in fields}
+            sizes: dict[str, Any] = {field: value(getattr(item, field)) for field in fields}
             return replace(item, **sizes)
 
         return replace(
@@ -200,6 +201,10 @@ class Problem:
             ops=tuple(fixed(op, *_OP_SIZES) for op in self.ops),
             symbols=(),
         )
+
+    def flops_at(self, sizes: Mapping[str, int]) -> int:
+        """Returns the FLOPs of a step that runs each op once."""
+        return sum(evaluate(op.flops, sizes) for op in self.ops)
 
     def sizes(self) -> dict[str, int]:
         """Returns each symbol's traced value, or the upper bound of a data-dependent one."""

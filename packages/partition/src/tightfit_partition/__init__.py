@@ -4,6 +4,8 @@ from tightfit_partition._analysis import Analysis as Analysis
 from tightfit_partition._analysis import Request as Request
 from tightfit_partition._analysis import analyse as analyse
 from tightfit_partition._analysis import describe as describe
+from tightfit_partition._menu import Candidate as Candidate
+from tightfit_partition._menu import Menu as Menu
 from tightfit_partition._partition import Planned as Planned
 from tightfit_partition._partition import check_largest as check_largest
 from tightfit_partition._partition import partition as partition

@@ -14,6 +14,7 @@ from tightfit_graph import (
     Link,
     Probe,
     Problem,
+    Readings,
     Reckoner,
     handing_over,
     link_to_host,
@@ -99,7 +100,9 @@ def sized(analysis: Analysis, request: Request, sizes: Sizes, probe: Probe) -> S
     return Sized(analysis.variants, sizes, probe, analysis.devices, constrained)
 
 
-def probe_for(analysis: Analysis, request: Request, sizes: Sizes, aim: Aim) -> Probe:
+def probe_for(
+    analysis: Analysis, request: Request, sizes: Sizes, aim: Aim, known: Readings | None = None
+) -> Probe:
     """Returns what measures ops' workspace. On a card, measuring counts against the budget too."""
     settings, variants, devices = analysis.settings, analysis.variants, analysis.devices
     if settings.card:
@@ -111,6 +114,7 @@ def probe_for(analysis: Analysis, request: Request, sizes: Sizes, aim: Aim) -> P
         sizes,
         limit=limit if spare is None else min(limit, spare),
         timed=settings.is_timed,
+        known=known,
         compiled=partial(body_peak, settings.compiler, sizes),
     )
     if is_confined:

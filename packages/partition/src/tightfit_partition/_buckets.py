@@ -30,6 +30,7 @@ class Bucket:
         self._tops: dict[str, int] = {}
         self._hints = {s.name: s.hint for s in symbols if s.hint is not None}
         self._env = _torch.shape_env(joint)
+        self.sized_by, self.pinned = frozenset(self._hints), set[str]()
         if not budgeted or not symbols:
             return
         declared = _torch.declared_symbols(self._env)
@@ -38,8 +39,8 @@ class Bucket:
                 self._traced[symbol.name] = symbol.most
             elif symbol.hint is not None:
                 self._tops[symbol.name] = min(_round_up(symbol.hint), symbol.most or 2**62)
-        self._pinned = {name for name in self._tops if self._ever_shrinks(problem, name)}
-        self._tops |= {name: self._traced[name] for name in self._pinned}
+        self.pinned = {name for name in self._tops if self._ever_shrinks(problem, name)}
+        self._tops |= {name: self._traced[name] for name in self.pinned}
         if self.unbounded:
             warnings.warn(
                 f"The data decides the size {', '.join(self.unbounded)}, which has no upper bound. "
@@ -81,7 +82,7 @@ class Bucket:
         found = {}
         for name in self._tops:
             low = min(sizes[name] // 2 + 1 if recomputes else 0, self._traced[name])
-            found[name] = range(sizes[name] if name in self._pinned else low, sizes[name] + 1)
+            found[name] = range(sizes[name] if name in self.pinned else low, sizes[name] + 1)
         return found
 
     def guard(self, sizes: Mapping[str, int], recomputes: bool) -> None:

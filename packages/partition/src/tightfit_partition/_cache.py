@@ -8,15 +8,18 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from filelock import FileLock
 from torch.fx import GraphModule
 
 import tightfit_remat as remat
-from tightfit_graph import Problem
+from tightfit_graph import Problem, Schedule
 from tightfit_partition import _torch
 from tightfit_remat import Aim
+
+_Made = TypeVar("_Made")
 
 
 class PlanCache:
@@ -30,9 +33,43 @@ class PlanCache:
         self, variant: Callable[[int], Problem], aim: Aim, make: Callable[[], remat.Plan]
     ) -> remat.Plan:
         """Returns the stored plan, once it has been checked again, or makes and stores one."""
-        if not self._context:
-            return make()
-        problem = variant(0)
+
+        def simulated(plan: remat.Plan) -> int:
+            return remat.simulate(variant(plan.variant), plan.schedule).peak
+
+        def read(stored: Any) -> remat.Plan:
+            plan = remat.Plan.from_json(stored["plan"])
+            budget = aim.budget if isinstance(aim.budget, int) else plan.budget
+            remat.check(variant(plan.variant), plan.schedule, budget, peak=plan.peak)
+            # The stored peak may be a compiler's. It stands if the simulator's has not changed.
+            if simulated(plan) != stored["simulated"]:
+                raise ValueError("This entry was made for other workspaces.")
+            return plan
+
+        def write(plan: remat.Plan) -> object:
+            return {"simulated": simulated(plan), "plan": plan.to_json()}
+
+        return self._cached(variant(0), aim, make, read, write) if self._context else make()
+
+    def schedules(self, problem: Problem, make: Callable[[], list[Schedule]]) -> list[Schedule]:
+        """Returns the stored shortlist of a link's problem, or makes and stores one."""
+
+        def read(stored: Any) -> list[Schedule]:
+            return [Schedule(tuple(ops), boundary) for ops, boundary in stored]
+
+        def write(schedules: list[Schedule]) -> object:
+            return [(each.ops, each.boundary) for each in schedules]
+
+        return self._cached(problem, None, make, read, write) if self._context else make()
+
+    def _cached(
+        self,
+        problem: Problem,
+        aim: Aim | None,
+        make: Callable[[], _Made],
+        read: Callable[[Any], _Made],
+        write: Callable[[_Made], object],
+    ) -> _Made:
         untimed = [replace(op, seconds=None) if op.seconds else op for op in problem.ops]
         link = problem.link and replace(problem.link, speed=0)
         key = _digest(repr((self._context, replace(problem, ops=tuple(untimed), link=link), aim)))
@@ -43,16 +80,11 @@ class PlanCache:
                 # Other ranks wait here while one of them searches.
                 stack.enter_context(FileLock(Path(_torch.cache_dir(), "locks", f"{key}.lock")))
             with contextlib.suppress(Exception):  # So does an entry, however it is damaged.
-                plan, simulated = _parse(path.read_text(encoding="utf-8"), key)
-                budget = aim.budget if isinstance(aim.budget, int) else plan.budget
-                remat.check(variant(plan.variant), plan.schedule, budget, peak=plan.peak)
-                # The stored peak may be a compiler's. It stands if the simulator's has not changed.
-                if remat.simulate(variant(plan.variant), plan.schedule).peak == simulated:
-                    return plan
-            plan = make()
+                return read(_parse(path.read_text(encoding="utf-8"), key))
+            made = make()
             with contextlib.suppress(OSError):
-                _write(path, key, plan, remat.simulate(variant(plan.variant), plan.schedule).peak)
-            return plan
+                _write(path, key, write(made))
+            return made
 
 
 def _machine() -> object:
@@ -71,17 +103,15 @@ def _describe(graph: GraphModule) -> str:
     return _digest("\n".join(lines))
 
 
-def _parse(text: str, key: str) -> tuple[remat.Plan, int]:
-    """Returns an entry's plan, and the peak that the simulator gave it."""
+def _parse(text: str, key: str) -> Any:
     entry = json.loads(text)
-    if entry["digest"] != _digest(f"{key} {entry['simulated']} {entry['plan']}"):
+    if entry["digest"] != _digest(f"{key} {json.dumps(entry['stored'])}"):
         raise ValueError("This entry is damaged, or is another's.")
-    return remat.Plan.from_json(entry["plan"]), entry["simulated"]
+    return entry["stored"]
 
 
-def _write(path: Path, key: str, plan: remat.Plan, simulated: int) -> None:
-    text = plan.to_json()
-    entry = {"digest": _digest(f"{key} {simulated} {text}"), "simulated": simulated, "plan": text}
+def _write(path: Path, key: str, stored: object) -> None:
+    entry = {"digest": _digest(f"{key} {json.dumps(stored)}"), "stored": stored}
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_text(json.dumps(entry), encoding="utf-8")

@@ -11,7 +11,7 @@ import tightfit_remat as remat
 from tightfit_graph import Probe, Problem, Schedule
 from tightfit_partition._settings import Arena
 from tightfit_partition._variants import JointVariant, JointVariants
-from tightfit_regional import Compiler
+from tightfit_regional import UNREAD, Compiler, Workspace
 from tightfit_step import Devices, Overhead
 
 
@@ -57,19 +57,34 @@ class Sized:
             )
 
     def _timeline(self, variant: JointVariant, schedule: Schedule) -> Sequence[int] | None:
-        account = self.variants.settings.compiler.timeline(
-            *self.variants.graphs(variant, schedule),
-            num_fwd_outputs=self.variants.outputs,
-            sizes=self.sizes,
-            workspace=self.probe.workspace if self._has_workspace else lambda *_: 0,
-        )
-        if account is None:
-            return None
-        held, problem = [size for _, size in account], variant.problem
-        if any(name == "?" for name, _ in account):
-            held.insert(0, remat.simulate(problem, schedule).peak - problem.constants)
+        graphs, problem = self.variants.graphs(variant, schedule), variant.problem
+        workspace: Workspace = self.probe.workspace if self._has_workspace else lambda *_: 0
+        account = compiled_timeline(self.variants, graphs, problem, schedule, self.sizes, workspace)
         waste = self.devices.waste(problem, schedule)  # taken to be the same for the compiler
-        return [size + waste for size in held]
+        return account and [size + waste for _, size in account]
+
+
+def compiled_timeline(
+    variants: JointVariants,
+    graphs: tuple[GraphModule, GraphModule],
+    problem: Problem,
+    schedule: Schedule,
+    sizes: Mapping[str, int],
+    workspace: Workspace,
+) -> list[tuple[str, int]] | None:
+    """Returns the compiler's account of a schedule's graphs, if it gives one.
+
+    If some of that is unknown, the simulated peak stands at both ends.
+    """
+    account = variants.settings.compiler.timeline(
+        *graphs, num_fwd_outputs=variants.outputs, sizes=sizes, workspace=workspace
+    )
+    if account is None:
+        return None
+    if all(name != UNREAD for name, _ in account):
+        return list(account)
+    simulated = UNREAD, remat.simulate(problem, schedule).peak - problem.constants
+    return [simulated, *account[:-1], simulated, account[-1]]
 
 
 def body_peak(
@@ -86,7 +101,7 @@ def body_peak(
         sizes=sizes,
         workspace=probe.workspace,
     )
-    is_read = account and all(name != "?" for name, _ in account)
+    is_read = account and all(name != UNREAD for name, _ in account)
     return max(size for _, size in account) if account and is_read else None
 
 

@@ -55,9 +55,16 @@ class JointVariants:
     def why_whole(self) -> list[str]:
         """Returns why each tile region that was tried stays whole. It may build a rewrite."""
         list(islice(self, 2))
+        return self.refusals
+
+    @property
+    def refusals(self) -> list[str]:
+        """Why each tile region that has been tried so far stays whole."""
         return list(dict.fromkeys(self._refusals))
 
-    def graphs(self, variant: JointVariant, schedule: Schedule) -> tuple[GraphModule, GraphModule]:
+    def graphs(
+        self, variant: JointVariant, schedule: Schedule, is_repeatable: bool = False
+    ) -> tuple[GraphModule, GraphModule]:
         """Returns the forward and the backward graph that run a schedule."""
         return emit(
             variant.joint,
@@ -66,6 +73,7 @@ class JointVariants:
             num_fwd_outputs=self.outputs,
             static_inputs=self.static,
             graph_safe_rng=self.is_captured,
+            repeatable=is_repeatable,
         )
 
     def _build_next(self) -> bool:

@@ -20,6 +20,8 @@ Workspace = Callable[[Node, Sequence[Any], Mapping[str, Any]], int]
 
 UNREAD = "?"
 """In a timeline, the name of an entry whose memory the compiler could not determine."""
+BOUNDARY = "|"
+"""In a timeline, the name of the entry for what the forward leaves: outputs and saved tensors."""
 
 
 class Compiler(ABC):
@@ -59,13 +61,16 @@ class Compiler(ABC):
 
         None means that the graphs run node by node as written, so a simulation is already exact.
         An entry named `"?"` has unknown memory. The larger of this peak and the simulated one
-        then counts.
+        then counts. An entry named `"|"` ends the forward, and lets a chain tell the two apart.
         """
         return None
 
     @abstractmethod
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Role) -> Boxed:
         """Compiles `graph`, which it may change. The result has `_boxed_call` set."""
+
+    def expect_several_plans(self, joint: GraphModule) -> None:  # noqa: B027
+        """Notes on a prepared graph that several plans of it may be compiled, which share work."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Starts slow preparations in the background, for a caller that will `compile` soon."""

@@ -1,5 +1,14 @@
 """Rematerialization policies, with a memory simulator and independent checkers."""
 
+from tightfit_remat._chain.check import check_chain as check_chain
+from tightfit_remat._chain.choose import choose_chain as choose_chain
+from tightfit_remat._chain.choose import fastest_chain as fastest_chain
+from tightfit_remat._chain.choose import lowest_chain as lowest_chain
+from tightfit_remat._chain.links import Chain as Chain
+from tightfit_remat._chain.links import ChainLink as ChainLink
+from tightfit_remat._chain.links import ChainPlan as ChainPlan
+from tightfit_remat._chain.links import LinkOption as LinkOption
+from tightfit_remat._chain.links import Rerun as Rerun
 from tightfit_remat._check import check as check
 from tightfit_remat._check_step import check_step as check_step
 from tightfit_remat._deepen import Stack as Stack
@@ -10,6 +19,9 @@ from tightfit_remat._errors import ScheduleError as ScheduleError
 from tightfit_remat._gathers.regather import regather as regather
 from tightfit_remat._plan.plan import Plan as Plan
 from tightfit_remat._plan.plan import plan as plan
+from tightfit_remat._plan.shortlist import Needs as Needs
+from tightfit_remat._plan.shortlist import Pricer as Pricer
+from tightfit_remat._plan.shortlist import shortlist as shortlist
 from tightfit_remat._plan.variants import Variant as Variant
 from tightfit_remat._policies.min_cut import MinCut as MinCut
 from tightfit_remat._policies.peak.search import Peak as Peak

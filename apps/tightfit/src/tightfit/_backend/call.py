@@ -8,8 +8,8 @@ import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
-from tightfit._backend.compilations import LimitError
 from tightfit._backend.max_sizes import declare
+from tightfit._backend.router import Router
 from tightfit._spec.model import SpecError
 from tightfit_adapters import BUDGETED, Adapters
 from tightfit_remat import BudgetError, ScheduleError
@@ -17,20 +17,28 @@ from tightfit_remat import BudgetError, ScheduleError
 OWNER = "tightfit_backend"
 """The attribute of a step that holds its backend."""
 
-_OURS = (BudgetError, LimitError, ScheduleError, SpecError)
+_OURS = (BudgetError, ScheduleError, SpecError)
 _Call = Callable[..., Any]
 
 
 def as_step(
-    compile_for: Callable[[Backend], _Call], owner: Backend, model: Any, adapters: Adapters
+    function: _Call,
+    compile_for: Callable[[Backend], _Call],
+    owner: Backend,
+    model: Any,
+    adapters: Adapters,
+    route: Callable[[_Call, _Call], Router | None],
 ) -> _Call:
-    """Returns a function that runs as one step what `compile_for` compiles for a backend.
+    """Returns a function that runs `function` as one step. `compile_for` compiles it for a backend.
 
-    `model` is the user's own module or function, whose signature names the arguments.
+    `model` is the user's own module or function, whose signature names the arguments. `route` is
+    given the function and its compiled form, and returns None if it may never run as a chain.
     """
     original = model.forward if isinstance(model, torch.nn.Module) else model
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
+    router = route(function, own)
+    run = router.run if router else functools.partial(owner.tracker.run, own)
     remat, is_checked = owner.spec.remat, False
     has_budget, max_sizes = remat.limit is not None, remat.max_sizes
 
@@ -42,13 +50,11 @@ def as_step(
         adapters.before_call(kwargs, is_planned=has_budget and is_training)
         BUDGETED.set(owner if has_budget else None)
         try:
-            result = owner.tracker.run(own, args, kwargs, largest)
+            result = run(args, kwargs, largest)
         except _torch.BackendCompilerFailed as failure:
             if isinstance(failure.inner_exception, _OURS):
                 raise failure.inner_exception.with_traceback(None) from None
             raise
-        except _torch.FailOnRecompileLimitHit as failure:
-            raise LimitError from failure
         finally:
             BUDGETED.set(None)
         if is_training:
@@ -65,7 +71,7 @@ def as_step(
             return latest(*args, **kwargs)
         if outer := BUDGETED.get():
             adapters.before_call(kwargs, is_planned=True)
-            latest = compile_for(outer)
+            latest = function if outer.chain.running else compile_for(outer)
             return latest(*args, **kwargs)
         latest = own
         return own_step(args, kwargs)

@@ -1,63 +1,73 @@
-"""How often one backend may compile one function, and Dynamo's settings while it does."""
+"""How often one backend may trace one function, and Dynamo's settings while it does."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 
 from tightfit import _torch
 from tightfit._backend.collector import no_full_collections
 from tightfit._progress import TRACING, Progress
-from tightfit_step import Tracker
+from tightfit._torch import frames
 
 _MOST = 64
-"""The most compilations of one function under a budget, where running uncompiled is an error."""
-
-
-class LimitError(RuntimeError):
-    def __init__(self, cause: str = "") -> None:
-        super().__init__(
-            "A function has reached its recompile limit, and running uncompiled would ignore the "
-            f"budget. {cause and f'The last check to fail was `{cause}`. '}"
-            "If a Python number keeps changing, pass it as a tensor, or change it less often. "
-            "Run with TORCH_LOGS=recompiles to see every cause, or raise "
-            f"torch._dynamo.config.recompile_limit above {_MOST}."
-        )
+"""The most traces of one function under a budget. Calls that need another run uncompiled."""
 
 
 class Compilations:
-    def __init__(self, budgeted: bool, tracker: Tracker, progress: Progress) -> None:
-        self._budgeted, self._tracker, self._progress = budgeted, tracker, progress
-        self._limit = max(_MOST * budgeted, _torch.recompile_limit())
-        self._seen: set[tuple[object, object] | None] = set()
-        self._is_lifted = True
-        self._cause: Callable[[], str] = str
+    def __init__(self, budgeted: bool, progress: Progress, most: int = _MOST) -> None:
+        self._budgeted, self._progress = budgeted, progress
+        self._limit = max(most * budgeted, _torch.recompile_limit())
+        self._counts, self._has_graph = Counter[CodeType](), False
+        self.strict: CodeType | None = None
+        """The function that must be one graph. A break in it raises before any of it has run."""
 
     @contextmanager
-    def compiling(self, cause: Callable[[], str]) -> Iterator[None]:
-        """Applies tightfit's settings, and shows progress, while Dynamo works on one frame."""
-        self._cause = cause
-        undo = _torch.like_eager_in_dynamo(self._budgeted, self._is_lifted)
+    def compiling(self, code: CodeType, cause: Callable[[], str]) -> Iterator[bool]:
+        """Applies tightfit's settings while Dynamo works on a frame. Yields False if it must not."""
+        is_spent = self._counts[code] >= self._limit
+        if is_spent and self._budgeted:
+            self._give_up(code, cause())
+            yield False
+            return
+        undo = _torch.like_eager_in_dynamo(self._budgeted, lifted=not is_spent)
+        self._has_graph = False
         try:
-            with self._progress.waiting(TRACING, cause), no_full_collections():
-                yield
+            with (
+                self._progress.waiting(TRACING, cause),
+                no_full_collections(),
+                frames.without_graph_breaks(code is self.strict),
+            ):
+                yield True
         finally:
+            self._counts[code] += self._has_graph
             undo()
 
     def count(self) -> None:
-        """Counts a graph's compilation, and raises over the limit. Under DDP several share one."""
-        if not self._tracker.running:
-            if self._budgeted and _torch.is_last_compilation():
-                warnings.warn(
-                    "This function has reached Dynamo's recompile limit. The next new shape or "
-                    "plan will run uncompiled, outside the budget. Raise "
-                    "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
-                    stacklevel=1,
-                )
-            return
-        self._seen.add(_torch.compiling_frame())
-        most = max(Counter(each[0] for each in self._seen if each).values(), default=0)
-        if self._budgeted and most > self._limit:
-            raise LimitError(self._cause())
-        if not self._budgeted and most >= self._limit:  # From now on Dynamo's own limit holds.
-            self._is_lifted = False
+        """Notes that the frame has given a graph. Under DDP it gives several."""
+        self._has_graph = True
+
+    def _give_up(self, code: CodeType, cause: str) -> None:
+        why = f"it has been traced {self._limit} times{cause and f', last for `{cause}`'}"
+        if code is self.strict:
+            raise frames.GraphBreakError(why, is_limit=True)
+        if self._counts[code] == self._limit:
+            self._counts[code] += 1
+            warnings.warn(
+                f"{code.co_name} now runs uncompiled whenever no trace of it serves, since {why}. "
+                "Its memory is measured, and no plan can lower it. If a Python number keeps "
+                "changing, pass it as a tensor. TORCH_LOGS=recompiles shows every cause.",
+                stacklevel=1,
+            )
+
+
+def warn_at_the_last_compilation() -> None:
+    """Warns a bare backend's user, whose functions have Dynamo's own limit."""
+    if _torch.is_last_compilation():
+        warnings.warn(
+            "This function has reached Dynamo's recompile limit. The next new shape or "
+            "plan will run uncompiled, outside the budget. Raise "
+            "torch._dynamo.config.recompile_limit, or use tightfit.compile.",
+            stacklevel=1,
+        )

@@ -13,9 +13,11 @@ from tightfit import _torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.call import as_step
 from tightfit._backend.data_parallel import refuse_data_parallel
+from tightfit._backend.router import Router
 from tightfit._backend.sharing import backend_for
 from tightfit._spec.model import PipelineSpec, load_spec, spec_as_data
-from tightfit_adapters import Adapters, Fields, with_fewer_outputs
+from tightfit._torch import frames
+from tightfit_adapters import CACHES, Adapters, Fields, with_fewer_outputs
 
 OPTIMIZER = "tightfit_optimizer"
 """The attribute by which a step holds the optimizer that was named. Its backend holds it weakly."""
@@ -74,12 +76,23 @@ class Recipe:
         """Returns `call` of the model as one step. `whole` compiles it if no output is dropped."""
 
         def step_of(function: _Call) -> _Call:
-            return as_step(partial(self._through, function), owner, model, adapters)
+            return as_step(
+                function, partial(self._through, function), owner, model, adapters, route
+            )
+
+        def route(function: _Call, compiled: _Call) -> Router | None:
+            if not self._may_chain():
+                return None
+            owner.chain.is_symbolic = self.options.get("dynamic") is not False
+            keeps_cache = not set(CACHES).isdisjoint(self.outputs or ())
+            return Router(
+                owner, model, function, compiled, partial(self._through, backend=owner), keeps_cache
+            )
 
         is_budgeted = self.spec.remat.limit is not None
         if step := with_fewer_outputs(call, model, step_of, self.outputs, is_budgeted):
             return _torch.untraced(step)
-        return as_step(whole, owner, model, adapters) if whole else step_of(call)
+        return as_step(call, whole, owner, model, adapters, route) if whole else step_of(call)
 
     def saved(self, kind: str, module: torch.nn.Module) -> tuple[Any, ...]:
         """Returns the `__reduce__` of a model's step: `tightfit.restore`, and versioned data."""
@@ -100,6 +113,19 @@ class Recipe:
         """Migrates a model that was saved before there was a format, whose spec may lack keys."""
         vars(self).update(state, spec=load_spec(spec_as_data(state["spec"])))
 
+    def _may_chain(self) -> bool:
+        """False if the settings ask for something that only a whole graph has."""
+        remat, compiler = self.spec.remat, self.spec.compile.compiler
+        is_plain = (
+            remat.policy == "peak" and self.spec.runtime.kind == "direct" and compiler != "regional"
+        )
+        is_whole = (
+            self.options.get("fullgraph")
+            or self.options.get("disable")
+            or remat.regather == "always"
+        )
+        return remat.limit is not None and remat.blocks != "never" and is_plain and not is_whole
+
     def _through(self, model: Any, backend: Backend) -> Any:
         compiled = torch.compile(model, backend=backend, **self.options)
-        return _torch.compiling_under(compiled, backend.compilations.compiling)
+        return frames.compiling_under(compiled, backend.compilations.compiling)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -20,6 +20,7 @@ from tightfit_graph import (
     adopt_kernels,
     drop_spare_results,
     keep_unread_calls,
+    not_saved_by_eager,
     note_checkpointed,
     note_held_by_caller,
     note_rereadable,
@@ -29,7 +30,17 @@ from tightfit_partition import Planned, Request, Settings, analyse, partition
 from tightfit_step import checking_data_writes, gated
 
 _Call = Callable[..., Any]
-PlanJoint = Callable[[GraphModule, int, frozenset[int]], Planned]
+
+
+class Sides(NamedTuple):
+    """The two graphs that run a plan."""
+
+    forward: GraphModule
+    backward: GraphModule
+    collectives: Collectives
+
+
+PlanJoint = Callable[[GraphModule, int, frozenset[int]], Planned | Sides]
 """Plans a joint graph, given the number of forward outputs and the static inputs."""
 
 
@@ -49,10 +60,12 @@ class Traced:
             i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)
         )
         self._checkpointed = in_checkpoints(inputs)
+        self.unsaved = frozenset[int]()
+        """The inputs that the script may change before backward, once the graph is `prepared`."""
         self.symbols = _torch.symbol_positions(inputs)
         drop_spare_results(graph)
         keep_unread_calls(graph)
-        self._written = written_through_data(graph)
+        self.written_through_data = written_through_data(graph)
         self.guarded, self.trace = guarding_features(graph), Trace(self.symbols)
         self._is_traced = False
 
@@ -64,6 +77,7 @@ class Traced:
         """Returns the joint graph as it is planned. Backward may read the `rereadable` inputs."""
         checkpointed = self._checkpointed.union(rereadable)
         note_rereadable(joint, parameters=self.parameters, checkpointed=checkpointed)
+        self.unsaved = not_saved_by_eager(joint) - self._checkpointed
         note_checkpointed(from_checkpoints(joint.graph))
         note_held_by_caller(joint := self._stages.compiler.prepare(joint), self._held)
         return joint
@@ -79,7 +93,8 @@ class Traced:
             outputs = given["num_fwd_outputs"]
             static = frozenset(given.get("static_lifetime_input_indices") or ())
             if joint_inputs:
-                collectives.append((planned := plan(joint, outputs, static)).collectives)
+                planned = plan(joint, outputs, static)
+                collectives.append(planned.collectives)
             else:  # The body of an `invoke_subgraph`, which is one op of the step.
                 note_rereadable(joint)
                 settings = self._settings_for(joint)
@@ -119,7 +134,9 @@ class Traced:
         if an engine replaces the weights as it likes.
         """
         run = gated(run, segments) if segments else run
-        return self.guarded(checking_data_writes(run, saved, self._written) if saved else run)
+        return self.guarded(
+            checking_data_writes(run, saved, self.written_through_data) if saved else run
+        )
 
     def _settings_for(self, graph: GraphModule) -> Settings:
         return replace(self._stages.settings, may_probe=self._stages.stand_ins.may_probe(graph))

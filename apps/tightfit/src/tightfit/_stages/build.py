@@ -23,7 +23,7 @@ _READ_BY_THE_APP = (
     "offload",
     "host_budget",
 )
-_PLANNING_CODE = ("", "_graph", "_knapsack", "_partition", "_regional", "_remat", "_step")
+_PLANNING_CODE = ("", "_chain", "_graph", "_knapsack", "_partition", "_regional", "_remat", "_step")
 
 
 def planning_settings(spec: PipelineSpec, compiler: Compiler) -> Settings:

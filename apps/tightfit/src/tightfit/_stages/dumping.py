@@ -66,11 +66,14 @@ class DumpingCompiler(Compiler):
     def warm_up(self) -> None:
         self._inner.warm_up()
 
+    def expect_several_plans(self, joint: GraphModule) -> None:
+        self._inner.expect_several_plans(joint)
+
     def finish(self) -> None:
         self._inner.finish()
 
     def timeline(self, forward: GraphModule, backward: GraphModule, **step: Any) -> Any:
-        with self._reproducing(forward=forward, backward=backward):
+        with self._reproducing(False, forward=forward, backward=backward):
             return self._inner.timeline(forward, backward, **step)
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
@@ -96,13 +99,15 @@ class DumpingCompiler(Compiler):
             raise SpecError(f"compile.regions: {error}") from None
 
     def _compile(self, graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
-        with self._reproducing(**{role: graph}):
+        with self._reproducing(True, **{role: graph}):
             return self._inner.compile(graph, inputs, role)
 
     @contextmanager
-    def _reproducing(self, **graphs: GraphModule) -> Iterator[None]:
+    def _reproducing(self, may_change: bool, **graphs: GraphModule) -> Iterator[None]:
         # A compiler may have half rewritten its graph by the time that it fails.
-        untouched = {role: copy.deepcopy(graph.graph) for role, graph in graphs.items()}
+        untouched = {
+            role: copy.deepcopy(x.graph) if may_change else x.graph for role, x in graphs.items()
+        }
         try:
             yield
         except (BudgetError, SettingsError, SpecError, *_torch.DYNAMO_SIGNALS):

@@ -1,33 +1,24 @@
-"""Every private torch name that the app uses."""
+"""Every private torch name that the app uses is in this package."""
 
-import inspect
 import logging
-import re
-import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import takewhile
-from pathlib import Path
-from types import CodeType, FrameType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import convert_frame, external_utils
+from torch._dynamo import external_utils
 from torch._dynamo.exc import (
     BackendCompilerFailed,
-    FailOnRecompileLimitHit,
     RestartAnalysis,
     SkipFrame,
 )
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import (
     get_metrics_context,
-    guard_failures,
 )
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
@@ -50,13 +41,11 @@ from torch.utils._pytree import tree_leaves
 __all__ = [
     "BackendCompilerFailed",
     "CustomPartitionerFn",
-    "FailOnRecompileLimitHit",
     "tree_leaves",
 ]
 
 _IN_A_PROCESS = 4096
 """Compilations of one function for all backends: a long sweep, and still an end to a runaway."""
-_SKIP_ALL = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 OptimizedModule = torch._dynamo.OptimizedModule
 DYNAMO_SIGNALS = (RestartAnalysis, SkipFrame)
 """What a compiler raises to steer Dynamo, not to fail."""
@@ -120,8 +109,9 @@ def like_eager_in_dynamo(budgeted: bool, lifted: bool) -> Callable[[], None]:
     """Applies Dynamo's settings for a step. Call the result to undo that.
 
     Dynamo counts a function's compilations for all backends together, so its limits are lifted and
-    each backend counts its own. Under a budget it raises where it would run a frame uncompiled.
-    A logged message is then put off, since a break before the loss would keep the logits whole.
+    each backend counts its own. Under a budget it raises where it would run a frame uncompiled in
+    silence. A logged message is then put off, since a break before the loss would keep the logits
+    whole.
     """
     settings: dict[str, Any] = {"skip_nnmodule_hook_guards": False}
     for key in ("recompile_limit", "accumulated_recompile_limit") if lifted else ():
@@ -138,73 +128,8 @@ def like_eager_in_dynamo(budgeted: bool, lifted: bool) -> Callable[[], None]:
     return undo
 
 
-def compiling_under(
-    compiled: Any, settings: Callable[[Callable[[], str]], AbstractContextManager[None]]
-) -> Any:
-    """Has a result of `torch.compile` apply those settings whenever it compiles a frame.
-
-    `settings` is given a function that tells why the frame's earlier graphs, if any, did not serve.
-    Applied around each call instead, they would cost more than all the other checks together.
-    An autograd function that Dynamo could not trace runs as written, where its memory is measured.
-    """
-
-    if isinstance(compiled, OptimizedModule):
-        callback: Any = compiled.dynamo_ctx.callback
-    else:  # With Dynamo disabled it is the user's own function.
-        is_wrapper = hasattr(compiled, "get_compiler_config")
-        callback = inspect.getclosurevars(compiled).nonlocals["callback"] if is_wrapper else None
-    if callback is not None:
-        callback.__class__, callback.tightfit_settings = _WithSettings, settings
-    return compiled
-
-
-class _WithSettings(convert_frame.CatchErrorsWrapper):
-    """What Dynamo calls for each frame that it might compile."""
-
-    tightfit_settings: Callable[[Callable[[], str]], AbstractContextManager[None]]
-
-    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(next(iter(frame.f_locals.values()), None), torch._C._FunctionBase):
-            return ConvertFrameReturn(_SKIP_ALL, apply_to_code=False)
-        known = len(guard_failures.get(frame.f_code, ()))
-        with self.tightfit_settings(partial(_first_reason, frame.f_code, known)):
-            return super().__call__(frame, *args, **kwargs)
-
-
-def is_whole_call(graph: GraphModule, caller: FrameType) -> bool:
-    """True if Dynamo traced into `graph` all that `caller` called, with no code run beside it."""
-    if getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", True):
-        return False
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    codes = [frame.f_code for frame in takewhile(lambda frame: frame is not caller, frames)]
-    entries = [i for i, code in enumerate(codes) if code is _WithSettings.__call__.__code__]
-    return bool(entries) and all(map(_only_passes_on, codes[entries[-1] + 1 :]))
-
-
-def _only_passes_on(code: CodeType) -> bool:
-    """True for torch's wrappers. Its layers, such as `Sequential`, may go on to call more."""
-    file, root = Path(code.co_filename), Path(torch.__file__).parent
-    is_layer = code.co_name == "forward" and file.is_relative_to(root / "nn" / "modules")
-    return file.is_relative_to(root) and not is_layer
-
-
-def _first_reason(code: Any, start: int) -> str:
-    """Returns the first guard that failed since `start`, without Dynamo's numbers and hints."""
-    reasons = (str(each).partition(": ")[2] for each in guard_failures.get(code, [])[start:])
-    found = (
-        each for each in reasons if "BACKEND_MATCH" not in each and "check_backend" not in each
-    )
-    return re.split(r"\s+#|\n|; ", next(found, ""))[0][:200]
-
-
 def recompile_limit() -> int:
     return int(dynamo_config.recompile_limit)
-
-
-def compiling_frame() -> tuple[object, object] | None:
-    """Returns which function Dynamo is compiling, and which of its compilations this is."""
-    current = CompileContext.current_compile_id()
-    return (current.frame_id, current.frame_compile_id) if current else None
 
 
 def is_last_compilation() -> bool:
@@ -394,3 +319,12 @@ def compiled_call(module: Any) -> Any:
 def beside_the_graph() -> Any:
     """Returns a context for compiling a helper graph, whose strides AOTAutograd must ignore."""
     return torch._guards.TracingContext.report_output_strides()
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_one_of_several_ranks() -> bool:
+    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_grouped and torch.distributed.get_world_size() > 1

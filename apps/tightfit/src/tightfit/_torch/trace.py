@@ -129,8 +129,8 @@ class Trace:
         )
         if self.can_repeat:
             self._state, self._capture = _with_own_metadata(state), capture
-            self._context = context
-            self._mode: Any = context.fake_mode
+        if context is not None:
+            self._context, self._mode = context, context.fake_mode
             self._resume = compile_context(autocast=True)
 
 

@@ -33,6 +33,8 @@ class LateField:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def unread(field: torch.Tensor, name: str) -> Any:
     """Returns the field. In traced code it marks an output that the script may never read."""
+    if torch.overrides.has_torch_function_unary(field):  # A chain records the mark for later.
+        return torch.overrides.handle_torch_function(unread, (field,), field, name)
     return field.view_as(field) if torch.compiler.is_compiling() else field
 
 

@@ -13,6 +13,7 @@ from tightfit_graph._emit.random_replay import RandomReplay
 from tightfit_graph._emit.transfers import Transfers
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.repeating import is_replayable, is_seeding, may_draw
 from tightfit_graph._fx.rereading import pass_on_note
 from tightfit_graph._fx.values import Values
 from tightfit_graph._problem import Problem, Schedule
@@ -26,6 +27,7 @@ def emit(
     num_fwd_outputs: int,
     static_inputs: Collection[int] = (),
     graph_safe_rng: bool = False,
+    repeatable: bool = False,
 ) -> tuple[GraphModule, GraphModule]:
     """Returns the forward and backward graphs. `problem` must be extracted from this `joint`.
 
@@ -33,7 +35,8 @@ def emit(
     split into segments.
 
     With `graph_safe_rng`, a replayed CUDA random op draws from generators that are graph inputs,
-    which CUDA graphs can capture, and not from a saved state tensor, which they cannot.
+    which CUDA graphs can capture, and not from a saved state tensor, which they cannot. With
+    `repeatable`, every random op of the forward is a `draw`, so that a `Tape` can repeat them all.
     """
     values = Values(joint.graph)
     inputs = joint.graph.find_nodes(op="placeholder")
@@ -43,7 +46,11 @@ def emit(
     order = [calls[problem.ops[index].name] for index in schedule.ops]
     runs = Counter(node.name for node in order)
     repeats = {calls[op.name]: runs[op.name] for op in problem.ops if op.random}
-    replay = RandomReplay({node: n for node, n in repeats.items() if n > 1}, graph_safe_rng)
+    repeats = {node: count for node, count in repeats.items() if count > 1}
+    for node in order[: schedule.boundary] if repeatable else ():
+        if is_seeding(node) or (may_draw(node) and is_replayable(node)):
+            repeats.setdefault(node, 1)
+    replay = RandomReplay(repeats, graph_safe_rng)
 
     forward, transfers = Builder(values, problem, replay.call), Transfers(problem, schedule)
     for position, node in enumerate(n for n in inputs if not _nodes.is_backward_input(n)):

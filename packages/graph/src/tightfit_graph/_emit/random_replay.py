@@ -13,6 +13,7 @@ from tightfit_graph._fx import draws as _draws
 from tightfit_graph._fx import host_draws as _host
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.repeating import is_seeding
 
 
 class RandomReplay:
@@ -29,6 +30,9 @@ class RandomReplay:
         result = _work.tensors(_nodes.value(node))[0]
         device, on_host = result.device, _host.state_bytes(node.target)
         args = (node.target, *args)
+        if is_seeding(node):  # As Inductor lowers it.
+            args = torch.ops.aten.randint.low, -(2**63), 2**63 - 1, list(result.shape)
+            kwargs = {"dtype": result.dtype, "device": device}
         if self._graph_safe and device.type == "cuda" and not on_host:
             kwargs = {**kwargs, "rng_state": self._generator(builder, node, device)}
             return builder.call(node, args, kwargs, _torch.graphsafe_run_with_rng_state)

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node, map_arg
 from tightfit_graph import _torch
 from tightfit_graph._extract import workspace as _workspace
 from tightfit_graph._extract.extract import extract
+from tightfit_graph._extract.readings import Readings
 from tightfit_graph._extract.trial import Dummy, Reading, Trial
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
@@ -36,6 +37,7 @@ class Probe:
 
     It also estimates a call that would hold more than the step needs anyway, as one on a large
     frozen weight may. `compiled` returns the peak of a compiled loop body, or None to use ATen's.
+    `known` has the readings of earlier probes, and gets this one's.
     """
 
     def __init__(
@@ -45,12 +47,13 @@ class Probe:
         limit: int | None = None,
         timed: bool = False,
         compiled: Callable[[GraphModule, "Probe"], int | None] = lambda *_: None,
+        known: Readings | None = None,
     ) -> None:
         self._compiled, self._bodies = compiled, dict[Any, int]()
+        self._known, self._may_scale = known or Readings(), known is not None
         self._sizes, self._limit, self._timed = sizes, math.inf if limit is None else limit, timed
         self._card: Card | None = None
         self._may_attend: Callable[[str, int, int], bool] = lambda *_: True
-        self._readings: dict[str, Reading | None] = {}
         self._thread = ThreadPoolExecutor(1, "tightfit-probe")
 
     def __enter__(self) -> Self:
@@ -129,9 +132,14 @@ class Probe:
 
     def _read_program(self, node: Node, program: Program, args: Sequence[Any]) -> Reading | None:
         if program.body and program.name == "loop":
-            if (key := args[0]) not in self._bodies:
-                self._bodies[key] = self._body_peak(program.body)
-            return Reading(self._bodies[key] + self._integer(program.workspace), (), None)
+            values = (_nodes.value(each) for each in program.body.graph.nodes)
+            is_known = (key := args[0]) in self._known.bodies or key in self._bodies
+            if not is_known:
+                is_fixed = not _torch.symbols_in(_torch.tree_leaves(list(values)))
+                kept = self._known.bodies if is_fixed else self._bodies
+                kept[key] = self._body_peak(program.body)
+            peak = self._known.bodies.get(key) or self._bodies.get(key, 0)
+            return Reading(peak + self._integer(program.workspace), (), None)
         # A dummy mask always takes the tiled path, so the causal and block paths are forced too.
         settings, forms = program.settings, [program]
         if settings.get("has_spans"):
@@ -163,10 +171,20 @@ class Probe:
             call = self._describe(args, written), named
         except TypeError:
             return None
-        key = repr((op, call))
-        if key not in self._readings:
-            self._readings[key] = self._try(node, Trial(op, call))
-        return self._readings[key]
+        key, known = repr((op, call)), self._known
+        if key in known.exact:
+            return known.exact[key]
+        trial = Trial(op, call)
+        if not self._may_scale:
+            return known.exact.setdefault(key, self._try(node, trial))
+        results = self._integer(_work.result_bytes(node))
+        size, symbolic = trial.operand_bytes + results, (op, *_symbolic([args, kwargs]))
+        if near := known.near(symbolic, size):
+            return near
+        if reading := self._try(node, trial):
+            known.exact[key] = reading
+            known.add(symbolic, size, results, reading)
+        return reading
 
     def _try(self, node: Node, trial: Trial) -> Reading | None:
         held = trial.operand_bytes
@@ -204,6 +222,16 @@ class Probe:
     def _integer(self, size: Any) -> int:
         size = _torch.expression(size)
         return size if isinstance(size, int) else evaluate(_torch.python_source(size), self._sizes)
+
+
+def _symbolic(arguments: Any) -> list[Any]:
+    """Returns what tells a call from any other at every size."""
+    return [
+        (x.dtype, *map(_torch.expression, (*x.shape, *x.stride())))
+        if isinstance(x, torch.Tensor)
+        else _torch.expression(x)
+        for x in _torch.tree_leaves(arguments)
+    ]
 
 
 def _has_no_effect(node: Node) -> bool:

@@ -12,6 +12,7 @@ from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.kernels import label, launch_of
+from tightfit_graph._fx.repeating import is_replayable
 from tightfit_graph._fx.values import Values
 
 Side = Literal["forward", "backward", "either"]
@@ -123,13 +124,13 @@ class Rules:
             return "it depends on where an input lies in memory"
         if asked == "MUST_SAVE":
             return "it is tagged MUST_SAVE"
-        if _nodes.is_random(node) and not _is_replayable(node):
+        if _nodes.is_random(node) and not is_replayable(node):
             return "it draws random numbers that cannot be replayed"
         if label(node) in self._run_once:
             return "it is listed in run_once"
         if (why := _nodes.doubt(node)) and not _nodes.is_checkpointed(node):
             return why
-        if _nodes.is_opaque(node) and not _is_replayable(node):
+        if _nodes.is_opaque(node) and not is_replayable(node):
             return "it is opaque, and may not give the same result twice"
         if _chooses(node) and asked != "MUST_RECOMPUTE":
             return "it chooses among numbers, which a second run may round otherwise"
@@ -232,12 +233,3 @@ def _chooses(node: Node) -> bool:
         may_choose = is_listed and _work.operands(node)[0].is_floating_point()
     results = _work.tensors(_nodes.value(node))
     return may_choose and not all(each.is_floating_point() for each in results)
-
-
-def _is_replayable(node: Node) -> bool:
-    """True if the op draws from the default generator of a device that its arguments name."""
-    has_device = bool(_work.operands(node)) or "device" in node.kwargs
-    devices = {tensor.device.type for tensor in _work.tensors(_nodes.value(node))}
-    if not (has_device and devices <= {"cpu", "cuda"} and _torch.is_op(node.target)):
-        return False
-    return _torch.arguments(node).get("generator") is None

@@ -8,7 +8,8 @@ the device's generator is pointed at a private state during the call. The offset
 shows whether another thread drew in between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,37 @@ _OFFSET_BYTES = 8
 _TRIES = 8
 """Attempts at a replay. Each races other threads for only microseconds, so all of them fail only if
 the forward's own draw was disturbed."""
+
+
+class Tape:
+    """The generator's state at each `draw` of one forward, so that it can be run again.
+
+    The first `with` records the states. In each later one, the draws repeat their numbers.
+    """
+
+    def __init__(self) -> None:
+        self.states: list[torch.Tensor] = []
+        self._left: Iterator[torch.Tensor] | None = None
+        self._has_recorded = False
+
+    def __enter__(self) -> None:
+        self._left = iter(self.states) if self._has_recorded else None
+        self._token = _TAPE.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._has_recorded = True
+        _TAPE.reset(self._token)
+
+    def draw(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._left is not None:
+            state = next(self._left)
+            return state.clone(), _host.redraw(_redraw, state, op, *args, **kwargs)
+        state, result = _host.draw(_draw, op, *args, **kwargs)
+        self.states.append(state.clone())  # A compiler may reuse the buffer of a result.
+        return state, result
+
+
+_TAPE: ContextVar[Tape | None] = ContextVar("tightfit_tape", default=None)
 
 
 def state_bytes(device: torch.device) -> int:
@@ -79,7 +111,12 @@ def _fake_draw(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
     return torch.empty(size, dtype=torch.uint8, device="cpu"), op(*args, **kwargs)
 
 
-draw = _torch.wrapping_op("tightfit_draw", partial(_host.draw, _draw), _fake_draw)
+def _draw_on_tape(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tape = _TAPE.get()
+    return tape.draw(op, *args, **kwargs) if tape else _host.draw(_draw, op, *args, **kwargs)
+
+
+draw = _torch.wrapping_op("tightfit_draw", _draw_on_tape, _fake_draw)
 redraw = _torch.wrapping_op(
     "tightfit_redraw",
     partial(_host.redraw, _redraw),

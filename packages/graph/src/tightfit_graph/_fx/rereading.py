@@ -23,6 +23,7 @@ from tightfit_graph._fx.programs import program_of
 from tightfit_graph._fx.values import Values
 
 _INPUT = "tightfit_rereadable"
+_UNSAVED = "tightfit_not_saved_by_eager"
 _PARAMETER = "tightfit_parameter"
 _OUTPUTS = "tightfit_rereadable_outputs"
 _SAVED_AS_WRITTEN = "tightfit_saved_as_written"
@@ -41,7 +42,15 @@ def note_rereadable(
     adopt_kernels(joint.graph)
     _note(joint, Values(joint.graph), parameters)
     for node in joint.graph.find_nodes(op="placeholder"):
+        node.meta[_UNSAVED] = not node.meta[_INPUT]
         node.meta[_INPUT] |= _torch.input_position(node) in checkpointed
+
+
+def not_saved_by_eager(joint: GraphModule) -> frozenset[int]:
+    """Returns the positions of the tensor arguments that eager would not save for backward."""
+    inputs = (node for node in joint.graph.find_nodes(op="placeholder") if _nodes.is_tensor(node))
+    positions = (_torch.input_position(node) for node in inputs if node.meta[_UNSAVED])
+    return frozenset(position for position in positions if position is not None)
 
 
 @dataclass(frozen=True)

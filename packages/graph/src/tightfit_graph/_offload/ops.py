@@ -19,7 +19,9 @@ _CUDA_BLOCK = 512
 """The CUDA allocator's block size, in which plans count bytes. Aligned copies are faster too."""
 
 
-class _Parked:
+class Parked:
+    """Room on the host for a dense tensor. It is given back when this object is dropped."""
+
     def __init__(self, value: torch.Tensor, limit: int) -> None:
         self.memory, self.strides, self.limit = memory_of(value.device), value.stride(), limit
         padding = -value.nbytes % _CUDA_BLOCK if value.is_cuda else 0
@@ -37,11 +39,11 @@ class _Parked:
         wait()
 
 
-_PARKED: dict[int, _Parked] = {}
+_PARKED: dict[int, Parked] = {}
 """Each parked value, by the address of its ticket's byte."""
 
 
-def _ticket(parked: _Parked, shape: Sequence[int]) -> torch.Tensor:
+def _ticket(parked: Parked, shape: Sequence[int]) -> torch.Tensor:
     byte = np.zeros(1, np.uint8)
     ticket = torch.from_numpy(byte).as_strided(shape, [0] * len(shape)).detach()
     _PARKED[address := ticket.untyped_storage().data_ptr()] = parked
@@ -49,7 +51,7 @@ def _ticket(parked: _Parked, shape: Sequence[int]) -> torch.Tensor:
     return ticket
 
 
-def _behind(ticket: torch.Tensor) -> _Parked:
+def _behind(ticket: torch.Tensor) -> Parked:
     if parked := _PARKED.get(ticket.untyped_storage().data_ptr()):
         return parked
     raise RuntimeError(
@@ -59,7 +61,7 @@ def _behind(ticket: torch.Tensor) -> _Parked:
 
 
 def send(value: torch.Tensor, limit: int) -> torch.Tensor:
-    (parked := _Parked(value, limit)).start(value, out=True)
+    (parked := Parked(value, limit)).start(value, out=True)
     return _ticket(parked, value.shape)
 
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.fx import GraphModule
@@ -14,7 +15,7 @@ from tightfit_regional._compiler import Boxed, Compiler, Fusion, Role, Workspace
 from tightfit_regional._errors import MissingToolError
 from tightfit_regional._inductor import fusion as _inductor_fusion
 from tightfit_regional._inductor.generated import Generated
-from tightfit_regional._inductor.pieces import is_in_pieces, mark_if_repetitive, pieces_of
+from tightfit_regional._inductor.pieces import is_in_pieces, mark, mark_if_repetitive, pieces_of
 from tightfit_regional._inductor.placement import placeable
 from tightfit_regional._inductor.settings import as_traced, check_keys, needs_whole_graphs, untimed
 from tightfit_regional._inductor.store import Store
@@ -63,6 +64,8 @@ class Inductor(Compiler):
         self._configs, self._stock, self._keep_peak = {**ours, **given}, stock, keep_peak
         self._may_cut = not (stock or whole)
         self._pieces = Store()
+        self._lowered = WeakKeyDictionary[GraphModule, Code]()
+        """The graphs that `timeline` has read, so that it reads them quickly at other sizes."""
         self._warm_up = WarmUp()
 
     def tracing(self) -> AbstractContextManager[object]:
@@ -86,6 +89,10 @@ class Inductor(Compiler):
             mark_if_repetitive(joint)
         return joint
 
+    def expect_several_plans(self, joint: GraphModule) -> None:
+        if self._may_cut and not needs_whole_graphs(self._configs):
+            mark(joint)
+
     def fusion(self, joint: GraphModule) -> Mapping[str, Fusion]:
         kinds = {node.name: _inductor_fusion.fusion_of(node) for node in joint.graph.nodes}
         return {name: kind for name, kind in kinds.items() if kind}
@@ -100,6 +107,11 @@ class Inductor(Compiler):
         workspace: Workspace,
     ) -> Sequence[tuple[str, int]]:
         def generate(graph: GraphModule, inputs: Sequence[Any], role: Role) -> Code:
+            if graph not in self._lowered:
+                self._lowered[graph] = lower(graph, inputs, role)
+            return self._lowered[graph]
+
+        def lower(graph: GraphModule, inputs: Sequence[Any], role: Role) -> Code:
             if not is_in_pieces(graph):
                 return self._generate(_torch.copy_of(graph), inputs, role)
             cut = PiecewiseGraph(_torch.with_own_nodes(graph))

@@ -41,7 +41,13 @@ def mark_if_repetitive(joint: GraphModule) -> None:
             found.append([])
     total, distinct = (sum(map(len, each)) for each in (found, set(map(tuple, found))))
     if total >= _REPEATS * distinct > 0:
-        for node in calls:
+        mark(joint)
+
+
+def mark(joint: GraphModule) -> None:
+    """Has the forward and backward of `joint` compiled in pieces, if they can be."""
+    for node in joint.graph.nodes:
+        if node.op == "call_function":
             node.meta[_MARK] = True
 
 

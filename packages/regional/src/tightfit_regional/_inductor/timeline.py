@@ -14,12 +14,13 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tightfit_regional import _torch
-from tightfit_regional._compiler import UNREAD, Role, Workspace
+from tightfit_regional._compiler import BOUNDARY, UNREAD, Role, Workspace
 from tightfit_regional._inductor import generated as code
 from tightfit_regional._inductor.generated import Generated
 from tightfit_regional._nodes import is_size, is_view, leaves
@@ -76,6 +77,7 @@ def step_timeline(
     results = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
     returned = returned or [frozenset()] * len(results)
     memory.bind("the outputs", union(returned[:num_fwd_outputs]))
+    memory.samples.append((BOUNDARY, memory.total + _only_saved(returned, num_fwd_outputs)))
 
     saved = [i for i in range(num_fwd_outputs, len(results)) if _is_tensor(results[i])]
     inputs, received = [], []
@@ -102,6 +104,11 @@ def step_timeline(
             stacklevel=1,
         )
     return [*memory.samples, ("", memory.total)]
+
+
+def _only_saved(returned: Sequence[Blocks], outputs: int) -> int:
+    """Returns the bytes that the forward saves, and does not return to its caller."""
+    return sum(block.bytes for block in union(returned[outputs:]) - union(returned[:outputs]))
 
 
 def _follow_segments(
@@ -348,7 +355,9 @@ class Memory:
             return size
         if size not in self._integers:
             values = {s: self._sizes.get(s.name, self._largest) for s in size.free_symbols}
-            self._integers[size] = int(size.subs(values))
+            self._integers[size] = int(
+                size.xreplace({s: sympy.Integer(n) for s, n in values.items()})
+            )
         return self._integers[size]
 
 

@@ -4,7 +4,7 @@ It sees each op's results. Of what kernels take inside themselves it knows only 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,8 @@ class Meter(_torch.Watching):
 
     counts_while_compiling = False
     """Under DDP, Dynamo leaves a mode on while it traces."""
+    label: Hashable = None
+    """What the tensors that are made from now on are counted under."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,7 +37,7 @@ class Meter(_torch.Watching):
             return
         old = {id(tensor.untyped_storage()) for tensor in _torch.plain_tensors(given)}
         made = (x for x in _torch.plain_tensors(result) if id(x.untyped_storage()) not in old)
-        self.storages.add(None, made)
+        self.storages.add(self.label, made)
         has_sums = op.name() in _PRODUCTS and _torch.is_summed_in_float32(result)
         self.peak = max(
             self.peak, self.live + (4 * math.prod(result.shape[-2:]) if has_sums else 0)

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import torch
 
@@ -35,8 +36,14 @@ class LiveStorages:
     def __contains__(self, storage: torch.UntypedStorage) -> bool:
         return weakref.ref(storage) in self._counted
 
-    def living(self) -> list[torch.UntypedStorage]:
-        return [storage for key in list(self._counted) if (storage := key()) is not None]
+    def __len__(self) -> int:
+        self.bytes()
+        return len(self._counted)
+
+    def living(self) -> list[tuple[torch.UntypedStorage, Any]]:
+        """Returns each storage that is alive, with its label."""
+        pairs = ((key(), counted[0]) for key, counted in list(self._counted.items()))
+        return [(storage, label) for storage, label in pairs if storage is not None]
 
     def bytes(self) -> Counter[tuple[Hashable, torch.device]]:
         """Returns the bytes that are alive now, by label and device."""

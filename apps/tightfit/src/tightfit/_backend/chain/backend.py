@@ -1,0 +1,143 @@
+"""The Dynamo backend for the links of a chain, and the other tools that a chain is given."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tightfit import _torch
+from tightfit._backend.chain.links import LinkGraph
+from tightfit._backend.compilations import Compilations
+from tightfit._backend.stages import Stages
+from tightfit._backend.traced import Traced
+from tightfit._progress import DIFFERENTIATING
+from tightfit._torch import frames
+from tightfit_adapters import guard, offers_checkpoint, planning_layers, without_unread
+from tightfit_chain import Block, Deferred, Host, Job, Stacks, Step, Unfit, Untraceable
+from tightfit_graph import break_at_sharing_functions, link_to_host
+from tightfit_step import Devices, host_room
+
+_Call = Callable[..., Any]
+
+
+class ChainBackend:
+    """Compiles the blocks and heads of one budget."""
+
+    __name__ = "tightfit"
+
+    def __init__(self, stages: Stages) -> None:
+        self._stages, remat = stages, stages.spec.remat
+        fraction = remat.budget.value if remat.budget and remat.budget.kind == "fraction" else None
+        self.job = Job(
+            stages.tracker, self, fraction, remat.max_recompute, remat.cost == "flops", self._host
+        )
+        self.running: Step | None = None
+        self._noted: Callable[[], Stacks | None] = lambda: None
+        self.is_symbolic = True
+        """False if the script has asked for static sizes."""
+
+    def __deepcopy__(self, _: object) -> "ChainBackend":
+        return self
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> _Call:
+        stages = self._stages
+        self.job.traces += 1
+        stages.warm_up()
+        _torch.guard_empty_hooks()
+
+        def compile_graph(kept: range, held: int) -> Any:
+            if break_at_sharing_functions(graph):
+                return self._traced_again(graph, dynamic=None)
+            again = lambda *given: self._traced_again(graph)(*given)  # noqa: E731
+            traced = Traced(stages, graph, inputs, kept, held)
+            return LinkGraph(stages, traced, self._step, again).compile(inputs)
+
+        with stages.progress.waiting(DIFFERENTIATING):
+            run = without_unread(graph, inputs, stages.tracker, compile_graph)
+        return run if isinstance(run, FunctionType) else lambda *given: run(*given)
+
+    def ready(self, stacks: Stacks, device: torch.device) -> int:
+        """Shows the tracker the model, and returns what CUDA's libraries have just taken."""
+        stages, started = self._stages, 0
+        stages.tracker.adopt()
+        if self._noted() is not stacks:
+            self._noted, roots = weakref.ref(stacks), stacks.roots.values()
+            stages.tracker.note(
+                [x for root in roots for x in (*root.parameters(), *root.buffers())], True
+            )
+            is_absent = stages.settings.card is not None
+            devices = replace(Devices.readied({device}, True, has_bias=True), is_absent=is_absent)
+            started = 0 if stages.settings.is_total else devices.started
+            stages.tracker.prepare(devices)
+        return started
+
+    def compiled(
+        self, function: _Call, varying: Sequence[str], *, is_whole: bool, most: int
+    ) -> _Call:
+        compilations = Compilations(True, self._stages.progress, most)
+        compilations.strict = function.__code__ if is_whole else None
+        sources = varying if self.is_symbolic else ()
+
+        @contextmanager
+        def compiling(code: CodeType, cause: Callable[[], str]) -> Iterator[bool]:
+            before = self.job.traces
+            with (
+                compilations.compiling(code, cause) as may_compile,
+                frames.for_a_link(sources, Deferred),
+            ):
+                yield may_compile
+                if self.job.traces > before:
+                    compilations.count()
+
+        dynamic = None if self.is_symbolic else False
+        run = frames.compiling_under(
+            torch.compile(function, backend=self, dynamic=dynamic), compiling
+        )
+
+        def call(*args: Any) -> Any:
+            try:
+                return run(*args)
+            except _torch.BackendCompilerFailed as failure:
+                if isinstance(failure.inner_exception, Unfit):
+                    raise failure.inner_exception.with_traceback(None) from None
+                raise
+            except frames.GraphBreakError as error:
+                raise Untraceable(str(error), is_break=not error.is_limit) from None
+
+        return call
+
+    def may_checkpoint(self, block: Block, arguments: Sequence[Any]) -> bool:
+        return offers_checkpoint(block.module, block.parents, arguments)
+
+    def planning(self, blocks: Sequence[Block]) -> AbstractContextManager[object]:
+        return planning_layers({block.module for block in blocks})
+
+    def guard(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        guard(pairs)
+
+    def _step(self) -> Step:
+        if self.running is None:
+            raise LookupError("No step of this chain is running.")
+        return self.running
+
+    def _traced_again(self, graph: GraphModule, dynamic: bool | None = False) -> Any:
+        compilations = Compilations(True, self._stages.progress)
+        return frames.compiling_under(
+            torch.compile(graph, backend=self, dynamic=dynamic), compilations.compiling
+        )
+
+    def _host(self, device: torch.device) -> Host:
+        settings = self._stages.settings
+        if not settings.offload:
+            return Host()
+        if (limit := settings.host_budget) is None:
+            limit = host_room(settings.card is not None or device.type != "cpu")
+        if settings.card:
+            return Host(limit, limit, settings.card.link)
+        link = link_to_host(device, limit)
+        return Host(link.room, limit, link.speed)

@@ -1,0 +1,197 @@
+"""Runs each call of a model as a chain of blocks, or as a whole graph.
+
+The chain starts sooner, and takes any model. The whole graph can go lower, since it plans across
+blocks. So that comes first only under `min` or for a model of few equal blocks, and otherwise only
+once the chain has not fitted. Either way the model must trace without a graph break.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import checkpoint
+
+from tightfit import _torch
+from tightfit._backend.backend import Backend, EffectsError
+from tightfit._backend.chain.rewind import Rewind
+from tightfit._spec.model import SpecError
+from tightfit._torch import frames
+from tightfit_adapters import asks_for_cache, pretrained_parts, without_caches
+from tightfit_chain import Stacks, Step, Unfit, find_stacks, modules_of, named_by
+from tightfit_step import COMPILING, packs_saved_tensors, plain_tensors
+
+_Call = Callable[..., Any]
+_Sides = tuple[int, ...]
+_CHECKPOINTS = checkpoint.checkpoint, checkpoint.checkpoint_sequential
+_REMEMBERED = 4096
+_REPEAT = (
+    "That is as a chain of blocks. The whole graph may need less, but a part of this call has run "
+    "and has changed Python objects or tensors. Call it again, or set remat.blocks to never."
+)
+
+
+class Router:
+    """The calls of one function. `model` is the user's own module or function."""
+
+    def __init__(
+        self,
+        owner: Backend,
+        model: Any,
+        function: _Call,
+        compiled: _Call,
+        compile_call: Callable[[_Call], _Call],
+        keeps_cache: bool,
+    ) -> None:
+        self._owner, self._model, self._function, self._compiled = owner, model, function, compiled
+        self._compile_call, self._keeps_cache = compile_call, keeps_cache
+        self._strict: _Call | None = None
+        self._stacks: Stacks | None = None
+        self._pretrained: list[Any] = []
+        self._is_off = False
+        self._has_breaks = set[bool]()
+        """The values of `is_grad_enabled` under which the model does not trace whole."""
+        self._fitted, self._refused = set[object](), list[tuple[bool, _Sides, float]]()
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], largest: Mapping[int, int] | None
+    ) -> Any:
+        owner = self._owner
+        if not (stacks := self._find(args, kwargs)):
+            return owner.tracker.run(self._compiled, args, kwargs, largest)
+        tensors, mode = plain_tensors((args, kwargs)), torch.is_grad_enabled()
+        sides = tuple(side for tensor in tensors for side in tensor.shape)
+        if mode not in self._has_breaks and self._prefers_whole(stacks, mode, sides):
+            try:
+                return self._whole(args, kwargs, largest, is_repeat=False)
+            except frames.GraphBreakError:
+                self._has_breaks.add(mode)
+        device, key = next(stacks.blocks[0].module.parameters()).device, (mode, sides)
+        is_final = mode in self._has_breaks or key in self._fitted
+        rewind = None if is_final else Rewind(stacks.roots.values(), tensors, device)
+        chain = partial(self._chain, stacks, sides, device, rewind.bytes if rewind else 0, largest)
+        try:
+            result = owner.tracker.run(chain, args, kwargs, largest)
+        except Unfit as unfit:
+            refusal = unfit.error
+        else:
+            if len(self._fitted) < _REMEMBERED:
+                self._fitted.add(key)
+            return result
+        self._fitted.discard(key)
+        self._refused.append((mode, sides, refusal.limit or math.inf))
+        if mode not in self._has_breaks:
+            try:
+                if not (rewind and rewind.restore()):
+                    raise EffectsError
+                del rewind
+                return self._whole(args, kwargs, largest, is_repeat=True)
+            except frames.GraphBreakError:
+                self._has_breaks.add(mode)
+            except EffectsError:
+                refusal = replace(refusal, causes=(*refusal.causes, _REPEAT))
+        raise owner.tracker.restated(refusal)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stacks | None:
+        """Returns the blocks that this call may run as a chain."""
+        if self._is_off or packs_saved_tensors() or _torch.is_one_of_several_ranks():
+            return None
+        roots, given = modules_of(self._model, args, kwargs), self._owner.spec.remat.blocks
+        if self._stacks is None or not self._stacks.are_of(roots):
+            self._stacks = stacks = find_stacks(
+                roots, patterns := () if isinstance(given, str) else given
+            )
+            if patterns and not stacks.lists:
+                names = [
+                    f"{x}.{name}".strip(".")
+                    for x, root in roots.items()
+                    for name, _ in root.named_modules()
+                ]
+                raise SpecError(
+                    f"remat.blocks: {list(patterns)} matches no module of this step. Its modules "
+                    f"have paths such as {names[1 :: max(len(names) // 3, 1)][:3]}. Use one, or auto."
+                )
+            self._pretrained = [x for root in roots.values() for x in pretrained_parts(root)]
+            self._is_off = (
+                not stacks.lists
+                or self._has_own_checkpoints(stacks, args, kwargs)
+                or _is_sharded(stacks)
+            )
+        return (
+            None
+            if self._is_off or self._keeps_cache or asks_for_cache(args, kwargs)
+            else self._stacks
+        )
+
+    def _has_own_checkpoints(
+        self, stacks: Stacks, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """True if the code around the blocks calls torch's checkpoint, which only Dynamo can see into."""
+        callers = [each.forward for blocks in stacks.lists for each in blocks[0].parents]
+        named = [value for caller in callers for _, value in named_by(caller)]
+        if not isinstance(self._model, torch.nn.Module):
+            named += (value for _, value in named_by(self._model, args, kwargs))
+        return any(value is each for value in named for each in _CHECKPOINTS)
+
+    def _prefers_whole(self, stacks: Stacks, mode: bool, sides: _Sides) -> bool:
+        remat, most = self._owner.spec.remat, self._owner.tracker.room.most or 0
+        if remat.budget and remat.budget.kind == "min" and mode and remat.blocks == "auto":
+            return True
+        for then, smaller, room in self._refused:
+            if (
+                then == mode
+                and len(smaller) == len(sides)
+                and most <= 1.05 * room
+                and all(map(int.__le__, smaller, sides))
+            ):
+                return True
+        return remat.blocks == "auto" and not stacks.repeat_often
+
+    def _whole(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        largest: Mapping[int, int] | None,
+        is_repeat: bool,
+    ) -> Any:
+        """Runs the step as one graph, or raises at a graph break before any of it has run."""
+        owner, strict = self._owner, self._compiled
+        if (code := frames.frame_code(self._function)) is None:
+            if self._strict is None:
+                function = frames.in_a_frame(self._function, owner.frame)
+                owner.frame, self._strict = function.__code__, self._compile_call(function)
+            code, strict = owner.frame, self._strict
+        with owner.strictly(code, is_repeat):
+            return owner.tracker.run(strict, args, kwargs, largest)
+
+    def _chain(
+        self,
+        stacks: Stacks,
+        sides: _Sides,
+        device: torch.device,
+        taken: int,
+        largest: Mapping[int, int] | None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        owner, backend = self._owner, self._owner.chain
+        taken += backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
+        backend.running = step = Step(backend.job, stacks, sides, device, taken)
+        try:
+            with without_caches(self._pretrained):
+                result = step.run(partial(self._function, *args, **kwargs), largest)
+        finally:
+            backend.running = None
+        owner.note_chain(has_tried_largest=bool(largest))
+        self._is_off = step.has_met_checkpoint or not step.called_blocks
+        return result
+
+
+def _is_sharded(stacks: Stacks) -> bool:
+    """True if an engine gathers the blocks' weights, or they lie on several devices."""
+    weights = [each for block in stacks.blocks for each in block.module.parameters()]
+    is_managed = any(hasattr(x, "device_mesh") or hasattr(x, "ds_tensor") for x in weights)
+    return is_managed or len({each.device for each in weights}) != 1

@@ -1,0 +1,246 @@
+"""Watches the code around the blocks, and records the ops that are better run later.
+
+That code runs as written, once. Two kinds of op give a `Deferred` tensor in place of a result:
+
+- Those that follow a stack's last block or a head's wide product. They run when a value is needed,
+  or when the step ends. So the last norm, the head and the loss are one graph, whatever came
+  before them, and logits that nothing holds by then are never made whole.
+- Those that build a square mask. Each block is handed them, and makes the tiles that it needs.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tightfit_chain import _torch
+from tightfit_chain._deferred import calls
+from tightfit_chain._deferred.program import Context, Op, Value, ancestors, call, is_real
+from tightfit_chain._deferred.tensor import Deferred, resolved
+from tightfit_step import release_patches, replace_attribute
+
+_WITH_EFFECTS = "batch_norm", "batch_norm_legit", "batch_norm_with_update", "renorm_"
+
+
+class Listener(Protocol):
+    def resolve(self, values: Sequence[Value]) -> None:
+        """Makes these values."""
+
+    def before_write(self, tensor: torch.Tensor) -> None: ...
+
+    def before_backward(self, roots: object) -> None: ...
+
+
+class Recorder(TorchFunctionMode):
+    """The function mode of one step."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener, self._shapes = listener, _torch.shapes_mode()
+        self.state, self._followed = _torch.autograd_state(), WeakIdKeyDictionary()
+        self.waiting = weakref.WeakValueDictionary[Value, Deferred]()
+        """The deferred tensors that the script still holds."""
+        self.expects_head = False
+        """True once a block has run. A wide product before that is not taken for a head."""
+        self._intercepts = False
+
+    def follow(self, results: object) -> None:
+        """Has the ops that read these real tensors recorded."""
+        tensors = (x for x in _torch.tree_leaves(results) if _torch.is_dense(x))
+        self._followed.update((x, None) for x in tensors if x.dim() > 1 and x.is_floating_point())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._intercept(False)
+        with _torch.without_mode(self):
+            try:
+                yield
+            finally:
+                self._intercept(any(value.form.requires_grad for value in self.waiting))
+
+    def __exit__(self, *error: Any) -> None:
+        self._intercept(False)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
+        return self._call(func, args, kwargs or {})
+
+    @_torch.untraced
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (name := calls.name_of(func)) in calls.QUERIES:
+            return func(*args, **kwargs)
+        tensors = list(calls.tensors_in([args, list(kwargs.values())]))
+        deferred = [each for each in tensors if isinstance(each, Deferred)]
+        written = calls.written_by(name, args, kwargs)
+        is_tail = any(not each.value.is_mask for each in deferred)
+        is_tail = is_tail or any(each in self._followed for each in tensors)
+        is_tail = is_tail or (self.expects_head and calls.widens(name, args))
+        is_mask = name in calls.MASK_OPS if deferred else calls.squares(name, tensors)
+        if (is_tail or is_mask) and self._can_record(func, args, kwargs, tensors, written):
+            made = self._record(func, args, kwargs, bool(written), is_mask=not is_tail)
+            if made is not None:
+                return made
+        if deferred:
+            self._listener.resolve([each.value for each in deferred])
+            args, kwargs = resolved((args, kwargs))
+        for tensor in filter(_torch.is_dense, written):
+            self._before_write(tensor)
+        if func in calls.BACKWARDS:
+            self._listener.before_backward(args[0])
+        result = func(*args, **kwargs)
+        if is_tail:
+            self.follow(result)
+        return result
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        storage = _torch.storage_id(tensor)
+
+        def reads_it(value: Value) -> bool:
+            given = filter(is_real, ancestors([value], is_real))
+            return any(_torch.storage_id(each.real) == storage for each in given)
+
+        if readers := [x for x in self.waiting if not is_real(x) and reads_it(x)]:
+            self._listener.resolve(readers)
+        self._listener.before_write(tensor)
+
+    def _can_record(
+        self,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        written: list[torch.Tensor],
+    ) -> bool:
+        if _torch.autograd_state() != self.state or calls.target_of(func) is None:
+            return False
+        if not all(
+            x.value in self.waiting if isinstance(x, Deferred) else _torch.is_dense(x)
+            for x in tensors
+        ):
+            return False
+        if written:  # It is recorded as a write to a copy, which no other tensor may look at.
+            target = written[0]
+            if not (isinstance(target, Deferred) and target is args[0] and "inplace" not in kwargs):
+                return False
+            if len(self.sharing(target.value)) > 1 or not torch.is_grad_enabled():
+                return False
+        return calls.are_plain([*args, *kwargs.values()])
+
+    def sharing(self, value: Value) -> list[Value]:
+        """Returns the values that the script holds and that will lie in this one's memory."""
+        storage = _torch.storage_id(value.form)
+        return [each for each in self.waiting if _torch.storage_id(each.form) == storage]
+
+    def _record(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: bool, is_mask: bool
+    ) -> Any:
+        """Returns the call's deferred result, or None if it must run now after all."""
+        target, name, reads = calls.target_of(func), calls.name_of(func), dict[int, Value]()
+        assert target is not None
+        tensors = {id(x): x for x in calls.tensors_in([args, list(kwargs.values())])}
+        context = _context(tensors.values())
+        with _torch.only_in(self._shapes):
+            reads = {key: _value_of(tensor) for key, tensor in tensors.items()}
+            if writes:
+                old = reads[id(args[0])]
+                copy = Op("clone", (old,), {}, [old], context)
+                reads[id(args[0])] = Value(old.form.clone(), copy, is_wide=old.is_wide)
+            given = _replaced(args, reads), {k: _replaced(x, reads) for k, x in kwargs.items()}
+            if name == "expand":
+                given = _expanding_by_form(*given[0]), given[1]
+            forms = {id(value): value.form for value in reads.values()}
+            try:
+                with _NoDraws():
+                    result = call(
+                        target,
+                        _replaced(given[0], forms),
+                        {k: _replaced(x, forms) for k, x in given[1].items()},
+                    )
+            except (
+                Exception
+            ):  # It needs values or draws numbers. Or it is wrong, as eager will say.
+                return None
+        results = list(result) if type(result) is tuple else [result]
+        if not all(map(_torch.is_dense, results)) or (is_mask and result.requires_grad):
+            return None
+        same = next((tensors[key] for key, value in reads.items() if value.form is result), None)
+        if same is not None and not writes and func is not calls.unread:
+            return same
+        real = {_torch.storage_id(value.form) for value in reads.values() if is_real(value)}
+        if any(_torch.storage_id(each) in real for each in results):  # A view costs nothing.
+            return None
+        op, made = Op(target, *given, list(reads.values()), context), []
+        wide = max((each.form.numel() for each in op.reads if each.is_wide), default=0)
+        for index, form in enumerate(results):
+            value = Value(form, op, index if type(result) is tuple else None, is_mask=is_mask)
+            value.is_wide = calls.widens(name, args) or 0 < wide < 2 * form.numel()
+            made.append(Deferred.of(value, self._listener.resolve))
+            if writes:
+                _torch.trade_places(made[0], args[0])
+                del self.waiting[made[0].value]
+                made = [args[0]]
+            self.waiting[value] = made[-1]
+        self._intercept(self._intercepts or any(each.requires_grad for each in results))
+        return tuple(made) if type(result) is tuple else made[0]
+
+    def _intercept(self, is_wanted: bool) -> None:
+        """Has autograd functions resolve their arguments, since no mode sees their `apply`."""
+        if is_wanted and not self._intercepts:
+            replace_attribute(self, torch.autograd.Function, "apply", _resolving)
+        elif self._intercepts and not is_wanted:
+            release_patches(self)
+        self._intercepts = is_wanted
+
+
+def _resolving(original: Any) -> Any:
+    def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = resolved((args, kwargs))
+        return original.__get__(None, kind)(*args, **kwargs)
+
+    return classmethod(apply)
+
+
+def _value_of(tensor: torch.Tensor) -> Value:
+    if isinstance(tensor, Deferred):
+        return tensor.value
+    form = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
+    (value := Value(form.requires_grad_(tensor.requires_grad))).settle(tensor)
+    return value
+
+
+def _replaced(nest: Any, by_id: dict[int, Any]) -> Any:
+    if isinstance(nest, tuple | list):
+        return (list if isinstance(nest, list) else tuple)(_replaced(x, by_id) for x in nest)
+    return by_id.get(id(nest), nest)
+
+
+def _expanding_by_form(value: Value, *sizes: Any) -> tuple[Any, ...]:
+    """Returns the arguments of `expand` with -1 for each side that stays, so any length fits."""
+    wanted = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+    own = [None] * (len(wanted) - value.form.dim()) + list(value.form.shape)
+    return value, *(-1 if size == old else size for size, old in zip(wanted, own, strict=False))
+
+
+def _context(tensors: Any) -> Context:
+    kinds = {each.device.type for each in tensors}
+    kind = min(kinds - {"cpu"}, default="cpu")
+    is_casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocast = (kind, torch.get_autocast_dtype(kind)) if is_casting else None
+    return Context(torch.is_grad_enabled(), autocast)
+
+
+class _NoDraws(_torch.TorchDispatchMode):
+    """Raises at an op that draws numbers or updates statistics, and so must run in its turn."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags or func.name().endswith(_WITH_EFFECTS):
+            raise NotImplementedError(func)
+        return func(*args, **kwargs or {})

@@ -1,0 +1,1 @@
+"""Finds the modules that a function calls, and their repeated blocks."""

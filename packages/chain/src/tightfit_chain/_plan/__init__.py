@@ -1,0 +1,1 @@
+"""Forecasts the rest of a step, and decides what each link runs."""

@@ -1,0 +1,171 @@
+"""Turns a step's visits into the plain `Chain` that options are chosen for."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from tightfit_chain._plan.visits import History, Offer, Sizes, Subject, Visit
+from tightfit_remat import Chain, ChainLink, LinkOption, Rerun
+
+Offers = Callable[[Subject, Sizes], list[Offer]]
+_NOTHING = (LinkOption(None, 0, 0, 0, 0.0),)
+_TRAFFIC = 0.1
+"""The share of a copy's time that it costs even when compute hides it."""
+
+
+class Ran(NamedTuple):
+    """What has become of a link whose forward is over."""
+
+    option: LinkOption
+    is_dropped: bool = False
+    can_rerun: bool = True
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where values may be parked."""
+
+    room: int = 0
+    limit: int = 0
+    """The most for the whole process, of which `room` is left."""
+    speed: float = 1.0
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A step at the moment of a decision: the links that have run, then those to come."""
+
+    visits: Sequence[Visit]
+    ran: Sequence[Ran]
+    history: History
+    host: Host = field(default_factory=Host)
+    most_recompute: float = 2.0
+    adds: bool = False
+    """True if gradients are added to earlier ones, and so do not stay."""
+    stepped: Collection[int] = ()
+    """The parameters that are updated in backward, whose gradients do not stay either."""
+
+    def chain(self, offers: Offers, is_sure: bool = False) -> Chain:
+        """Returns the step with these offers. If `is_sure`, it counts nothing that is estimated."""
+        gradients, links, plain = self._gradients(), [], 0
+        known: dict[object, tuple[tuple[LinkOption, ...], int]] = {}
+        for i, visit in enumerate(self.visits):
+            ran = self.ran[i] if i < len(self.ran) else None
+            is_source = i + 1 < len(self.ran) and self.ran[i + 1].is_dropped
+            key = visit.subject, visit.sizes, visit.input, visit.copies, ran, is_source
+            if key not in known:
+                known[key] = self._options(visit, offers, ran, is_source)
+            options, flops = known[key]
+            plain += flops
+            late = visit.late + visit.doubt * (not is_sure)
+            links.append(
+                ChainLink(
+                    options,
+                    input=visit.input,
+                    outputs=visit.volume,
+                    beside_forward=visit.other,
+                    beside_backward=visit.other + late + gradients[2 * i + 1],
+                    before=self._before(
+                        visit, late + gradients[2 * i], i < len(self.ran) + 1, is_sure
+                    ),
+                    follows=visit.follows and visit.input > 0,
+                    has_run=ran is not None,
+                    is_dropped=bool(ran and ran.is_dropped),
+                )
+            )
+        return Chain(tuple(links), self.host.room, (self.most_recompute - 1) * plain)
+
+    def _gradients(self) -> list[int]:
+        """Returns the gradients of later parts during each backward: a stretch's, then its link's."""
+        first, last, sizes = dict[int, int](), dict[int, int](), dict[int, int]()
+        parts = [weights for x in self.visits for weights in (x.before.weights, x.weights)]
+        for position, weights in enumerate(parts):
+            last |= dict.fromkeys(weights, position)
+            sizes |= weights
+        for position, weights in reversed(list(enumerate(parts))):
+            first |= dict.fromkeys(weights, position)
+        changes = [0] * (len(parts) + 1)
+        for key, size in sizes.items():  # Autograd keeps a gradient until all its terms have come.
+            changes[first[key] if self.adds or key in self.stepped else 0] += size
+            changes[last[key]] -= size
+        return list(accumulate(changes))
+
+    def _before(self, visit: Visit, later: int, has_run: bool, is_sure: bool) -> int:
+        """Returns the peak of the stretch before a link, and of taking the link's gradients."""
+        forward, backward = (
+            x.get(visit.place) for x in (self.history.forward, self.history.backward)
+        )
+        if is_sure:
+            scratch = backward.least(visit.volume) if backward else 0
+        else:
+            scratch = backward.most(visit.volume) if backward else visit.before.scratch
+        passing = sum(n for key, n in visit.weights.items() if self.adds or key in self.stepped)
+        own = max(scratch + sum(visit.before.weights.values()), passing + visit.taking)
+        peak = later + own + (0 if is_sure else visit.other + visit.volume * bool(visit.subject))
+        if forward and not (has_run or is_sure):
+            peak = max(peak, visit.other + visit.input + forward.most(visit.volume))
+        return peak
+
+    def _options(
+        self, visit: Visit, offers: Offers, ran: Ran | None, is_source: bool
+    ) -> tuple[tuple[LinkOption, ...], int]:
+        """Returns a link's options, and the FLOPs of its plain forward and backward."""
+        if visit.subject is None:
+            return _NOTHING, 0
+        given = [
+            x for x in offers(visit.subject, visit.sizes) if not ran or x.plan == ran.option.plan
+        ]
+        options = [option for offer in given for option in self._ways(visit, offer, ran)]
+        if ran:  # What it has let go of cannot come back.
+            now, may_park = ran.option, not (ran.is_dropped or is_source)
+            options = [
+                each
+                for each in options
+                if now.activations in ("kept", each.activations)
+                and each.parks_input >= (now.parks_input and visit.input > 0)
+                and (may_park or not each.parked)
+            ]
+        return tuple(options), given[0].needs.flops - given[0].recomputed
+
+    def _ways(self, visit: Visit, offer: Offer, ran: Ran | None) -> Iterator[LinkOption]:
+        """Yields one plan with each fate that its saved tensors and its input may have."""
+        assert visit.subject is not None
+        needs, rerun = offer.needs, None
+        if visit.subject.can_rerun and (not ran or ran.can_rerun):
+            rerun = Rerun(needs.forward_cost, needs.forward_flops, visit.copies)
+        kept = LinkOption(
+            offer.plan,
+            needs.forward,
+            needs.backward,
+            needs.saved,
+            needs.cost,
+            offer.recomputed,
+            rerun=rerun,
+        )
+        ways = [kept]
+        if rerun and (held := needs.states + visit.copies) < needs.saved:
+            ways.append(
+                kept._replace(
+                    backward=max(needs.backward, needs.forward + needs.outputs) + visit.copies,
+                    held=held,
+                    cost=needs.cost + rerun.cost,
+                    recomputed=offer.recomputed + rerun.flops,
+                    activations="recomputed",
+                )
+            )
+        yield from ways
+        if not self.host.room:
+            return
+
+        def parking(option: LinkOption, size: int) -> LinkOption:
+            copying = size / self.host.speed * needs.of_a_second
+            waiting = max(copying - needs.forward_cost, 0) + _TRAFFIC * copying
+            return option._replace(cost=option.cost + 2 * waiting, parked=size, parks_input=True)
+
+        if visit.input:
+            yield from (parking(each, visit.input) for each in ways)
+        if visit.subject.is_compiled and (size := needs.saved - needs.states):
+            yield parking(
+                kept._replace(held=needs.states, activations="parked"), size + visit.input
+            )

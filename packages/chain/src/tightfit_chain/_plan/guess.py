@@ -1,0 +1,75 @@
+"""Guesses the links that no earlier step has shown, from the module tree."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from tightfit_chain._find.blocks import Block, Stacks
+from tightfit_chain._plan.visits import Stretch, Visit
+
+END = "end", 0
+_HEAD = 6
+"""A tiled head is taken to need this many times its input, beside its weight's gradient."""
+
+
+def trained(module: nn.Module) -> dict[int, int]:
+    return {id(each): each.nbytes for each in module.parameters() if each.requires_grad}
+
+
+def blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
+    """Returns the blocks that follow one in its stack, and with `all_stacks` in later ones too."""
+    for index, blocks in enumerate(stacks.lists):
+        if name in (names := [block.name for block in blocks]):
+            later = [block for each in stacks.lists[index + 1 :] for block in each] * all_stacks
+            return [*blocks[names.index(name) + 1 :], *later]
+    return []
+
+
+def repeating(seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks) -> list[Visit]:
+    """Returns visits for these blocks, each like the latest block of its kind or else the latest."""
+    kinds = {block.name: block.kind for block in stacks.blocks}
+    last, found = seen[-1], list[Visit]()
+    by_name: dict[str, list[Visit]] = {}
+    for visit in seen:
+        by_name.setdefault(visit.place[0], []).append(visit)
+    models: dict[object, list[Visit]] = {}
+    for name, visits in by_name.items():  # The running block may not have shown all its links.
+        if name != last.place[0] or len(visits) >= len(models.get(kinds.get(name), ())):
+            models[kinds.get(name)] = (
+                visits[-1:] if len({x.subject for x in visits}) == 1 else visits
+            )
+    is_repeat = len(seen) > 2 and all(x.place[0] in kinds for x in seen[-3:])
+    rise = max(last.other - seen[-2].other, 0) if is_repeat else 0
+    for block in blocks:
+        for number, visit in enumerate(models.get(block.kind, [last])):
+            other = last.other + max(last.input - last.volume, 0) + rise * (len(found) + 1)
+            found.append(
+                replace(
+                    visit,
+                    place=(block.name, number),
+                    other=other + last.volume * (len(seen) == 1 and last.input > 0),
+                    input=min(visit.volume, visit.input)
+                    or visit.volume * (len(seen) == 1 and bool(visit.weights)),
+                    follows=True,
+                    weights={} if number else trained(block.module),
+                    before=Stretch(),
+                )
+            )
+    return found
+
+
+def ending(visits: Sequence[Visit], stacks: Stacks) -> Visit:
+    """Returns a last visit that leaves room for a head, with the weights that nothing has read."""
+    modules = {module for root in stacks.roots.values() for module in root.modules()}
+    uses = Counter(x for module in modules for x in module.parameters(recurse=False))
+    looked_up = (each.weight for each in modules if isinstance(each, nn.Embedding))
+    known = {key for visit in visits for key in visit.weights}
+    known.update(id(weight) for weight in looked_up if uses[weight] == 1)
+    weights = {id(x): x.nbytes for x in uses if x.requires_grad and id(x) not in known}
+    last = visits[-1]
+    if last.place[0] not in {block.name for block in stacks.blocks}:  # It is the head itself.
+        return Visit(END, None, volume=last.volume, other=last.other)
+    scratch = _HEAD * last.volume + max(weights.values(), default=0)
+    return Visit(END, None, volume=last.volume, other=last.other, before=Stretch(weights, scratch))

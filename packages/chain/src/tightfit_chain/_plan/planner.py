@@ -1,0 +1,256 @@
+"""Decides what each link of a step runs, and when one more plan is worth compiling.
+
+Choosing among the plans that exist takes milliseconds. Others are looked at only if
+
+- none that exist fit, or they would recompute about as much as checkpointing does;
+- the same sizes have come twice in a row, as they will for the rest of most such jobs; or
+- by the cost model, the steps so far have lost about the time that compiling takes.
+
+No clock is read, so two runs of a script compile the same plans at the same steps.
+"""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Literal, NamedTuple
+
+from tightfit_chain._plan.describe import Situation
+from tightfit_chain._plan.visits import Offer, Sizes, Subject
+from tightfit_remat import (
+    Chain,
+    ChainPlan,
+    LinkOption,
+    check_chain,
+    choose_chain,
+    fastest_chain,
+    lowest_chain,
+)
+
+_WORTH_A_PLAN = 1.025
+"""One more plan is compiled if the step would otherwise take this many times as long."""
+_COMPILING = 10.0
+"""The seconds that one more plan is taken to cost."""
+_LIKE_CHECKPOINTING = 0.5
+"""The share of its forward that a checkpointed block repeats at the least."""
+_TILES_FREE = 0.7
+"""The share of a link's working memory that tiles are expected to free."""
+_REMEMBERED = 256
+_SAME_ROOM = 1.02
+
+
+Effort = Literal["least", "enough", "best"]
+"""When plans that are not compiled are looked at: if none fits, if much is recomputed, or always."""
+
+
+class Target(NamedTuple):
+    """The memory that a step may use: bytes, a share of its fastest plan's peak, or else its floor."""
+
+    most: int | None = None
+    fraction: float | None = None
+    reserved: int = 0
+    """What to leave free of it, as far as the floor allows."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    situation: Situation
+    chain: Chain
+    plan: ChainPlan
+    aim: int
+    """The bytes that the plan was chosen for. Its peak is higher only if it is the floor's."""
+    budget: int
+
+    @cached_property
+    def peaks(self) -> list[tuple[int, int]]:
+        """The peak of each link's forward and backward, from the checker."""
+        return check_chain(self.chain, self.plan, self.plan.peak)
+
+
+class Planner:
+    """The decisions of one job. `room` is always the memory that is free just now."""
+
+    def __init__(self) -> None:
+        self._known: dict[Chain, tuple[int, ChainPlan, bool]] = {}
+        """For a chain: the aim that it was planned for, the plan, and whether others were seen."""
+        self._lost = 0.0
+
+    def decide(
+        self, now: Situation, target: Target, room: int, is_exact: bool, effort: Effort
+    ) -> Decision:
+        """Returns a checked plan. The next link's option in it is ready to compile.
+
+        If nothing fits, the plan is the floor's. Unless `is_exact`, sizes may be rounded up.
+        """
+        decision, index = self._decide(now, target, room, is_exact, effort), len(now.ran)
+        subject = now.visits[index].subject if index < len(now.visits) else None
+        while subject and not subject.is_ready(plan := decision.plan.options[index].plan):
+            subject.lower(plan, now.visits[index].sizes, room)
+            decision = self._decide(now, target, room, True, "least")
+        decision.peaks  # noqa: B018
+        return decision
+
+    def foresee(self, now: Situation, target: Target, room: int) -> Decision:
+        """Returns the plan of a step that is not run. It compiles nothing."""
+        aim, budget = _aim(now, target, room)
+        chain, plan = self._look(now, aim, room)
+        return Decision(now, chain, plan, aim, budget or plan.peak + target.reserved)
+
+    def note_step(self, decision: Decision) -> None:
+        """Adds up what steps lose for want of plans, at the most."""
+        for visit, option in zip(decision.situation.visits, decision.plan.options, strict=True):
+            if visit.subject and visit.subject.is_compiled:
+                offers = visit.subject.ready(visit.subject.rounded(visit.sizes), False)
+                own = next(offer for offer in offers if offer.plan == option.plan)
+                share = option.recomputed / max(own.needs.flops, 1)
+                self._lost += option.cost * max(share, _WORTH_A_PLAN - 1) / own.needs.of_a_second
+
+    def floor(self, now: Situation, room: int) -> tuple[int, Decision]:
+        """Returns the least memory in which the step is known to fit, counting no estimate."""
+        offers = partial(_offers, plans=None, room=room, is_exact=True, is_sure=True)
+        least, plan = lowest_chain(chain := now.chain(offers, is_sure=True))
+        return least, Decision(now, chain, plan, least, least)
+
+    def _decide(
+        self, now: Situation, target: Target, room: int, is_exact: bool, effort: Effort
+    ) -> Decision:
+        aim, budget = _aim(now, target, room)
+        if effort == "enough" and self._lost >= _COMPILING:
+            effort = "best"
+        are_compiled = all(
+            x.subject.ready(x.sizes if is_exact else x.subject.rounded(x.sizes), False)
+            for x in now.visits
+            if x.subject
+        )
+        for exact in dict.fromkeys([is_exact, True] * are_compiled):
+            chain = now.chain(partial(_offers, plans=(), room=room, is_exact=exact))
+            plan, has_looked = self._choose(chain, aim)
+            is_good = plan and (effort == "least" or not _recomputes_much(now, plan))
+            if plan and (has_looked or (is_good and effort != "best")):
+                return Decision(now, chain, plan, aim, budget or plan.peak + target.reserved)
+            if is_good:
+                break
+        self._lost = 0.0
+        decision = self.foresee(now, target, room)
+        if are_compiled and all(
+            x.subject.is_ready(o.plan)
+            for x, o in zip(now.visits, decision.plan.options, strict=True)
+            if x.subject
+        ):
+            ready = now.chain(partial(_offers, plans=(), room=room, is_exact=True))
+            self._remember(ready, aim, decision.plan, has_looked=True)
+        return decision
+
+    def _choose(self, chain: Chain, aim: int) -> tuple[ChainPlan | None, bool]:
+        if known := self._known.get(chain):
+            then, plan, has_looked = known
+            is_floor = then < plan.peak
+            if aim <= _SAME_ROOM * max(then, plan.peak) and (
+                plan.peak <= aim or (is_floor and aim <= _SAME_ROOM * then)
+            ):
+                return plan, has_looked
+        if found := choose_chain(chain, aim):
+            self._remember(chain, aim, found, has_looked=False)
+        return found, False
+
+    def _remember(self, chain: Chain, aim: int, plan: ChainPlan, has_looked: bool) -> None:
+        if len(self._known) >= _REMEMBERED:
+            del self._known[next(iter(self._known))]
+        self._known[chain] = aim, plan, has_looked
+
+    def _look(self, now: Situation, aim: int, room: int) -> tuple[Chain, ChainPlan]:
+        """Returns the best plan that takes at most one new plan of each graph, if one fits."""
+        coming = {x.subject: x.sizes for x in reversed(now.visits[len(now.ran) :]) if x.subject}
+
+        def described(plans: Collection[Hashable] | None) -> Chain:
+            return now.chain(partial(_offers, plans=plans, room=room, is_exact=True))
+
+        while True:
+            best = choose_chain(every := described(None), aim)
+            wanting = [x for x in coming if _wants_tiles(now, every, best, aim, x)]
+            is_tight = best is None or best.cost > _WORTH_A_PLAN * fastest_chain(every).cost
+            if not any([x.widen(coming[x], room, x in wanting) for x in coming if is_tight]):  # noqa: C419
+                break
+        if best is None:
+            aim, best = lowest_chain(every)
+        new = {x: {offer.plan for offer in x.others(coming[x], room)} for x in coming}
+        allowed = {option.plan for option in best.options} & set[Hashable]().union(*new.values())
+        for subject, plans in new.items():
+            found = []
+            for own in (
+                [set(), *({plan} for plan in _in_order(subject, coming[subject], room))]
+                if plans & allowed
+                else []
+            ):
+                if not (own or subject.ready(coming[subject], False)):
+                    continue
+                if plan := choose_chain(described(trial := allowed - plans | own), aim):
+                    found.append(
+                        (plan.cost * (_WORTH_A_PLAN if own else 1), len(found), trial, plan)
+                    )
+            if found:
+                *_, allowed, best = min(found)
+        return described(allowed), best
+
+
+def _in_order(subject: Subject, sizes: Sizes, room: int) -> list[Hashable]:
+    return [offer.plan for offer in subject.others(sizes, room)]
+
+
+def _offers(
+    subject: Subject,
+    sizes: Sizes,
+    *,
+    plans: Collection[Hashable] | None,
+    room: int,
+    is_exact: bool,
+    is_sure: bool = False,
+) -> list[Offer]:
+    """Returns the plans that are ready, and those among `plans`. None stands for all."""
+    sizes = sizes if is_exact else subject.rounded(sizes)
+    others = subject.others(sizes, room) if plans is None or plans else []
+    return [
+        *subject.ready(sizes, is_sure),
+        *(x for x in others if plans is None or x.plan in plans),
+    ]
+
+
+def _aim(now: Situation, target: Target, room: int) -> tuple[int, int | None]:
+    """Returns the bytes to plan for, and the budget. Under `min` they are 0 and None."""
+    budget = target.most
+    if target.fraction is not None:
+        every = replace(now, ran=()).chain(partial(_offers, plans=None, room=room, is_exact=True))
+        budget = int(target.fraction * (fastest_chain(every).peak + target.reserved))
+    return max((budget or 0) - target.reserved, 0), budget
+
+
+def _recomputes_much(now: Situation, plan: ChainPlan) -> bool:
+    """True if compiled links that are still to run repeat about as much as checkpoints would."""
+    again = forward = 0
+    for i, (visit, option) in enumerate(zip(now.visits, plan.options, strict=True)):
+        if i >= len(now.ran) and option.rerun and visit.subject:
+            again += option.recomputed + option.rerun.flops * plan.rebuilt[i]
+            forward += option.rerun.flops
+        elif i >= len(now.ran) and visit.subject and visit.subject.is_compiled:
+            again, forward = again + option.recomputed, forward + option.recomputed // 2
+    return again > _LIKE_CHECKPOINTING * forward
+
+
+def _wants_tiles(
+    now: Situation, chain: Chain, best: ChainPlan | None, aim: int, subject: Subject
+) -> bool:
+    """True if the step would be faster, or fit at all, with less working memory in these links."""
+    if best is None:
+        return True
+
+    def leaner(option: LinkOption) -> LinkOption:
+        forward, backward = (int(n - _TILES_FREE * max(n - option.held, 0)) for n in option[1:3])
+        return option._replace(forward=forward, backward=backward)
+
+    links = tuple(
+        link._replace(options=tuple(map(leaner, link.options)))
+        if x.subject is subject and not link.has_run
+        else link
+        for x, link in zip(now.visits, chain.links, strict=True)
+    )
+    better = choose_chain(Chain(links, chain.host, chain.most_recomputed), aim)
+    return better is not None and best.cost > _WORTH_A_PLAN * better.cost

@@ -1,0 +1,83 @@
+"""Runs one call of a compiled graph as a link."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from tightfit_chain import _torch
+from tightfit_chain._plan.visits import Sizes, Subject
+from tightfit_chain._run.ledger import Call
+from tightfit_chain._run.step import Step
+from tightfit_chain._saved.hold import Forward
+from tightfit_step import with_node
+
+_Call = Callable[..., Any]
+
+
+class Compiled(NamedTuple):
+    """One plan of a graph."""
+
+    run: _Call
+    """The function for a first run, with the checks that belong to its backward."""
+    bare: _Call
+    on_node: Callable[[Any], None]
+
+
+class Graph(Subject, Protocol):
+    """A traced graph. Collections hold positions among its inputs."""
+
+    has_backward: bool
+    written: Collection[int]
+    unsaved: Collection[int]
+    """What eager would not save, so that the script may change it before backward."""
+    reread: Collection[int]
+    """Those of them that plans read in backward all the same, since the step makes them."""
+
+    def sizes(self, inputs: Sequence[Any]) -> Sizes: ...
+
+    def compiled(self, plan: Hashable, inputs: Sequence[Any]) -> Compiled | None:
+        """Returns a plan's function. None means that the trace does not hold for these inputs."""
+
+    def trace_again(self, *inputs: Any) -> Any: ...
+
+
+def first_plan(step: Step, graph: Graph, inputs: Sequence[Any]) -> Hashable:
+    """Returns the plan to compile for a graph that has just been traced."""
+    return step.ledger.preview(_call(step, graph, inputs)).plan
+
+
+def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
+    ledger, inputs = step.ledger, list(given)
+    for position in graph.reread:
+        if not ledger.is_fresh(inputs[position]):
+            inputs[position] = inputs[position].clone()
+    for position in graph.written:
+        if _torch.is_dense(inputs[position]):
+            ledger.before_write(inputs[position])
+    with ledger.unmetered():
+        call = _call(step, graph, inputs)
+        if compiled := graph.compiled(ledger.preview(call).plan, inputs):
+            option, boxes = ledger.enter(call)
+            compiled = graph.compiled(option.plan, inputs)
+            assert compiled is not None
+            exposed = [i for i in graph.unsaved if i not in boxes]
+            forward = Forward(compiled.bare, inputs, boxes, exposed)
+            ledger.hold.note_inputs(inputs)
+            with forward.tape:
+                outputs, node = with_node(compiled.run, inputs)
+            if node:
+                compiled.on_node(node)
+                ledger.hold.forward = forward if graph.can_rerun else None
+            ledger.leave(option, outputs, node)
+            return outputs
+    return graph.trace_again(*given)
+
+
+def _call(step: Step, graph: Graph, inputs: Sequence[Any]) -> Call:
+    ledger, has_backward = step.ledger, graph.has_backward
+    tensors = (each for each in inputs if isinstance(each, torch.Tensor))
+    leaves = [each for each in tensors if each.requires_grad and each.is_leaf and has_backward]
+    exposed = (inputs[i] for i in graph.unsaved if i not in graph.reread)
+    copies = sum(each.nbytes for each in exposed if not ledger.is_fresh(each))
+    return Call(step.name, graph, graph.sizes(inputs), inputs, leaves, has_backward, copies)

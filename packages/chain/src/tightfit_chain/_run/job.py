@@ -1,0 +1,93 @@
+"""What a chain keeps from one step to the next, and what it needs from its backend."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from tightfit_chain._find.blocks import Block
+from tightfit_chain._plan.describe import Host
+from tightfit_chain._plan.planner import Decision, Planner, Target
+from tightfit_chain._plan.visits import History
+from tightfit_remat import BudgetError
+from tightfit_step import Tracker
+
+_Call = Callable[..., Any]
+
+
+class Unfit(Exception):
+    """The chain cannot keep its step within the limit. The whole graph still may."""
+
+    def __init__(self, error: BudgetError) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+class Untraceable(Exception):
+    """Dynamo has not compiled a block, and none of the block has run."""
+
+    def __init__(self, why: str, is_break: bool) -> None:
+        super().__init__(why)
+        self.why, self.is_break = why, is_break
+
+
+class Tools(Protocol):
+    """The compiler, and the knowledge of training libraries."""
+
+    def compiled(
+        self, function: _Call, varying: Sequence[str], *, is_whole: bool, most: int
+    ) -> _Call:
+        """Returns the function with its graphs as links. The `varying` arguments' sizes are symbolic.
+
+        If `is_whole`, a call raises `Untraceable` at a graph break or after `most` traces.
+        """
+
+    def may_checkpoint(self, block: Block, arguments: Sequence[Any]) -> bool:
+        """True if the script or the model's library offers a plain checkpoint for this call."""
+
+    def planning(self, blocks: Sequence[Block]) -> AbstractContextManager[object]:
+        """Returns a context in which these blocks' own checkpoints are skipped."""
+
+    def guard(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Watches the first of each pair, whose gradient lacks the part from the second."""
+
+
+class Finished(NamedTuple):
+    """A step whose forward is over."""
+
+    decision: Decision
+    peak: int
+    forward_peaks: Sequence[int]
+    uncompiled: int
+    """What the code outside the links keeps for backward."""
+
+
+@dataclass(eq=False)
+class Job:
+    """All the steps of one backend. It holds no module and no tensor."""
+
+    tracker: Tracker
+    tools: Tools
+    fraction: float | None = None
+    """The budget, if that is a share of the fastest plan's peak."""
+    most_recompute: float = 2.0
+    counts_flops: bool = False
+    """True if costs are FLOPs, and not seconds."""
+    host: Callable[[torch.device], Host] = lambda _: Host()
+    planner: Planner = field(default_factory=Planner)
+    histories: defaultdict[bool, History] = field(default_factory=lambda: defaultdict(History))
+    """By whether the steps have gradients."""
+    kinds: dict[Hashable, Any] = field(default_factory=dict)
+    programs: dict[_Call, _Call] = field(default_factory=dict)
+    traces: int = 0
+    """How many graphs have been traced. The backend counts them."""
+    latest: Finished | None = None
+    """The latest step that had gradients."""
+
+    @property
+    def target(self) -> Target:
+        room = self.tracker.room
+        return Target(room.most, self.fraction, room.reserved)

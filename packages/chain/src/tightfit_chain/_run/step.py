@@ -1,0 +1,232 @@
+"""Runs a step's Python as it is written, with each block and the head as a link."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+
+from tightfit_chain import _torch
+from tightfit_chain._deferred.program import Program, Value, ancestors, is_real, program_for
+from tightfit_chain._deferred.recorder import Recorder
+from tightfit_chain._deferred.stages import stages
+from tightfit_chain._deferred.tensor import Deferred
+from tightfit_chain._find.blocks import Block, Stacks
+from tightfit_chain._run.blocks import Blocks
+from tightfit_chain._run.job import Job, Unfit
+from tightfit_chain._run.ledger import Ledger
+from tightfit_graph import Schedule, unread
+from tightfit_remat import Plan
+from tightfit_step import PlannedGraph, in_backward, packs_saved_tensors
+
+_Call = Callable[..., Any]
+_WORTH_COMPILING = 1 / 8
+"""Deferred ops are compiled if their tensors come to this share of the step's memory."""
+_PROGRAMS = 16
+"""The most programs to compile for one job. Any others run as they are, and are measured."""
+
+
+class Step:
+    """One call of a model or function, as a chain. `taken` bytes count against its limit."""
+
+    def __init__(
+        self, job: Job, stacks: Stacks, sides: tuple[int, ...], device: torch.device, taken: int
+    ) -> None:
+        self._job, self._stacks, self._blocks = job, stacks, Blocks(job)
+        self._new_ledger = partial(Ledger, job, stacks, sides, device, taken)
+        self.ledger, self._recorder = self._new_ledger(), Recorder(self)
+        self.name = ""
+        """The name of the link that is running, if one is."""
+        self.called_blocks = self.has_met_checkpoint = False
+        self._thread, self._latest, self._is_open = threading.get_ident(), "the input", True
+        self._is_training = torch.is_grad_enabled()
+        self._unfit: Unfit | None = None
+        self._fed = defaultdict[Value, list[weakref.ref[torch.Tensor]]](list)
+        """For a wide value that is still deferred, the tensors that have been made through it."""
+
+    def run(self, call: Callable[[], Any], largest: Mapping[int, int] | None) -> Any:
+        self.ledger.meter.start()
+        try:
+            with self._job.tools.planning(self._stacks.blocks), self._catching(), self._recorder:
+                result = call()
+                if self._unfit:  # The script has swallowed it.
+                    raise self._unfit
+                self.resolve(list(self._recorder.waiting))
+            result = _with_late_fields(result)
+        finally:
+            self.ledger.meter.stop()
+            self._is_open, self._unfit = False, None
+            self._fed.clear()
+        self._end(result, largest)
+        return result
+
+    def resolve(self, values: Sequence[Value]) -> None:
+        waiting = self._recorder.waiting
+        with self._recorder.paused() if self._is_open else nullcontext():
+            for group in stages(values, waiting):
+                program, made = program_for(group), list(ancestors(group, is_real))
+                has_grad = any(x.op and x.op.context.has_grad for x in made if not is_real(x))
+                with (
+                    _torch.without_saved_tensor_hooks(),
+                    _torch.without_autocast(),
+                    torch.set_grad_enabled(has_grad),
+                ):
+                    results = list(self._run(program, made))
+                    given = [*program.rows, *program.weights]
+                    for value, real in zip(group, results, strict=True):
+                        is_taken = any(real is each for each in given)
+                        given.append(real)
+                        self._settle(value, real.view_as(real) if is_taken else real)
+                trained = [x.real for x in group if getattr(x.real, "requires_grad", False)]
+                for value in (x for x in made if x.is_wide and x in waiting):
+                    self._fed[value] += map(weakref.ref, trained)
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        self.ledger.before_write(tensor)
+
+    def before_backward(self, roots: object) -> None:
+        """The step calls backward itself. What it runs afterwards is a new forward."""
+        if self.ledger.has_links and self.ledger.meter.stop():
+            self._end(roots, None)
+            self.ledger = self._new_ledger()
+            self.ledger.meter.start()
+
+    def _settle(self, value: Value, real: Any) -> None:
+        if (held := self._recorder.waiting.pop(value, None)) is not None and isinstance(
+            real, torch.Tensor
+        ):
+            _torch.trade_places(held, real)
+            real = held
+        value.settle(real)
+        if isinstance(real, torch.Tensor) and not value.is_mask:
+            self._recorder.follow(real)
+            fed = (each() for each in self._fed.pop(value, ()))
+            self._job.tools.guard((real, each) for each in fed if each is not None)
+
+    def _run(self, program: Program, made: list[Value]) -> Sequence[Any]:
+        programs = self._job.programs
+        if not self._is_open or self.name or all(x.is_mask or is_real(x) for x in made):
+            return program()
+        if program.function not in programs:
+            if len(programs) >= _PROGRAMS or not self._is_worth_compiling(made):
+                return program()
+            compiled = self._job.tools.compiled(
+                program.function, ["rows"], is_whole=False, most=_PROGRAMS
+            )
+            programs[program.function] = compiled
+        with self._link("head" if any(x.is_wide for x in made) else f"after {self._latest}"):
+            results: Sequence[Any] = programs[program.function](
+                program.rows, program.weights, program.numbers
+            )
+        return results
+
+    def _is_worth_compiling(self, made: list[Value]) -> bool:
+        sizes = {_torch.storage_id(x.form): x.form.nbytes for x in made if not is_real(x)}
+        for value in filter(is_real, made):
+            sizes.pop(_torch.storage_id(value.form), None)
+        wide = sum(x.form.nbytes for x in made if x.is_wide and is_real(x))
+        room = self._job.target.most or self.ledger.held
+        has_late = any(x.op and x.op.target is unread for x in made)
+        return has_late or (
+            bool(sizes)
+            and sum(sizes.values()) + wide >= _WORTH_COMPILING * room
+            and (wide > 0 or len(sizes) > 1)
+        )
+
+    @contextmanager
+    def _link(self, name: str) -> Iterator[None]:
+        self.name = name
+        try:
+            yield
+        except Unfit as unfit:
+            self._unfit = unfit
+            raise
+        finally:
+            self.name = ""
+
+    @contextmanager
+    def _catching(self) -> Iterator[None]:
+        """Has each block's `forward` come here. Its hooks stay outside, and run as written."""
+        earlier = {block: vars(block.module).get("forward") for block in self._stacks.blocks}
+        last = {blocks[-1] for blocks in self._stacks.lists}
+        for block in earlier:
+            forward = block.module.forward
+            caught = partial(self._caught, block, forward, block in last)
+            vars(block.module)["forward"] = update_wrapper(caught, forward, (), ())
+        try:
+            yield
+        finally:
+            for block, own in earlier.items():
+                del vars(block.module)["forward"]
+                if own is not None:
+                    vars(block.module)["forward"] = own
+
+    def _caught(
+        self, block: Block, forward: _Call, is_last: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        return self._block(block, forward, is_last, args, kwargs)
+
+    @_torch.untraced
+    def _block(
+        self,
+        block: Block,
+        forward: _Call,
+        is_last: bool,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if self.name or not self._is_open or threading.get_ident() != self._thread or in_backward():
+            return forward(*args, **kwargs)
+        if packs_saved_tensors() or _torch.autograd_state() != self._recorder.state:
+            self.has_met_checkpoint = True  # It will run again, and must then save the same.
+            return forward(*args, **kwargs)
+        recorder = self._recorder
+        with recorder.paused():
+            given = (x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, Deferred))
+            self.resolve([each.value for each in given if not each.value.is_mask])
+            with self._link(block.name):
+                result = self._blocks.call(self.ledger, block, forward, args, kwargs)
+        self._latest, self.called_blocks, recorder.expects_head = block.name, True, True
+        if is_last:
+            recorder.follow(result)
+        return result
+
+    def _end(self, results: object, largest: Mapping[int, int] | None) -> None:
+        with torch.set_grad_enabled(self._is_training):
+            finished, node = self.ledger.end(results, largest)
+        if self._is_training:
+            self._job.latest = finished
+            decision, held = finished.decision, self.ledger.held
+            plan = Plan(
+                Schedule((), 0),
+                decision.budget,
+                finished.peak,
+                held,
+                decision.plan.cost,
+                0.0,
+                0,
+                0,
+                0,
+                (),
+            )
+            left = decision.chain.links[0].beside_backward
+            self._job.tracker.count_chain(
+                PlannedGraph(self._job, plan, is_whole=True, left=left), node
+            )
+
+
+def _with_late_fields(result: Any) -> Any:
+    """Returns the result with what the backend has left in the place of each unread field."""
+    if isinstance(result, Deferred):
+        return result.value.real
+    if type(result) is tuple:
+        return tuple(map(_with_late_fields, result))
+    if type(result) is dict and any(isinstance(each, Deferred) for each in result.values()):
+        return {key: _with_late_fields(each) for key, each in result.items()}
+    return result

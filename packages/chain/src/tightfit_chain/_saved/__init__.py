@@ -1,0 +1,1 @@
+"""Drops, parks and rebuilds what a link has saved for backward."""

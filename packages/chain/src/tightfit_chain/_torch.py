@@ -1,0 +1,138 @@
+"""Every private torch name that this package uses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch._guards import active_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["FakeTensor", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+_Call = TypeVar("_Call", bound=Callable[..., Any])
+PLAIN = torch.Tensor, torch.nn.Parameter, FakeTensor
+
+
+def untraced(function: _Call) -> _Call:
+    disabled: _Call = torch._dynamo.disable(function)
+    return disabled
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Returns how often a tensor has been changed in place. Inference tensors do not count that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def address(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return address(tensor.untyped_storage())
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """Returns how many tensors share this one's memory, itself among them."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+
+
+def is_dense(value: object) -> bool:
+    """True for an ordinary tensor, whose memory, shape and strides say all about it."""
+    if not isinstance(value, torch.Tensor) or type(value) not in PLAIN:
+        return False
+    is_lazy = value.is_conj() or value.is_neg() or value.is_nested or value.is_quantized
+    return value.layout == torch.strided and not is_lazy and torch._C._has_storage(value)
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_bytes(node: Any, output: int) -> int:
+    """Returns the size of the gradient that an autograd node gets for one of its outputs."""
+    meta = node._input_metadata[output]
+    return 0 if meta.is_nested_tensor else torch.Size(meta.shape).numel() * meta.dtype.itemsize
+
+
+def after_backward(call: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    return torch._C._DisableAutocast()
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def autograd_state() -> tuple[bool, ...]:
+    """Returns what differs inside an autograd function, a transform such as `vmap`, or a checkpoint."""
+    return (
+        torch._C._is_fwd_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._are_functorch_transforms_active(),
+        torch._C._autograd._top_saved_tensors_default_hooks(True) is not None,
+    )
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd, popped = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        popped.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextmanager
+def without_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Takes a function mode off the stack for a while, from under any that came after it."""
+    stack = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    others = [each for each in stack if each is not mode]
+    for each in others:
+        _push_mode(each)
+    try:
+        yield
+    finally:
+        for _ in others:
+            _pop_mode()
+        for each in stack:
+            _push_mode(each)
+
+
+def shapes_mode() -> FakeTensorMode:
+    """Returns a mode in which ops give only shapes: the one that is on, if there is one."""
+    return active_fake_mode() or FakeTensorMode()
+
+
+@contextmanager
+def only_in(mode: FakeTensorMode) -> Iterator[None]:
+    with _disable_current_modes(), mode:
+        yield
+
+
+def without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> Any:
+    """Returns a tensor of a subclass that has the form of `like`, and no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
+    )
+
+
+def trade_places(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Makes each Python object the tensor that the other was."""
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+    torch._C._swap_tensor_impl(one, other)

@@ -1,0 +1,1 @@
+"""Plans a step as a chain of links, without torch."""
