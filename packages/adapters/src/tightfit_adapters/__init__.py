@@ -5,6 +5,7 @@ from tightfit_adapters._caches import asks_for_cache as asks_for_cache
 from tightfit_adapters._caches import without_caches as without_caches
 from tightfit_adapters._checkpointing import from_checkpoints as from_checkpoints
 from tightfit_adapters._checkpointing import in_checkpoints as in_checkpoints
+from tightfit_adapters._checkpointing import is_layer as is_layer
 from tightfit_adapters._checkpointing import offers_checkpoint as offers_checkpoint
 from tightfit_adapters._checkpointing import planning_layers as planning_layers
 from tightfit_adapters._layers import shortened as shortened

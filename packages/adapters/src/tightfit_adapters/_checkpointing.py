@@ -107,6 +107,11 @@ def planning_layers(layers: Collection[torch.nn.Module]) -> Iterator[None]:
         CHAINED.reset(token)
 
 
+def is_layer(module: torch.nn.Module) -> bool:
+    """True for a module that transformers would put a checkpoint around."""
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+
+
 def offers_checkpoint(
     layer: torch.nn.Module, parents: Sequence[torch.nn.Module], arguments: Sequence[object]
 ) -> bool:

@@ -120,8 +120,13 @@ def shapes_mode() -> FakeTensorMode:
 
 @contextmanager
 def only_in(mode: FakeTensorMode) -> Iterator[None]:
-    with _disable_current_modes(), mode:
-        yield
+    """Runs ops on shapes alone, unseen by other modes and by a profiler."""
+    torch.autograd._enable_record_function(False)
+    try:
+        with _disable_current_modes(), mode:
+            yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> Any:
@@ -131,8 +136,33 @@ def without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> Any:
     )
 
 
-def trade_places(one: torch.Tensor, other: torch.Tensor) -> None:
-    """Makes each Python object the tensor that the other was."""
+def trade_places(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Makes each Python object the tensor that the other was.
+
+    Returns False if it cannot, which is once a profiler that records shapes has seen one of them.
+    """
+    try:
+        torch._C._swap_tensor_impl(one, other)
+    except RuntimeError:
+        return False
     one.__class__, other.__class__ = other.__class__, one.__class__
     one.__dict__, other.__dict__ = other.__dict__, one.__dict__
-    torch._C._swap_tensor_impl(one, other)
+    return True
+
+
+class Alias(torch.autograd.Function):
+    """A new tensor on the same memory and with the same gradient, which is no view to autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor | None = None) -> torch.Tensor:
+        """With an `anchor` that needs a gradient, the alias needs one even if the tensor does not."""
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return (*gradients, None)[: len(ctx.needs_input_grad)] if ctx.needs_input_grad[0] else (None, None)
+
+
+def is_alias(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is Alias

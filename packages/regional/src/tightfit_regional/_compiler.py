@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
+import torch
 from torch.fx import GraphModule, Node
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -33,7 +34,7 @@ class Compiler(ABC):
 
     def decompositions(self) -> Mapping[Any, Callable[..., Any]]:
         """Returns the decompositions to apply while tracing."""
-        return {}
+        return {torch.ops.aten.constant_pad_nd.default: _pad_contiguous}
 
     def prepare(self, joint: GraphModule) -> GraphModule:
         """Runs the passes that must see forward and backward together."""
@@ -93,3 +94,13 @@ class Compiler(ABC):
         names = (node.name for node in graph.graph.find_nodes(op="placeholder"))
         is_backward = any(name.startswith("tangents") for name in names)
         return self.compile(graph, inputs, "backward" if is_backward else "forward")
+
+
+def _pad_contiguous(tensor: torch.Tensor, pads: Sequence[Any], value: float = 0) -> Any:
+    """Gives a symbolic pad the strides that are traced for it, even where it turns out to be 0.
+
+    ATen's kernel then keeps the input's strides, and a view that follows would fail.
+    """
+    if all(isinstance(each, int) for each in pads) or tensor.is_contiguous():
+        return NotImplemented
+    return torch.constant_pad_nd(tensor.contiguous(), pads, value)

@@ -19,7 +19,7 @@ from tightfit._backend.backend import Backend, EffectsError
 from tightfit._backend.chain.rewind import Rewind
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames
-from tightfit_adapters import asks_for_cache, pretrained_parts, without_caches
+from tightfit_adapters import asks_for_cache, is_layer, pretrained_parts, without_caches
 from tightfit_chain import Stacks, Step, Unfit, find_stacks, modules_of, named_by
 from tightfit_step import COMPILING, packs_saved_tensors, plain_tensors
 
@@ -100,9 +100,8 @@ class Router:
             return None
         roots, given = modules_of(self._model, args, kwargs), self._owner.spec.remat.blocks
         if self._stacks is None or not self._stacks.are_of(roots):
-            self._stacks = stacks = find_stacks(
-                roots, patterns := () if isinstance(given, str) else given
-            )
+            patterns = () if isinstance(given, str) else given
+            self._stacks = stacks = find_stacks(roots, patterns, is_layer)
             if patterns and not stacks.lists:
                 names = [
                     f"{x}.{name}".strip(".")

@@ -94,42 +94,43 @@ def program_for(targets: Sequence[Value], is_given: Callable[[Value], bool] = is
     """Returns the program that makes the targets from the values that are given."""
     needed = (value for value in ancestors(targets, is_given) if not is_given(value))
     ops = sorted({value.op for value in needed if value.op}, key=lambda op: op.number)
-    places = {op: place for place, op in enumerate(ops)}
-    inputs: dict[str, list[Any]] = {"rows": [], "weights": [], "numbers": []}
-    slots: dict[int, tuple[str, int]] = {}
     lifts_floats = not all(value.is_mask for value in targets)
-
-    def given(group: str, value: Any) -> tuple[str, int]:
-        inputs[group].append(value)
-        return group, len(inputs[group]) - 1
-
-    def encode(x: Any) -> Any:
-        if isinstance(x, Value) and x.op and not is_given(x):
-            return "made", places[x.op], x.index
-        if isinstance(x, Value):
-            _check_unchanged(x)
-            if id(x.real) not in slots:
-                group = "weights" if isinstance(x.real, torch.nn.Parameter) else "rows"
-                slots[id(x.real)] = given(group, x.real)
-            return slots[id(x.real)]
-        if isinstance(x, slice):
-            return slice, *map(encode, (x.start, x.stop, x.step))
-        if isinstance(x, tuple | list):
-            return tuple if isinstance(x, tuple) else list, *map(encode, x)
-        if (type(x) is int and abs(x) > _SMALL) or (type(x) is float and lifts_floats):
-            return given("numbers", x)
-        return "constant", x, type(x)
-
+    encoder = _Encoder({op: place for place, op in enumerate(ops)}, is_given, lifts_floats)
     steps = tuple(
-        (
-            op.target,
-            encode(op.args),
-            tuple((k, encode(x)) for k, x in op.kwargs.items()),
-            op.context,
-        )
+        (op.target, encoder(op.args), tuple((k, encoder(x)) for k, x in op.kwargs.items()), op.context)
         for op in ops
     )
-    return Program(_function(steps, encode(tuple(targets))), **inputs)
+    return Program(_function(steps, encoder(tuple(targets))), **encoder.inputs)
+
+
+class _Encoder:
+    """Writes arguments as nested tuples, and collects the tensors and numbers that they name."""
+
+    def __init__(self, places: dict[Op, int], is_given: Callable[[Value], bool], lifts_floats: bool) -> None:
+        self._places, self._is_given, self._lifts_floats = places, is_given, lifts_floats
+        self.inputs: dict[str, list[Any]] = {"rows": [], "weights": [], "numbers": []}
+        self._slots: dict[int, tuple[str, int]] = {}
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, Value) and x.op and not self._is_given(x):
+            return "made", self._places[x.op], x.index
+        if isinstance(x, Value):
+            _check_unchanged(x)
+            if id(x.real) not in self._slots:
+                group = "weights" if isinstance(x.real, torch.nn.Parameter) else "rows"
+                self._slots[id(x.real)] = self._input(group, x.real)
+            return self._slots[id(x.real)]
+        if isinstance(x, slice):
+            return slice, *map(self, (x.start, x.stop, x.step))
+        if isinstance(x, tuple | list):
+            return tuple if isinstance(x, tuple) else list, *map(self, x)
+        if (type(x) is int and abs(x) > _SMALL) or (type(x) is float and self._lifts_floats):
+            return self._input("numbers", x)
+        return "constant", x, type(x)
+
+    def _input(self, group: str, value: Any) -> tuple[str, int]:
+        self.inputs[group].append(value)
+        return group, len(self.inputs[group]) - 1
 
 
 def _check_unchanged(value: Value) -> None:

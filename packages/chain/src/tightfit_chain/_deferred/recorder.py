@@ -182,7 +182,8 @@ class Recorder(TorchFunctionMode):
             value.is_wide = calls.widens(name, args) or 0 < wide < 2 * form.numel()
             made.append(Deferred.of(value, self._listener.resolve))
             if writes:
-                _torch.trade_places(made[0], args[0])
+                if not _torch.trade_places(made[0], args[0]):
+                    return None
                 del self.waiting[made[0].value]
                 made = [args[0]]
             self.waiting[value] = made[-1]

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import nn
 
+IsLayer = Callable[[nn.Module], bool]
 _LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
 _POSITION = re.compile(r"(idx|index|id|number|num)$")
 """The attributes by which a block knows its place, and which its ops seldom depend on."""
@@ -46,14 +47,15 @@ class Stacks:
         return self.roots == roots and all([*x.children()] == own for x, own in self._children)
 
 
-def find_stacks(roots: Mapping[str, nn.Module], patterns: Sequence[str] = ()) -> Stacks:
+def find_stacks(roots: Mapping[str, nn.Module], patterns: Sequence[str] = (), is_layer: IsLayer = lambda _: False) -> Stacks:
     """Returns the modules whose paths match, or with no patterns the repeated blocks.
 
     Those count only if they have at least half of the weights, apart from embeddings and heads.
+    A module in a list that `is_layer` is a block even if it has no sibling.
     """
     found: dict[nn.Module, dict[nn.Module, Block]] = {}
     for prefix, root in roots.items():
-        for block in _search(prefix, root, (), patterns):
+        for block in _search(prefix, root, (), patterns, is_layer):
             if not any(block.module in blocks for blocks in found.values()):
                 found.setdefault(block.parents[-1], {})[block.module] = block
     lists = tuple(tuple(blocks.values()) for blocks in found.values())
@@ -64,28 +66,28 @@ def find_stacks(roots: Mapping[str, nn.Module], patterns: Sequence[str] = ()) ->
 
 
 def _search(
-    path: str, module: nn.Module, parents: tuple[nn.Module, ...], patterns: Sequence[str]
+    path: str, module: nn.Module, parents: tuple[nn.Module, ...], patterns: Sequence[str], is_layer: IsLayer
 ) -> Iterator[Block]:
-    parents, repeated = (*parents, module), () if patterns else _repeated(module)
+    parents, repeated = (*parents, module), () if patterns else _repeated(module, is_layer)
     for name, child in module.named_children():
         name = f"{path}.{name}" if path else name
         if child in repeated or any(_matches(name, pattern) for pattern in patterns):
             yield Block(name, child, parents, (_structure(child), _settings(child)))
         else:
-            yield from _search(name, child, parents, patterns)
+            yield from _search(name, child, parents, patterns, is_layer)
 
 
 def _matches(path: str, pattern: str) -> bool:
     return fnmatchcase(path, pattern) or fnmatchcase(f".{path}", pattern)
 
 
-def _repeated(module: nn.Module) -> list[nn.Module]:
+def _repeated(module: nn.Module, is_layer: IsLayer) -> list[nn.Module]:
     """Returns the blocks in a list. Stages that differ, and hold lists of their own, are none."""
     if not isinstance(module, _LISTS):
         return []
     children = list(filter(_may_be_block, module.children()))
     counts = Counter(map(type, children))
-    siblings = [child for child in children if counts[type(child)] > 1]
+    siblings = [child for child in children if counts[type(child)] > 1 or is_layer(child)]
     are_alike = 2 * len(set(map(_structure, siblings))) <= len(siblings)
     if are_alike or not any(_has_alike_blocks(each) for x in siblings for each in x.modules()):
         return siblings
@@ -102,8 +104,8 @@ def _may_be_block(module: nn.Module) -> bool:
     weighty = sum(any(True for _ in each.parameters(recurse=False)) for each in module.modules())
     is_torchs = type(module).__module__.startswith("torch.nn.")
     is_wrapped_layer = hasattr(module, "get_base_layer") or hasattr(module, "parametrizations")
-    is_layer = is_wrapped_layer or (is_torchs and not any(True for _ in module.children()))
-    return weighty > 0 and not (is_layer or isinstance(module, nn.ModuleList | nn.ModuleDict))
+    is_single = is_wrapped_layer or (is_torchs and not any(True for _ in module.children()))
+    return weighty > 0 and not (is_single or isinstance(module, nn.ModuleList | nn.ModuleDict))
 
 
 def _structure(module: nn.Module) -> Hashable:

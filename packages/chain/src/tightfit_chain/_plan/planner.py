@@ -34,6 +34,8 @@ _LIKE_CHECKPOINTING = 0.5
 """The share of its forward that a checkpointed block repeats at the least."""
 _TILES_FREE = 0.7
 """The share of a link's working memory that tiles are expected to free."""
+_MEASURED = 1.15
+"""If estimates raise the floor by no more than this factor, they are only margins."""
 _REMEMBERED = 256
 _SAME_ROOM = 1.02
 
@@ -66,25 +68,39 @@ class Decision:
         return check_chain(self.chain, self.plan, self.plan.peak)
 
 
+class _Known(NamedTuple):
+    """An earlier choice. It `has_looked` if plans that are not compiled were considered too."""
+
+    aim: int
+    chain: Chain
+    plan: ChainPlan
+    has_looked: bool
+
+    def serves(self, aim: int) -> bool:
+        if self.plan.peak > self.aim:  # It is the floor.
+            return aim <= _SAME_ROOM * self.aim
+        return self.plan.peak <= aim <= _SAME_ROOM * self.aim
+
+
 class Planner:
     """The decisions of one job. `room` is always the memory that is free just now."""
 
     def __init__(self) -> None:
-        self._known: dict[Chain, tuple[int, ChainPlan, bool]] = {}
-        """For a chain: the aim that it was planned for, the plan, and whether others were seen."""
+        self._known: dict[Chain, _Known] = {}
+        """By the chain of the plans that were ready."""
         self._lost = 0.0
 
     def decide(
         self, now: Situation, target: Target, room: int, is_exact: bool, effort: Effort
     ) -> Decision:
-        """Returns a checked plan. The next link's option in it is ready to compile.
+        """Returns a checked plan. All the options in it are ready to compile.
 
         If nothing fits, the plan is the floor's. Unless `is_exact`, sizes may be rounded up.
         """
-        decision, index = self._decide(now, target, room, is_exact, effort), len(now.ran)
-        subject = now.visits[index].subject if index < len(now.visits) else None
-        while subject and not subject.is_ready(plan := decision.plan.options[index].plan):
-            subject.lower(plan, now.visits[index].sizes, room)
+        decision = self._decide(now, target, room, is_exact, effort)
+        while new := _not_ready(decision):
+            for (subject, plan), sizes in new.items():
+                subject.lower(plan, sizes, room)
             decision = self._decide(now, target, room, True, "least")
         decision.peaks  # noqa: B018
         return decision
@@ -93,7 +109,7 @@ class Planner:
         """Returns the plan of a step that is not run. It compiles nothing."""
         aim, budget = _aim(now, target, room)
         chain, plan = self._look(now, aim, room)
-        return Decision(now, chain, plan, aim, budget or plan.peak + target.reserved)
+        return _decision(now, chain, plan, aim, budget, target)
 
     def note_step(self, decision: Decision) -> None:
         """Adds up what steps lose for want of plans, at the most."""
@@ -123,46 +139,40 @@ class Planner:
         )
         for exact in dict.fromkeys([is_exact, True] * are_compiled):
             chain = now.chain(partial(_offers, plans=(), room=room, is_exact=exact))
-            plan, has_looked = self._choose(chain, aim)
-            is_good = plan and (effort == "least" or not _recomputes_much(now, plan))
-            if plan and (has_looked or (is_good and effort != "best")):
-                return Decision(now, chain, plan, aim, budget or plan.peak + target.reserved)
+            known = self._choose(chain, aim)
+            is_good = known and (effort == "least" or not _recomputes_much(now, known.plan))
+            if known and (known.has_looked or (is_good and effort != "best")):
+                return _decision(now, known.chain, known.plan, aim, budget, target)
             if is_good:
                 break
         self._lost = 0.0
         decision = self.foresee(now, target, room)
-        if are_compiled and all(
-            x.subject.is_ready(o.plan)
-            for x, o in zip(now.visits, decision.plan.options, strict=True)
-            if x.subject
-        ):
+        if are_compiled and not _not_ready(decision):
             ready = now.chain(partial(_offers, plans=(), room=room, is_exact=True))
-            self._remember(ready, aim, decision.plan, has_looked=True)
+            self._remember(ready, _Known(aim, decision.chain, decision.plan, has_looked=True))
         return decision
 
-    def _choose(self, chain: Chain, aim: int) -> tuple[ChainPlan | None, bool]:
-        if known := self._known.get(chain):
-            then, plan, has_looked = known
-            is_floor = then < plan.peak
-            if aim <= _SAME_ROOM * max(then, plan.peak) and (
-                plan.peak <= aim or (is_floor and aim <= _SAME_ROOM * then)
-            ):
-                return plan, has_looked
-        if found := choose_chain(chain, aim):
-            self._remember(chain, aim, found, has_looked=False)
-        return found, False
+    def _choose(self, chain: Chain, aim: int) -> _Known | None:
+        if (known := self._known.get(chain)) and known.serves(aim):
+            return known
+        plan = choose_chain(chain, aim)
+        return plan and self._remember(chain, _Known(aim, chain, plan, has_looked=False))
 
-    def _remember(self, chain: Chain, aim: int, plan: ChainPlan, has_looked: bool) -> None:
+    def _remember(self, chain: Chain, known: _Known) -> _Known:
         if len(self._known) >= _REMEMBERED:
             del self._known[next(iter(self._known))]
-        self._known[chain] = aim, plan, has_looked
+        self._known[chain] = known
+        return known
 
     def _look(self, now: Situation, aim: int, room: int) -> tuple[Chain, ChainPlan]:
         """Returns the best plan that takes at most one new plan of each graph, if one fits."""
         coming = {x.subject: x.sizes for x in reversed(now.visits[len(now.ran) :]) if x.subject}
 
+        is_sure = False
+
         def described(plans: Collection[Hashable] | None) -> Chain:
-            return now.chain(partial(_offers, plans=plans, room=room, is_exact=True))
+            offers = partial(_offers, plans=plans, room=room, is_exact=True, is_sure=is_sure)
+            return now.chain(offers, is_sure)
 
         while True:
             best = choose_chain(every := described(None), aim)
@@ -171,7 +181,11 @@ class Planner:
             if not any([x.widen(coming[x], room, x in wanting) for x in coming if is_tight]):  # noqa: C419
                 break
         if best is None:
-            aim, best = lowest_chain(every)
+            floor, best = lowest_chain(every)
+            is_sure = True  # Margins would let the other links hold more than the floor needs.
+            least, sure = lowest_chain(described(None))
+            is_sure = _MEASURED * least >= floor
+            aim, best = (least, sure) if is_sure else (floor, best)
         new = {x: {offer.plan for offer in x.others(coming[x], room)} for x in coming}
         allowed = {option.plan for option in best.options} & set[Hashable]().union(*new.values())
         for subject, plans in new.items():
@@ -190,6 +204,15 @@ class Planner:
             if found:
                 *_, allowed, best = min(found)
         return described(allowed), best
+
+
+def _decision(now: Situation, chain: Chain, plan: ChainPlan, aim: int, budget: int | None, target: Target) -> Decision:
+    return Decision(now, chain, plan, aim, plan.peak + target.reserved if budget is None else budget)
+
+
+def _not_ready(decision: Decision) -> dict[tuple[Subject, Hashable], Sizes]:
+    pairs = zip(decision.situation.visits, decision.plan.options, strict=True)
+    return {(x.subject, o.plan): x.sizes for x, o in pairs if x.subject and not x.subject.is_ready(o.plan)}
 
 
 def _in_order(subject: Subject, sizes: Sizes, room: int) -> list[Hashable]:

@@ -159,15 +159,6 @@ def _with_gradient(module: torch.nn.Module, args: Sequence[Any]) -> Sequence[Any
     is_plain = _torch.is_dense(first) and first.is_floating_point() and not first.is_inference()
     if not (is_plain and any(each.requires_grad for each in module.parameters())):
         return args
-    return _Discarding.apply(first, first.new_empty(0).requires_grad_()), *args[1:]
+    return _torch.Alias.apply(first, first.new_empty(0).requires_grad_()), *args[1:]
 
 
-class _Discarding(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(*_: Any) -> tuple[None, None]:
-        return None, None

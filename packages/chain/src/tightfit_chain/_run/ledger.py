@@ -184,6 +184,12 @@ class Ledger:
         finished = Finished(decision, peak, self._forward_peaks, last.other - self._taken)
         return finished, nodes[-1] if nodes else first
 
+    def close(self) -> None:
+        """Lets go of every tensor, so that backward frees each as it passes."""
+        self.meter.stop()
+        self._holds.clear()
+        self._measured.clear()
+
     def _visit(self, call: Call) -> Visit:
         self._settle_previous()
         fresh = {_torch.storage_id(x): x for x in call.inputs if self.is_fresh(x)}

@@ -56,12 +56,12 @@ class Step:
                 if self._unfit:  # The script has swallowed it.
                     raise self._unfit
                 self.resolve(list(self._recorder.waiting))
-            result = _with_late_fields(result)
-        finally:
             self.ledger.meter.stop()
-            self._is_open, self._unfit = False, None
             self._fed.clear()
-        self._end(result, largest)
+            self._end(result := _with_late_fields(result), largest)
+        finally:
+            self._is_open, self._unfit = False, None
+            self.ledger.close()
         return result
 
     def resolve(self, values: Sequence[Value]) -> None:
@@ -75,12 +75,8 @@ class Step:
                     _torch.without_autocast(),
                     torch.set_grad_enabled(has_grad),
                 ):
-                    results = list(self._run(program, made))
-                    given = [*program.rows, *program.weights]
-                    for value, real in zip(group, results, strict=True):
-                        is_taken = any(real is each for each in given)
-                        given.append(real)
-                        self._settle(value, real.view_as(real) if is_taken else real)
+                    for value, real in zip(group, self._run(program, made), strict=True):
+                        self._settle(value, real)
                 trained = [x.real for x in group if getattr(x.real, "requires_grad", False)]
                 for value in (x for x in made if x.is_wide and x in waiting):
                     self._fed[value] += map(weakref.ref, trained)
@@ -92,15 +88,15 @@ class Step:
         """The step calls backward itself. What it runs afterwards is a new forward."""
         if self.ledger.has_links and self.ledger.meter.stop():
             self._end(roots, None)
+            self.ledger.close()
             self.ledger = self._new_ledger()
             self.ledger.meter.start()
 
     def _settle(self, value: Value, real: Any) -> None:
-        if (held := self._recorder.waiting.pop(value, None)) is not None and isinstance(
-            real, torch.Tensor
-        ):
-            _torch.trade_places(held, real)
-            real = held
+        held = self._recorder.waiting.pop(value, None)
+        if held is not None and isinstance(real, torch.Tensor):
+            if _torch.trade_places(held, real) or _torch.trade_places(held, real.view_as(real)):
+                real = held
         value.settle(real)
         if isinstance(real, torch.Tensor) and not value.is_mask:
             self._recorder.follow(real)
@@ -110,10 +106,10 @@ class Step:
     def _run(self, program: Program, made: list[Value]) -> Sequence[Any]:
         programs = self._job.programs
         if not self._is_open or self.name or all(x.is_mask or is_real(x) for x in made):
-            return program()
+            return _as_new_tensors(program)
         if program.function not in programs:
             if len(programs) >= _PROGRAMS or not self._is_worth_compiling(made):
-                return program()
+                return _as_new_tensors(program)
             compiled = self._job.tools.compiled(
                 program.function, ["rows"], is_whole=False, most=_PROGRAMS
             )
@@ -122,7 +118,8 @@ class Step:
             results: Sequence[Any] = programs[program.function](
                 program.rows, program.weights, program.numbers
             )
-        return results
+        # The backend holds its results, and they must not turn into something else.
+        return [_torch.Alias.apply(x) if isinstance(x, torch.Tensor) else x for x in results]
 
     def _is_worth_compiling(self, made: list[Value]) -> bool:
         sizes = {_torch.storage_id(x.form): x.form.nbytes for x in made if not is_real(x)}
@@ -219,6 +216,14 @@ class Step:
             self._job.tracker.count_chain(
                 PlannedGraph(self._job, plan, is_whole=True, left=left), node
             )
+
+
+def _as_new_tensors(program: Program) -> list[torch.Tensor]:
+    """Runs a program uncompiled. No result is the same object as an input or another result."""
+    taken, results = [*program.rows, *program.weights], []
+    for each in program():
+        results.append(each.view_as(each) if any(each is x for x in (*taken, *results)) else each)
+    return results
 
 
 def _with_late_fields(result: Any) -> Any:

@@ -49,7 +49,8 @@ class Walk:
         for node in pending:
             if (position := self._position(node)) < 0:  # It was made before the step.
                 continue
-            self.nodes[position].append(node)
+            is_idle = position % 2 or _torch.is_alias(node)
+            self.nodes[position] += [node] * (not _torch.is_alias(node))
             made = 0
             for parent, output in node.next_functions:
                 if hasattr(parent, "variable"):
@@ -59,11 +60,11 @@ class Walk:
                         self._flows[parent, output] = max(
                             position, self._flows.get((parent, output), 0)
                         )
-                    made += 0 if position % 2 else _torch.gradient_bytes(parent, output)
+                    made += 0 if is_idle else _torch.gradient_bytes(parent, output)
                     if parent not in seen:
                         seen.add(parent)
                         pending.append(parent)
-            if not position % 2:
+            if not is_idle:
                 self.scratch[position] = max(self.scratch[position], 3 * made)
                 held = (slot.data for slot in saved_slots(node))
                 self.saved.update(map(_torch.storage_id, filter(_torch.is_dense, held)))
