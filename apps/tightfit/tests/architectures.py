@@ -46,12 +46,20 @@ def gpt2():
 def bart():
     sizes = {"layers": 4, "attention_heads": 2, "ffn_dim": 96}
     both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
-    return tf.BartForConditionalGeneration(tf.BartConfig(vocab_size=WORDS, d_model=32, **both)), rows
+    return tf.BartForConditionalGeneration(
+        tf.BartConfig(vocab_size=WORDS, d_model=32, **both)
+    ), rows
 
 
 def t5():
     config = tf.T5Config(
-        vocab_size=WORDS, d_model=32, d_kv=16, d_ff=96, num_layers=8, num_heads=2, decoder_start_token_id=0
+        vocab_size=WORDS,
+        d_model=32,
+        d_kv=16,
+        d_ff=96,
+        num_layers=8,
+        num_heads=2,
+        decoder_start_token_id=0,
     )
     return tf.T5ForConditionalGeneration(config), rows
 
@@ -67,7 +75,12 @@ def vit():
 def qwen2_5_vl():
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
     vision = {"depth": 4, "hidden_size": 32, "intermediate_size": 96, "num_heads": 2}
-    vision |= {"out_hidden_size": 32, "patch_size": 4, "window_size": 32, "fullatt_block_indexes": [3]}
+    vision |= {
+        "out_hidden_size": 32,
+        "patch_size": 4,
+        "window_size": 32,
+        "fullatt_block_indexes": [3],
+    }
     config = tf.Qwen2_5_VLConfig(
         text_config=TEXT | {"rope_parameters": rope},
         vision_config=vision,

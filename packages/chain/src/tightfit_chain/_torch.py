@@ -32,7 +32,7 @@ def address(storage: torch.UntypedStorage) -> int:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return address(tensor.untyped_storage())
+    return int(tensor.untyped_storage()._cdata)
 
 
 def storage_users(tensor: torch.Tensor) -> int:
@@ -40,12 +40,11 @@ def storage_users(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: Any) -> bool:
     """True for an ordinary tensor, whose memory, shape and strides say all about it."""
-    if not isinstance(value, torch.Tensor) or type(value) not in PLAIN:
+    if type(value) not in PLAIN or value.layout is not torch.strided or value.is_nested:
         return False
-    is_lazy = value.is_conj() or value.is_neg() or value.is_nested or value.is_quantized
-    return value.layout == torch.strided and not is_lazy and torch._C._has_storage(value)
+    return torch._C._has_storage(value) and not (value.is_conj() or value.is_neg())
 
 
 def next_node_number() -> int:
@@ -75,7 +74,7 @@ def as_plain_tensors() -> AbstractContextManager[None]:
 
 
 def autograd_state() -> tuple[bool, ...]:
-    """Returns what differs inside an autograd function, a transform such as `vmap`, or a checkpoint."""
+    """Returns what differs in an autograd function, a transform such as `vmap`, or a checkpoint."""
     return (
         torch._C._is_fwd_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -155,13 +154,17 @@ class Alias(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor | None = None) -> torch.Tensor:
-        """With an `anchor` that needs a gradient, the alias needs one even if the tensor does not."""
+        """If the `anchor` needs a gradient, the alias does even where the tensor does not."""
         ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return (*gradients, None)[: len(ctx.needs_input_grad)] if ctx.needs_input_grad[0] else (None, None)
+        return (
+            (*gradients, None)[: len(ctx.needs_input_grad)]
+            if ctx.needs_input_grad[0]
+            else (None, None)
+        )
 
 
 def is_alias(node: Any) -> bool:

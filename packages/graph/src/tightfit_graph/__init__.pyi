@@ -42,4 +42,5 @@ from ._problem import Storage as Storage
 from ._problem import Transfer as Transfer
 from ._rewrites.variants import tiled as tiled
 from ._rewrites.variants import without_square_masks as without_square_masks
+from ._runs.masks import KnownMasks as KnownMasks
 from ._torch import as_if_traced_at as as_if_traced_at

@@ -8,7 +8,7 @@ import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
-from tightfit._backend.max_sizes import declare
+from tightfit._backend.max_sizes import declare, declare_for_trainer
 from tightfit._backend.router import Router
 from tightfit._spec.model import SpecError
 from tightfit_adapters import BUDGETED, Adapters
@@ -47,6 +47,8 @@ def as_step(
         is_training, largest = torch.is_grad_enabled(), None
         if max_sizes and is_training and not owner.tracker.has_stepped:
             largest = declare(max_sizes, original, args, kwargs)
+        elif has_budget and is_training and not owner.tracker.has_stepped:
+            largest = declare_for_trainer(adapters, kwargs)
         adapters.before_call(kwargs, is_planned=has_budget and is_training)
         BUDGETED.set(owner if has_budget else None)
         try:
@@ -60,7 +62,7 @@ def as_step(
         if is_training:
             owner.progress.conclude(owner.summary)
         if is_training and not is_checked:
-            owner.check_spec_was_used(bool(largest))
+            owner.check_spec_was_used(bool(max_sizes and largest))
             is_checked = True
         return result
 

@@ -25,7 +25,7 @@ class Compilations:
 
     @contextmanager
     def compiling(self, code: CodeType, cause: Callable[[], str]) -> Iterator[bool]:
-        """Applies tightfit's settings while Dynamo works on a frame. Yields False if it must not."""
+        """Applies tightfit's settings while Dynamo has a frame. Yields False to have it skipped."""
         is_spent = self._counts[code] >= self._limit
         if is_spent and self._budgeted:
             self._give_up(code, cause())

@@ -110,7 +110,7 @@ class Router:
                 ]
                 raise SpecError(
                     f"remat.blocks: {list(patterns)} matches no module of this step. Its modules "
-                    f"have paths such as {names[1 :: max(len(names) // 3, 1)][:3]}. Use one, or auto."
+                    f"have paths such as {names[1:4]}. Use patterns over those, or auto."
                 )
             self._pretrained = [x for root in roots.values() for x in pretrained_parts(root)]
             self._is_off = (
@@ -127,7 +127,7 @@ class Router:
     def _has_own_checkpoints(
         self, stacks: Stacks, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
-        """True if the code around the blocks calls torch's checkpoint, which only Dynamo can see into."""
+        """True if the code around the blocks calls torch's checkpoint, which Dynamo must trace."""
         callers = [each.forward for blocks in stacks.lists for each in blocks[0].parents]
         named = [value for caller in callers for _, value in named_by(caller)]
         if not isinstance(self._model, torch.nn.Module):

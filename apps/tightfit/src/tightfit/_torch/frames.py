@@ -94,7 +94,7 @@ def without_graph_breaks(is_wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def for_a_link(varying: Sequence[str], untraced: type) -> Iterator[None]:
-    """Makes the sizes in the `varying` arguments symbolic, and keeps a subclass out of the graph."""
+    """Makes sizes in the `varying` arguments symbolic, and keeps a subclass out of the graph."""
     sources = [torch.compiler.config.dynamic_sources, *(rf"L\['{name}'\]" for name in varying)]
     subclasses = {untraced, *dynamo_config.nontraceable_tensor_subclasses}
     with (

@@ -88,7 +88,7 @@ MASK_OPS = COMPARISONS | frozenset(
         "neg",
     ]
 )
-"""The ops that a deferred mask may go through. Each block computes them again, so they are cheap."""
+"""The ops that a deferred mask may go through. Each block runs them again, so all are cheap."""
 
 _WITHOUT_AN_OP = frozenset(
     [

@@ -97,7 +97,12 @@ def program_for(targets: Sequence[Value], is_given: Callable[[Value], bool] = is
     lifts_floats = not all(value.is_mask for value in targets)
     encoder = _Encoder({op: place for place, op in enumerate(ops)}, is_given, lifts_floats)
     steps = tuple(
-        (op.target, encoder(op.args), tuple((k, encoder(x)) for k, x in op.kwargs.items()), op.context)
+        (
+            op.target,
+            encoder(op.args),
+            tuple((k, encoder(x)) for k, x in op.kwargs.items()),
+            op.context,
+        )
         for op in ops
     )
     return Program(_function(steps, encoder(tuple(targets))), **encoder.inputs)
@@ -106,7 +111,9 @@ def program_for(targets: Sequence[Value], is_given: Callable[[Value], bool] = is
 class _Encoder:
     """Writes arguments as nested tuples, and collects the tensors and numbers that they name."""
 
-    def __init__(self, places: dict[Op, int], is_given: Callable[[Value], bool], lifts_floats: bool) -> None:
+    def __init__(
+        self, places: dict[Op, int], is_given: Callable[[Value], bool], lifts_floats: bool
+    ) -> None:
         self._places, self._is_given, self._lifts_floats = places, is_given, lifts_floats
         self.inputs: dict[str, list[Any]] = {"rows": [], "weights": [], "numbers": []}
         self._slots: dict[int, tuple[str, int]] = {}

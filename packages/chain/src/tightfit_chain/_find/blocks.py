@@ -47,7 +47,11 @@ class Stacks:
         return self.roots == roots and all([*x.children()] == own for x, own in self._children)
 
 
-def find_stacks(roots: Mapping[str, nn.Module], patterns: Sequence[str] = (), is_layer: IsLayer = lambda _: False) -> Stacks:
+def find_stacks(
+    roots: Mapping[str, nn.Module],
+    patterns: Sequence[str] = (),
+    is_layer: IsLayer = lambda _: False,
+) -> Stacks:
     """Returns the modules whose paths match, or with no patterns the repeated blocks.
 
     Those count only if they have at least half of the weights, apart from embeddings and heads.
@@ -66,7 +70,11 @@ def find_stacks(roots: Mapping[str, nn.Module], patterns: Sequence[str] = (), is
 
 
 def _search(
-    path: str, module: nn.Module, parents: tuple[nn.Module, ...], patterns: Sequence[str], is_layer: IsLayer
+    path: str,
+    module: nn.Module,
+    parents: tuple[nn.Module, ...],
+    patterns: Sequence[str],
+    is_layer: IsLayer,
 ) -> Iterator[Block]:
     parents, repeated = (*parents, module), () if patterns else _repeated(module, is_layer)
     for name, child in module.named_children():

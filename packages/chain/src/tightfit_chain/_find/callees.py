@@ -15,13 +15,13 @@ _DEPTH = 3
 _NAMES = "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_NAME"
 _ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD"
 _Path = tuple[str, tuple[tuple[bool, Any], ...]]
-"""A variable's name, and the steps from it: an attribute's name after False, or a key after True."""
+"""A variable's name, and the steps from it: an attribute after False, or a key after True."""
 
 
 def modules_of(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, nn.Module]:
-    """Returns the modules that a call names or is given, by the names that its code has for them."""
+    """Returns the modules that a call names or is given, by their names in its code."""
     if isinstance(function, nn.Module):
         return {"": function}
     found: dict[nn.Module, str] = {}
@@ -48,7 +48,7 @@ def named_by(
     kwargs: Mapping[str, Any] | None = None,
     depth: int = _DEPTH,
 ) -> Iterator[tuple[str, Any]]:
-    """Yields the objects that a function's code names, and those that the functions among them do."""
+    """Yields the objects that a function's code names, and those of the functions among them."""
     kwargs = kwargs or {}
     if isinstance(function, partial):
         yield "function", function.func

@@ -77,7 +77,7 @@ class Situation:
         return Chain(tuple(links), self.host.room, (self.most_recompute - 1) * plain)
 
     def _gradients(self) -> list[int]:
-        """Returns the gradients of later parts during each backward: a stretch's, then its link's."""
+        """Returns the gradients of later parts, during each stretch's and each link's backward."""
         first, last, sizes = dict[int, int](), dict[int, int](), dict[int, int]()
         parts = [weights for x in self.visits for weights in (x.before.weights, x.weights)]
         for position, weights in enumerate(parts):

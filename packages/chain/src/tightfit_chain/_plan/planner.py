@@ -41,16 +41,21 @@ _SAME_ROOM = 1.02
 
 
 Effort = Literal["least", "enough", "best"]
-"""When plans that are not compiled are looked at: if none fits, if much is recomputed, or always."""
+"""When new plans are looked at: if none fits, also if much is recomputed, or always."""
 
 
 class Target(NamedTuple):
-    """The memory that a step may use: bytes, a share of its fastest plan's peak, or else its floor."""
+    """The memory for a step: bytes, a share of its fastest plan's peak, or else its floor."""
 
     most: int | None = None
     fraction: float | None = None
     reserved: int = 0
     """What to leave free of it, as far as the floor allows."""
+
+    @property
+    def aim(self) -> int:
+        """The bytes to plan for, or 0 if only the step's own size will tell."""
+        return max((self.most or 0) - self.reserved, 0)
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,27 @@ class Planner:
         aim, budget = _aim(now, target, room)
         chain, plan = self._look(now, aim, room)
         return _decision(now, chain, plan, aim, budget, target)
+
+    def has_room(self, now: Situation, most: int, room: int) -> bool:
+        """True if a step that is not run would fit. It searches no further than it must."""
+        if choose_chain(now.chain(partial(_offers, plans=(), room=room, is_exact=True)), most):
+            return True
+        return self.foresee(now, Target(most), room).plan.peak <= most
+
+    def peak_as_known(self, decision: Decision) -> int:
+        """Returns the peak of a step that has run, from what has been measured of it since."""
+        offers = partial(_offers, plans=(), room=0, is_exact=True, is_sure=True)
+        chain = decision.situation.chain(offers, is_sure=True)
+        links = (
+            link._replace(
+                options=tuple(x for x in link.options if _is_same_way(x, option)),
+                is_dropped=is_rebuilt,
+            )
+            for link, option, is_rebuilt in zip(
+                chain.links, decision.plan.options, decision.plan.rebuilt, strict=True
+            )
+        )
+        return fastest_chain(Chain(tuple(links))).peak
 
     def note_step(self, decision: Decision) -> None:
         """Adds up what steps lose for want of plans, at the most."""
@@ -206,13 +232,25 @@ class Planner:
         return described(allowed), best
 
 
-def _decision(now: Situation, chain: Chain, plan: ChainPlan, aim: int, budget: int | None, target: Target) -> Decision:
-    return Decision(now, chain, plan, aim, plan.peak + target.reserved if budget is None else budget)
+def _decision(
+    now: Situation, chain: Chain, plan: ChainPlan, aim: int, budget: int | None, target: Target
+) -> Decision:
+    return Decision(
+        now, chain, plan, aim, plan.peak + target.reserved if budget is None else budget
+    )
 
 
 def _not_ready(decision: Decision) -> dict[tuple[Subject, Hashable], Sizes]:
     pairs = zip(decision.situation.visits, decision.plan.options, strict=True)
-    return {(x.subject, o.plan): x.sizes for x, o in pairs if x.subject and not x.subject.is_ready(o.plan)}
+    return {
+        (x.subject, o.plan): x.sizes
+        for x, o in pairs
+        if x.subject and not x.subject.is_ready(o.plan)
+    }
+
+
+def _is_same_way(one: LinkOption, other: LinkOption) -> bool:
+    return len({(each.plan, each.activations, each.parks_input) for each in (one, other)}) == 1
 
 
 def _in_order(subject: Subject, sizes: Sizes, room: int) -> list[Hashable]:

@@ -1,4 +1,4 @@
-"""The links of a step as they were seen, and a forecast of those that are still to come."""
+"""The links of a step as they were seen, and the history of earlier steps."""
 
 import math
 from collections import defaultdict
@@ -31,6 +31,8 @@ class Subject(Protocol):
 
     can_rerun: bool
     is_compiled: bool
+    why: str
+    """Why it is not compiled, if it is not."""
 
     def ready(self, sizes: Sizes, is_sure: bool) -> list[Offer]:
         """Returns the plans that need no compiling. If `is_sure`, they count no estimate."""
@@ -111,7 +113,7 @@ class History:
         self.paths = [path, *others][:_PATHS]
 
     def like(self, seen: Sequence[Visit], sides: tuple[int, ...]) -> list[Visit]:
-        """Returns the longest earlier step that has the last of these links, at this step's sizes."""
+        """Returns the longest earlier step with the last of these links, at this step's sizes."""
         having = [path for path in self.paths if seen[-1].place in _places(path.visits)]
         if not having:
             return []

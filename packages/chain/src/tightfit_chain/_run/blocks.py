@@ -160,5 +160,3 @@ def _with_gradient(module: torch.nn.Module, args: Sequence[Any]) -> Sequence[Any
     if not (is_plain and any(each.requires_grad for each in module.parameters())):
         return args
     return _torch.Alias.apply(first, first.new_empty(0).requires_grad_()), *args[1:]
-
-

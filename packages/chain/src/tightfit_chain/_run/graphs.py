@@ -44,7 +44,7 @@ class Graph(Subject, Protocol):
 
 def first_plan(step: Step, graph: Graph, inputs: Sequence[Any]) -> Hashable:
     """Returns the plan to compile for a graph that has just been traced."""
-    return step.ledger.preview(_call(step, graph, inputs)).plan
+    return step.ledger.choose(_call(step, graph, inputs)).option.plan
 
 
 def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
@@ -54,22 +54,20 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
             inputs[position] = inputs[position].clone()
     for position in graph.written:
         if _torch.is_dense(inputs[position]):
-            ledger.before_write(inputs[position])
+            step.before_write(inputs[position])
     with ledger.unmetered():
         call = _call(step, graph, inputs)
-        if compiled := graph.compiled(ledger.preview(call).plan, inputs):
-            option, boxes = ledger.enter(call)
-            compiled = graph.compiled(option.plan, inputs)
-            assert compiled is not None
+        choice = ledger.choose(call)
+        if compiled := graph.compiled(choice.option.plan, inputs):
+            boxes = ledger.enter(call, choice)
             exposed = [i for i in graph.unsaved if i not in boxes]
             forward = Forward(compiled.bare, inputs, boxes, exposed)
-            ledger.hold.note_inputs(inputs)
             with forward.tape:
                 outputs, node = with_node(compiled.run, inputs)
             if node:
                 compiled.on_node(node)
                 ledger.hold.forward = forward if graph.can_rerun else None
-            ledger.leave(option, outputs, node)
+            ledger.leave(choice.option, outputs, node)
             return outputs
     return graph.trace_again(*given)
 

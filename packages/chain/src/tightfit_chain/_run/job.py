@@ -12,10 +12,13 @@ from tightfit_chain._find.blocks import Block
 from tightfit_chain._plan.describe import Host
 from tightfit_chain._plan.planner import Decision, Planner, Target
 from tightfit_chain._plan.visits import History
-from tightfit_remat import BudgetError
-from tightfit_step import Tracker
+from tightfit_graph import Schedule
+from tightfit_remat import BudgetError, Option, Plan
+from tightfit_step import PlannedGraph, Tracker
 
 _Call = Callable[..., Any]
+_UNLIMITED = 2**60
+_POINTS = 16
 
 
 class Unfit(Exception):
@@ -40,7 +43,7 @@ class Tools(Protocol):
     def compiled(
         self, function: _Call, varying: Sequence[str], *, is_whole: bool, most: int
     ) -> _Call:
-        """Returns the function with its graphs as links. The `varying` arguments' sizes are symbolic.
+        """Returns the function with its graphs as links, and symbolic sizes in `varying` arguments.
 
         If `is_whole`, a call raises `Untraceable` at a graph break or after `most` traces.
         """
@@ -63,6 +66,26 @@ class Finished(NamedTuple):
     forward_peaks: Sequence[int]
     uncompiled: int
     """What the code outside the links keeps for backward."""
+
+    def as_one_graph(self, key: Hashable, held: int) -> PlannedGraph:
+        """Returns the step as a tracker counts it.
+
+        Its frontier is a straight line down to links that hold only their inputs.
+        """
+        decision, cost = self.decision, self.decision.plan.cost
+        saved = sum(option.held for option in decision.plan.options)
+        freed = sorted({saved * part // _POINTS for part in range(_POINTS + 1)})
+        options = tuple(
+            Option(self.peak - n, held - n, cost * (1 + n / max(saved, 1))) for n in freed
+        )
+        plan = Plan(Schedule((), 0), decision.budget, self.peak, held, cost, 0.0, 0, 0, 0, options)
+        visits = decision.situation.visits
+        weights = {
+            key: n for x in visits for key, n in (*x.weights.items(), *x.before.weights.items())
+        }
+        gradients = 0 if decision.situation.adds else sum(weights.values())
+        left = gradients + visits[0].late
+        return PlannedGraph(key, plan, is_whole=True, gradients=gradients, left=left)
 
 
 @dataclass(eq=False)
@@ -90,4 +113,8 @@ class Job:
     @property
     def target(self) -> Target:
         room = self.tracker.room
+        if self.tracker.running and not self.tracker.running.is_training:
+            return (
+                Target(_UNLIMITED) if room.most is None else Target(room.most, None, room.reserved)
+            )
         return Target(room.most, self.fraction, room.reserved)

@@ -11,22 +11,28 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from tightfit_chain import _torch
 from tightfit_chain._find.blocks import Stacks
-from tightfit_chain._plan import guess
 from tightfit_chain._plan.describe import Ran, Situation
+from tightfit_chain._plan.forecast import END, forecast, with_history
 from tightfit_chain._plan.planner import Decision, Effort
-from tightfit_chain._plan.visits import Path, Sizes, Stretch, Subject, Visit, Weights, resized
+from tightfit_chain._plan.visits import Path, Sizes, Subject, Visit
+from tightfit_chain._run.ending import (
+    Measurement,
+    from_an_equal_step,
+    from_the_graph,
+    measure_backward,
+)
 from tightfit_chain._run.job import Finished, Job, Unfit
+from tightfit_chain._run.refusals import check_largest, grown, too_large, too_much_uncompiled
 from tightfit_chain._run.walk import Walk
 from tightfit_chain._saved.boxes import Box
 from tightfit_chain._saved.hold import Hold
-from tightfit_remat import BudgetError, LinkOption, format_size
+from tightfit_remat import LinkOption
 from tightfit_step import Meter, owner_of, plain_tensors
 
 _BLOCK = 512
@@ -46,6 +52,12 @@ class Call(NamedTuple):
     copies: int = 0
 
 
+class Choice(NamedTuple):
+    visit: Visit
+    decision: Decision
+    option: LinkOption
+
+
 class Ledger:
     """One forward. `sides` are those of the step's arguments. `taken` bytes count against it."""
 
@@ -63,10 +75,12 @@ class Ledger:
         self._boxes = weakref.WeakValueDictionary[int, Box]()
         self._marks, self._names = [_torch.next_node_number()], Counter[str]()
         self._decision: Decision | None = None
-        self._looked_at, self._stepped = set[Subject | None](), set[int]()
+        self._looked_at = set[Subject | None]()
+        roots = stacks.roots.values() if job.tracker.room.use.stepped else ()
+        self._stepped = {id(x) for root in roots for x in root.parameters() if owner_of(x)}
         self._forward_peaks, self._highest = list[int](), 0
-        self._measured: dict[int, tuple[Meter, Callable[[], None]]] = {}
-        """The positions whose backward is to be measured, and what to do once it has been."""
+        self._measured: dict[int, Measurement] = {}
+        """The uncompiled links whose backward is to be measured, by position."""
         self._sources: dict[int, list[int]] = {}
         """For a link that follows another, where its inputs are among that one's outputs."""
 
@@ -81,11 +95,12 @@ class Ledger:
 
     @property
     def free(self) -> int:
-        return max((self._job.target.most or 0) - self.held, 0)
+        return max(self._job.target.aim - self.held, 0)
 
     def is_fresh(self, value: Any) -> bool:
         """True for a tensor that this step has made."""
-        return _torch.is_dense(value) and value.untyped_storage() in self.meter.storages
+        is_activation = type(value) is not torch.nn.Parameter and _torch.is_dense(value)
+        return is_activation and value.untyped_storage() in self.meter.storages
 
     @contextmanager
     def unmetered(self) -> Iterator[None]:
@@ -100,13 +115,14 @@ class Ledger:
         if box := self._boxes.pop(_torch.storage_id(tensor), None):
             box.copy()
 
-    def preview(self, call: Call) -> LinkOption:
-        """Returns the option for a link that has just been traced. It changes no tensor."""
-        return self._choose(self._visit(call))[1].plan.options[len(self._ran)]
-
-    def enter(self, call: Call) -> tuple[LinkOption, dict[int, Box]]:
-        """Makes room for a link. Returns its option, and the boxes of its inputs by position."""
+    def choose(self, call: Call) -> Choice:
+        """Returns what a link is to run. It changes no tensor, so it may be asked while tracing."""
         visit, decision = self._choose(self._visit(call))
+        return Choice(visit, decision, decision.plan.options[len(self._ran)])
+
+    def enter(self, call: Call, choice: Choice) -> dict[int, Box]:
+        """Makes room for a link, and returns the boxes of its inputs by position."""
+        visit, decision, _ = choice
         self._note_stretch(visit)
         self._apply(decision)
         index, boxes, carried = len(self._ran), dict[int, Box](), list[Box]()
@@ -120,10 +136,10 @@ class Ledger:
                 boxes[position] = box
         self._visits.append(visit)
         self._names[call.name] += 1
-        self._holds.append(Hold(carried))
+        self._holds.append(Hold(carried, call.inputs))
         self._marks.append(_torch.next_node_number())
         self._forward_peaks.append(decision.peaks[index][0])
-        return decision.plan.options[index], boxes
+        return boxes
 
     @property
     def hold(self) -> Hold:
@@ -151,8 +167,8 @@ class Ledger:
         self.meter.label, self.meter.peak = len(self._visits), self.meter.live
 
     def measure_backward(self, meter: Meter, when_done: Callable[[], None]) -> None:
-        """Has the running link's backward measured. Its forward has just been, so figures change."""
-        self._measured[2 * len(self._visits) - 1] = meter, when_done
+        """Has the running link's backward measured, as its forward has just been."""
+        self._measured[2 * len(self._visits) - 1] = Measurement(meter, when_done)
         self._decision = None
 
     def end(
@@ -161,11 +177,11 @@ class Ledger:
         """Settles the step before its backward. Returns it with the node that comes first there."""
         self._settle_previous()
         volume = self._visits[-1].volume if self._visits else 0
-        self._visits.append(last := Visit(guess.END, None, volume=volume, other=self._other(0)))
+        self._visits.append(last := Visit(END, None, volume=volume, other=self._other(0)))
         self._note_stretch(last)
         tensors = plain_tensors(results)
         if self._is_training:
-            self._read_graph(tensors)
+            self._complete(tensors)
         decision = self._decide(self._visits, len(self._visits))
         self._apply(decision)
         for earlier, later in zip(self._holds, [*self._holds[1:], None], strict=False):
@@ -174,7 +190,7 @@ class Ledger:
         self._history.add(Path(tuple(self._visits), self._sides))
         self._job.planner.note_step(decision)
         if largest:
-            self._check_largest(largest)
+            check_largest(self._job, grown(decision.situation, self._sides, largest), self.free)
         peak = max([decision.plan.peak, self._highest, *self._forward_peaks])
         if peak > decision.budget and self._job.target.most is not None:  # Estimates are not peaks.
             peak = max(decision.budget, self._highest)
@@ -195,10 +211,8 @@ class Ledger:
         fresh = {_torch.storage_id(x): x for x in call.inputs if self.is_fresh(x)}
         new = {key: x for key, x in fresh.items() if key not in self._boxes and call.has_backward}
         carried = sum(self._rounded(x.untyped_storage().nbytes()) for x in new.values())
-        batch = (x for x in call.inputs if _torch.is_dense(x) and x.is_floating_point())
-        sizes = (x.nbytes for x in batch if not isinstance(x, torch.nn.Parameter) and x.dim() > 1)
-        if self._job.tracker.room.use.stepped:
-            self._stepped.update(id(each) for each in call.leaves if owner_of(each))
+        batch = (x for x in call.inputs if type(x) is not torch.nn.Parameter and _torch.is_dense(x))
+        sizes = (x.nbytes for x in batch if x.is_floating_point() and x.dim() > 1)
         return Visit(
             (call.name, self._names[call.name]),
             call.subject,
@@ -236,54 +250,33 @@ class Ledger:
             self._history.forward[visit.place].add(visit.volume, scratch)
         peak, most = self.held + scratch, self._job.target.most
         self._highest = max(self._highest, peak)
-        if most is not None and peak > most and self._is_training:
-            raise Unfit(_too_much_uncompiled(peak, most))
+        if most is not None and peak > most:
+            error = too_much_uncompiled(peak, most)
+            warnings.warn(f"This step has gone over its limit. {error.causes[0]}", stacklevel=1)
+            raise Unfit(error)
 
     def _choose(self, visit: Visit) -> tuple[Visit, Decision]:
         """Returns the visit with what earlier steps tell of it, and a decision that covers it."""
         index, decision = len(self._ran), self._decision
         if decision and index < len(expected := decision.situation.visits):
-            same = _with_history(visit, expected[index])
+            same = with_history(visit, expected[index])
             if self._is_as_expected(same, expected[index], decision):
                 return same, decision
-        earlier = self._history.like([*self._visits, visit], self._sides)
-        places = [each.place for each in earlier]
-        if earlier:
-            then = earlier[at := places.index(visit.place)]
-            visit = _with_history(visit, then)
-            rise = visit.other + visit.input - then.other - then.input
-            later = [replace(each, other=max(each.other + rise, 0)) for each in earlier[at + 1 :]]
-        else:
-            later = []
-        seen = [*self._visits, visit]
-        if not earlier or len(self._history.paths) > 1:
-            known = {place[0] for place in places}
-            blocks = guess.blocks_after(visit.place[0], self._stacks, all_stacks=not earlier)
-            later[:0] = guess.repeating(
-                seen, [x for x in blocks if x.name not in known], self._stacks
-            )
-        if not earlier:
-            later.append(guess.ending([*seen, *later], self._stacks))
-        self._decision = self._decide([*seen, *later], len(seen))
-        return visit, self._decision
+        whole = forecast([*self._visits, visit], self._history, self._sides, self._stacks)
+        self._decision = self._decide(whole, index + 1)
+        return whole[index], self._decision
 
     def _is_as_expected(self, visit: Visit, expected: Visit, decision: Decision) -> bool:
         index, plan = len(self._ran), decision.plan
-        if (visit.place, visit.subject, visit.sizes) != (
-            expected.place,
-            expected.subject,
-            expected.sizes,
-        ):
+        if len({(each.place, each.subject, each.sizes) for each in (visit, expected)}) > 1:
             return False
         if visit.copies > expected.copies or visit.taking > expected.taking:
             return False
         if any(plan.rebuilt[index - 1 : index]) and not self._can_drop(index - 1):
             return False
-        assert visit.subject is not None
         more = visit.other + visit.input - expected.other - expected.input
         more = max(more, 0) + max(visit.input - expected.input, 0) * len(plan.options)
-        is_ready = visit.subject.is_ready(plan.options[index].plan)
-        return is_ready and plan.peak + more <= max(decision.aim, plan.peak)
+        return plan.peak + more <= max(decision.aim, plan.peak)
 
     def _can_drop(self, index: int) -> bool:
         forward = self._holds[index - 1].forward if index else None
@@ -298,7 +291,7 @@ class Ledger:
                 hold.forward and hold.forward.is_intact
             ):
                 self._ran[index] = self._ran[index]._replace(can_rerun=False)
-        now = self._situation(visits, self._ran)
+        now = self._situation(visits)
         effort: Effort = "best" if self._is_steady else "enough"
         effort = "least" if subject in self._looked_at or subject is None else effort
         self._looked_at.add(subject)
@@ -308,23 +301,15 @@ class Ledger:
             return decision
         least, sure = job.planner.floor(replace(now, visits=visits[:known]), self.free)
         if least > most:
-            raise Unfit(_too_large(sure, max(least, decision.plan.peak), most))
+            raise Unfit(too_large(sure, max(least, decision.plan.peak), most))
         if subject and decision.peaks[known - 1][0] > most:
             return job.planner.decide(sure.situation, target, self.free, True, "least")
         return decision
 
-    def _situation(self, visits: Sequence[Visit], ran: Sequence[Ran]) -> Situation:
-        job, use = self._job, self._job.tracker.room.use
-        stepped = self._stepped | {key for x in visits for key in x.weights} if use.stepped else ()
-        return Situation(
-            tuple(visits),
-            tuple(ran),
-            self._history,
-            self._host,
-            job.most_recompute,
-            use.adds,
-            stepped,
-        )
+    def _situation(self, visits: Sequence[Visit]) -> Situation:
+        job, adds = self._job, self._job.tracker.room.use.adds
+        settings = self._history, self._host, job.most_recompute, adds, self._stepped
+        return Situation(tuple(visits), tuple(self._ran), *settings)
 
     def _apply(self, decision: Decision) -> None:
         """Has the links that have run let go of all that the decision says."""
@@ -339,7 +324,7 @@ class Ledger:
 
     def _let_go(self, index: int, option: LinkOption) -> None:
         hold, old = self._holds[index], self._ran[index].option
-        if option.activations == "recomputed" != old.activations:
+        if option.activations == "recomputed" != old.activations and hold.forward:
             hold.recompute()
         elif option.activations == "parked" != old.activations:
             hold.park(self._host.limit)
@@ -355,36 +340,18 @@ class Ledger:
         for key in [key for key, box in self._boxes.items() if box in boxes]:
             del self._boxes[key]
 
-    def _read_graph(self, results: list[torch.Tensor]) -> None:
-        """Fills in what each link's backward meets, from an equal step or from the graph."""
-        visits, history = self._visits, self._history
-        for path in history.paths if not self._measured else ():
-            if len(path.visits) == len(visits) and all(map(_are_alike, path.visits, visits)):
-                covered = (history.backward.get(x.place, True) for x in path.visits)
-                if all(covered):  # An empty one was to be measured by a backward that never came.
-                    self._visits = list(map(_with_history, visits, path.visits))
-                    return
+    def _complete(self, results: list[torch.Tensor]) -> None:
+        """Fills in what each link's backward meets, and has new uncompiled code measured there."""
+        if not self._measured and (equal := from_an_equal_step(self._visits, self._history)):
+            self._visits = equal
+            return
         walk = Walk(self._marks, results, filter(None, (hold.node() for hold in self._holds)))
         lasting = self._lasting(results, walk)
-        for index, visit in enumerate(visits):
-            stretch, link = 2 * index, min(2 * index + 1, len(self._marks) - 1)
-            before = Stretch(walk.weights[stretch], walk.scratch[stretch])
-            late = walk.passing[link] + sum(n for born, n in lasting.items() if born > index)
-            visits[index] = replace(visit, before=before, late=late, doubt=walk.doubtful[link])
-            if walk.nodes[stretch] and not history.backward[visit.place].covers(visit.volume):
-                meter = Meter()
-                note = partial(
-                    _note_backward,
-                    history.backward[visit.place],
-                    visit.volume,
-                    meter,
-                    before.weights,
-                )
-                self._measured[stretch] = meter, note
-        self._measure(walk)
+        self._visits, stretches = from_the_graph(self._visits, self._history, walk, lasting)
+        measure_backward(self._job, walk, self._measured | stretches)
 
     def _lasting(self, results: list[torch.Tensor], walk: Walk) -> Counter[int]:
-        """Returns the bytes that the script holds through backward, by the link that they precede."""
+        """Returns what the script holds through backward, by the link that it precedes."""
         returned = {_torch.storage_id(x) for x in results if _torch.is_dense(x)}
         freed = walk.saved.union(*(hold.needed for hold in self._holds))
         freed.update(key for key, box in self._boxes.items() if not box.is_shared)
@@ -393,101 +360,3 @@ class Ledger:
             if (key := _torch.address(storage)) in returned or key not in freed:
                 lasting[born or 0] += storage.nbytes()
         return lasting
-
-    def _measure(self, walk: Walk) -> None:
-        job, measured, is_pending = self._job, list(self._measured.values()), [True]
-        tracker = job.tracker
-
-        def when_done() -> None:
-            for _, note in measured:
-                note()
-            if (most := job.target.most) is not None and job.latest:
-                least, _ = job.planner.floor(job.latest.decision.situation, 0)
-                if least > most:
-                    error = tracker.restated(_too_much_uncompiled(least, most))
-                    warnings.warn(f"The last step went over its budget. {error}", stacklevel=1)
-
-        def start(meter: Meter, _: object) -> None:
-            if is_pending:
-                is_pending.clear()
-                _torch.after_backward(when_done)
-            meter.start()
-
-        for position, (meter, _) in self._measured.items():
-            for node in walk.nodes[position]:
-                node.register_prehook(partial(start, meter))
-                node.register_hook(partial(_stop, meter))
-
-    def _check_largest(self, largest: Mapping[int, int]) -> None:
-        """Raises unless the step would fit once each side has grown to its value in `largest`."""
-        job, most = self._job, self._job.target.most
-        values = {side: side for side in self._sides} | dict(largest)
-        growth = 1.0
-        for side, grown in largest.items():
-            growth *= grown / side
-        now = self._situation(resized(self._visits, values, growth), ())
-        decision = job.planner.foresee(now, job.target, self.free)
-        if most is not None and (least := decision.plan.peak) > most:
-            least, sure = job.planner.floor(now, self.free)
-            if least > most:
-                error = _too_large(sure, least, most)
-                cause = "That is for a batch as large as remat.max_sizes allows."
-                raise Unfit(replace(error, causes=(cause, *error.causes)))
-
-
-def _with_history(visit: Visit, earlier: Visit) -> Visit:
-    """Returns a visit with what only the end of an earlier step has shown of its place."""
-    shared = visit.input if earlier.input == 0 and earlier.subject is visit.subject else 0
-    return replace(
-        visit,
-        before=earlier.before,
-        late=earlier.late,
-        doubt=earlier.doubt,
-        follows=visit.follows and not shared,
-    )
-
-
-def _are_alike(one: Visit, other: Visit) -> bool:
-    forms = [(x.place, x.subject, x.sizes, x.volume, x.other + x.input) for x in (one, other)]
-    return forms[0] == forms[1] and one.weights == other.weights
-
-
-def _note_backward(anchors: Any, volume: int, meter: Meter, weights: Weights) -> None:
-    anchors.add(volume, max(meter.peak - sum(weights.values()), 0))
-
-
-def _stop(meter: Meter, *_: object) -> None:
-    meter.stop()
-
-
-def _too_large(sure: Decision, floor: int, most: int) -> BudgetError:
-    """Returns the refusal of a step whose links so far do not fit on their lowest plans."""
-    visits, plan = sure.situation.visits, sure.plan
-    worst = max(range(len(visits)), key=lambda i: max(sure.peaks[i]))
-    link, option = sure.chain.links[worst], plan.options[worst]
-    live = {
-        f"in {visits[worst].place[0]}": max(option.forward, option.backward),
-        "kept by the blocks before it": sum(o.held for o in plan.options[:worst])
-        + sum(
-            x.input
-            for x, gone in zip(sure.chain.links[: worst + 1], plan.rebuilt, strict=False)
-            if not gone
-        ),
-        "of gradients and of tensors outside the blocks": link.beside_backward
-        + link.before * (not visits[worst].subject),
-    }
-    reasons = (getattr(visit.subject, "why", "") for visit in visits)
-    causes = [
-        f"A block runs uncompiled, so it has no tiles: {why}"
-        for why in dict.fromkeys(reasons)
-        if why
-    ]
-    if visits[-1].subject:
-        causes.append(f"The step stopped at {visits[-1].place[0]}. What comes later may need more.")
-    parts = sorted(((what, size) for what, size in live.items() if size), key=lambda x: -x[1])
-    return BudgetError(floor, most, tuple(parts), tuple(causes))
-
-
-def _too_much_uncompiled(peak: int, most: int) -> BudgetError:
-    cause = f"Code around the blocks runs uncompiled, and took the step to {format_size(peak)}."
-    return BudgetError(peak, most, causes=(cause,))

@@ -19,9 +19,8 @@ from tightfit_chain._find.blocks import Block, Stacks
 from tightfit_chain._run.blocks import Blocks
 from tightfit_chain._run.job import Job, Unfit
 from tightfit_chain._run.ledger import Ledger
-from tightfit_graph import Schedule, unread
-from tightfit_remat import Plan
-from tightfit_step import PlannedGraph, in_backward, packs_saved_tensors
+from tightfit_graph import KnownMasks, unread
+from tightfit_step import in_backward, packs_saved_tensors
 
 _Call = Callable[..., Any]
 _WORTH_COMPILING = 1 / 8
@@ -37,6 +36,7 @@ class Step:
         self, job: Job, stacks: Stacks, sides: tuple[int, ...], device: torch.device, taken: int
     ) -> None:
         self._job, self._stacks, self._blocks = job, stacks, Blocks(job)
+        self._masks = KnownMasks()
         self._new_ledger = partial(Ledger, job, stacks, sides, device, taken)
         self.ledger, self._recorder = self._new_ledger(), Recorder(self)
         self.name = ""
@@ -51,7 +51,8 @@ class Step:
     def run(self, call: Callable[[], Any], largest: Mapping[int, int] | None) -> Any:
         self.ledger.meter.start()
         try:
-            with self._job.tools.planning(self._stacks.blocks), self._catching(), self._recorder:
+            planning = self._job.tools.planning(self._stacks.blocks)
+            with planning, self._catching(), self._masks, self._recorder:
                 result = call()
                 if self._unfit:  # The script has swallowed it.
                     raise self._unfit
@@ -82,6 +83,7 @@ class Step:
                     self._fed[value] += map(weakref.ref, trained)
 
     def before_write(self, tensor: torch.Tensor) -> None:
+        self._masks.clear()
         self.ledger.before_write(tensor)
 
     def before_backward(self, roots: object) -> None:
@@ -95,8 +97,10 @@ class Step:
     def _settle(self, value: Value, real: Any) -> None:
         held = self._recorder.waiting.pop(value, None)
         if held is not None and isinstance(real, torch.Tensor):
-            if _torch.trade_places(held, real) or _torch.trade_places(held, real.view_as(real)):
-                real = held
+            is_real_now = _torch.trade_places(held, real) or _torch.trade_places(
+                held, real.view_as(real)
+            )
+            real = held if is_real_now else real
         value.settle(real)
         if isinstance(real, torch.Tensor) and not value.is_mask:
             self._recorder.follow(real)
@@ -126,7 +130,7 @@ class Step:
         for value in filter(is_real, made):
             sizes.pop(_torch.storage_id(value.form), None)
         wide = sum(x.form.nbytes for x in made if x.is_wide and is_real(x))
-        room = self._job.target.most or self.ledger.held
+        room = self._job.target.aim or self.ledger.held
         has_late = any(x.op and x.op.target is unread for x in made)
         return has_late or (
             bool(sizes)
@@ -199,23 +203,7 @@ class Step:
             finished, node = self.ledger.end(results, largest)
         if self._is_training:
             self._job.latest = finished
-            decision, held = finished.decision, self.ledger.held
-            plan = Plan(
-                Schedule((), 0),
-                decision.budget,
-                finished.peak,
-                held,
-                decision.plan.cost,
-                0.0,
-                0,
-                0,
-                0,
-                (),
-            )
-            left = decision.chain.links[0].beside_backward
-            self._job.tracker.count_chain(
-                PlannedGraph(self._job, plan, is_whole=True, left=left), node
-            )
+        self._job.tracker.count_chain(finished.as_one_graph(self._job, self.ledger.held), node)
 
 
 def _as_new_tensors(program: Program) -> list[torch.Tensor]:

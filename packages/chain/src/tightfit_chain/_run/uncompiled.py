@@ -113,9 +113,9 @@ class Uncompiled:
         again: Callable[[], AbstractContextManager[object]],
     ) -> Any:
         """Runs one call as a link. `again` gives the context for a checkpoint's second run."""
-        option, boxes = ledger.enter(call)
+        choice = ledger.choose(call)
+        option, boxes = choice.option, ledger.enter(call, choice)
         size, plan = math.prod(n for _, n in call.sizes), str(option.plan)
-        ledger.hold.note_inputs(call.inputs)
         is_measured = not self._bytes[plan, "forward"].covers(size)
         meter, later = _Counting(), Meter()
         with meter.reading() if is_measured else nullcontext():
@@ -235,7 +235,7 @@ class _Twice:
                 raise RuntimeError(
                     f"{self._name} gave another result when its checkpoint ran it again, so the "
                     "gradients would be wrong. It may have state, or random numbers that are not "
-                    "torch's. Remove those, or set remat.blocks to never, which checkpoints nothing."
+                    "torch's. Remove those, or set remat.blocks to never."
                 )
 
 

@@ -77,23 +77,23 @@ class _Recomputed:
 
 
 class Hold:
-    """One call's inputs and saved tensors. `carried` are the boxes that it was the first to need."""
+    """One call's inputs and saved tensors. `carried` are the boxes that it needed first."""
 
-    def __init__(self, carried: list[Box], forward: Forward | None = None) -> None:
-        self.carried, self.forward = carried, forward
+    def __init__(self, carried: list[Box], inputs: Sequence[Any]) -> None:
+        self.carried = carried
+        self.forward: Forward | None = None
         self.node: Callable[[], Any] = lambda: None
         self.outputs: dict[int, int] = {}
         """For the memory of each output, the output's position."""
-        self.given, self.needed = set[int](), set[int]()
-        """The memory of its inputs, and that which its backward frees other than through a box."""
+        self.given = {_torch.storage_id(each) for each in inputs if _torch.is_dense(each)}
+        """The memory of its inputs."""
+        self.needed = set[int]()
+        """The memory that its backward frees, other than through a box."""
         self.saved = 0
         """The bytes that its autograd node holds, apart from inputs and outputs."""
         self._own: list[int] = []
         """The places among its node's saved tensors of those that are not inputs."""
         self._away: list[Box] = []
-
-    def note_inputs(self, inputs: Sequence[Any]) -> None:
-        self.given = {_torch.storage_id(each) for each in inputs if _torch.is_dense(each)}
 
     def take_over(self, node: Any, boxes: Mapping[int, Box]) -> None:
         """Has the node hold boxes in place of the inputs. `boxes` are by the memory's address."""

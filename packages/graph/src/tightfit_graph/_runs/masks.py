@@ -9,7 +9,10 @@ and the others broadcast against it. What is found goes into two small tensors o
 """
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -36,6 +39,45 @@ class Block(NamedTuple):
     """If true, the queries are the keys, and each sees itself and earlier ones in the window."""
 
 
+class KnownMasks:
+    """While this is entered, each mask is read once, however many graphs make it.
+
+    A mask is known by its operands' memory. So `clear` must be called before any of that changes.
+    """
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, tuple[list[Any], list[torch.Tensor]]] = {}
+
+    def __enter__(self) -> None:
+        self._token = _KNOWN.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _KNOWN.reset(self._token)
+        self.clear()
+
+    def clear(self) -> None:
+        self._found.clear()
+
+    def get(
+        self,
+        key: Hashable,
+        operands: Sequence[torch.Tensor],
+        read: Callable[[], list[torch.Tensor]],
+    ) -> list[torch.Tensor]:
+        storages = [x.untyped_storage() for x in operands if x.numel() > 1]
+        forms = (
+            x.item() if x.numel() == 1 else (x.data_ptr(), x.dtype, x.shape, x.stride())
+            for x in operands
+        )
+        held, found = self._found.get(key := (key, *forms), ([], []))
+        if not found or any(each() is not own for each, own in zip(held, storages, strict=True)):
+            self._found[key] = list(map(weakref.ref, storages)), (found := read())
+        return [each.clone() for each in found]
+
+
+_KNOWN: ContextVar[KnownMasks | None] = ContextVar("tightfit_known_masks", default=None)
+
+
 def spans_results(
     _: Sequence[torch.Tensor], sizes: Sequence[int], *, tile: int, has_blocks: bool, **__: Any
 ) -> list[torch.Tensor]:
@@ -46,6 +88,17 @@ def spans_results(
 
 
 def run_spans(
+    mask: Callable[..., Any],
+    operands: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    **settings: Any,
+) -> list[torch.Tensor]:
+    read = partial(_read_spans, mask, operands, sizes, **settings)
+    known = _KNOWN.get()
+    return known.get((mask, *sizes, *settings.items()), operands, read) if known else read()
+
+
+def _read_spans(
     mask: Callable[..., Any],
     operands: Sequence[torch.Tensor],
     sizes: Sequence[int],

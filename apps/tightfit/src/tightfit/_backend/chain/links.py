@@ -29,7 +29,7 @@ _PRICED = 512
 class LinkGraph:
     """What Dynamo calls in place of a block's graph. `running` returns the step that calls it."""
 
-    is_compiled = True
+    is_compiled, why = True, ""
 
     def __init__(
         self, stages: Stages, traced: Traced, running: Callable[[], Step], trace_again: _Call

@@ -1,4 +1,4 @@
-"""Guesses the links that no earlier step has shown, from the module tree."""
+"""Forecasts the links of a step that are still to come: from earlier steps, or the module tree."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,18 +7,47 @@ from dataclasses import replace
 from torch import nn
 
 from tightfit_chain._find.blocks import Block, Stacks
-from tightfit_chain._plan.visits import Stretch, Visit
+from tightfit_chain._plan.visits import History, Stretch, Visit
 
 END = "end", 0
 _HEAD = 6
 """A tiled head is taken to need this many times its input, beside its weight's gradient."""
 
 
-def trained(module: nn.Module) -> dict[int, int]:
+def forecast(
+    seen: Sequence[Visit], history: History, sides: tuple[int, ...], stacks: Stacks
+) -> list[Visit]:
+    """Returns the whole step, given its links so far. `sides` are those of its arguments."""
+    *past, visit = seen
+    earlier, later = history.like(seen, sides), list[Visit]()
+    places = [each.place for each in earlier]
+    if earlier:
+        then = earlier[at := places.index(visit.place)]
+        visit = with_history(visit, then)
+        rise = visit.other + visit.input - then.other - then.input
+        later = [replace(each, other=max(each.other + rise, 0)) for each in earlier[at + 1 :]]
+    if not earlier or len(history.paths) > 1:  # Blocks that were skipped then may run now.
+        known = {name for name, _ in places}
+        blocks = _blocks_after(visit.place[0], stacks, all_stacks=not earlier)
+        later[:0] = _repeating([*past, visit], [x for x in blocks if x.name not in known], stacks)
+    whole = [*past, visit, *later]
+    return whole if earlier else [*whole, _ending(whole, stacks)]
+
+
+def with_history(visit: Visit, earlier: Visit) -> Visit:
+    """Returns a visit with what only the end of an earlier step has shown of its place."""
+    was_shared = earlier.input == 0 and earlier.subject is visit.subject
+    follows = visit.follows and not was_shared
+    return replace(
+        visit, before=earlier.before, late=earlier.late, doubt=earlier.doubt, follows=follows
+    )
+
+
+def _trained(module: nn.Module) -> dict[int, int]:
     return {id(each): each.nbytes for each in module.parameters() if each.requires_grad}
 
 
-def blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
+def _blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
     """Returns the blocks that follow one in its stack, and with `all_stacks` in later ones too."""
     for index, blocks in enumerate(stacks.lists):
         if name in (names := [block.name for block in blocks]):
@@ -27,8 +56,8 @@ def blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
     return []
 
 
-def repeating(seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks) -> list[Visit]:
-    """Returns visits for these blocks, each like the latest block of its kind or else the latest."""
+def _repeating(seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks) -> list[Visit]:
+    """Returns visits for these blocks, each like the latest of its kind or else the latest one."""
     kinds = {block.name: block.kind for block in stacks.blocks}
     last, found = seen[-1], list[Visit]()
     by_name: dict[str, list[Visit]] = {}
@@ -53,14 +82,14 @@ def repeating(seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks) ->
                     input=min(visit.volume, visit.input)
                     or visit.volume * (len(seen) == 1 and bool(visit.weights)),
                     follows=True,
-                    weights={} if number else trained(block.module),
+                    weights={} if number else _trained(block.module),
                     before=Stretch(),
                 )
             )
     return found
 
 
-def ending(visits: Sequence[Visit], stacks: Stacks) -> Visit:
+def _ending(visits: Sequence[Visit], stacks: Stacks) -> Visit:
     """Returns a last visit that leaves room for a head, with the weights that nothing has read."""
     modules = {module for root in stacks.roots.values() for module in root.modules()}
     uses = Counter(x for module in modules for x in module.parameters(recurse=False))

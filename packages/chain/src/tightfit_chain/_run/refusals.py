@@ -1,0 +1,55 @@
+"""The errors of a chain that does not fit, and the check of a largest batch that is yet to come."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tightfit_chain._plan.describe import Situation
+from tightfit_chain._plan.planner import Decision
+from tightfit_chain._plan.visits import resized
+from tightfit_chain._run.job import Job, Unfit
+from tightfit_remat import BudgetError, format_size
+
+
+def too_large(sure: Decision, floor: int, most: int) -> BudgetError:
+    """Returns the refusal of a step whose links so far do not fit on their lowest plans."""
+    visits, plan, links = sure.situation.visits, sure.plan, sure.chain.links
+    worst = max(range(len(visits)), key=lambda i: max(sure.peaks[i]))
+    link, option = links[worst], plan.options[worst]
+    inputs = sum(links[i].input for i in range(worst + 1) if not plan.rebuilt[i])
+    outside = link.beside_backward if visits[worst].subject else link.before
+    live = {
+        f"in {visits[worst].place[0]}": max(option.forward, option.backward),
+        "kept by earlier blocks": inputs + sum(each.held for each in plan.options[:worst]),
+        "of gradients and of tensors outside the blocks": outside,
+    }
+    reasons = dict.fromkeys(visit.subject.why for visit in visits if visit.subject)
+    causes = [f"A block runs uncompiled, and so has no tiles: {why}." for why in reasons if why]
+    if visits[-1].subject:
+        causes.append(f"The step stopped at {visits[-1].place[0]}. What comes later may need more.")
+    parts = sorted(((what, size) for what, size in live.items() if size), key=lambda x: -x[1])
+    return BudgetError(floor, most, tuple(parts), tuple(causes))
+
+
+def too_much_uncompiled(peak: int, most: int) -> BudgetError:
+    cause = f"Code that runs uncompiled took the step to {format_size(peak, round_up=True)}."
+    return BudgetError(peak, most, causes=(cause,))
+
+
+def grown(step: Situation, sides: Sequence[int], larger: Mapping[int, int]) -> Situation:
+    """Returns a whole step as it would begin if each side in `larger` had its value there."""
+    values = {side: side for side in sides} | dict(larger)
+    growth = math.prod(new / old for old, new in larger.items())
+    return replace(step, visits=tuple(resized(step.visits, values, growth)), ran=())
+
+
+def check_largest(job: Job, step: Situation, room: int) -> None:
+    """Raises unless a step that is yet to come would fit. It compiles nothing."""
+    if (most := job.target.most) is None or job.planner.has_room(step, most, room):
+        return
+    least, sure = job.planner.floor(step, room)
+    if least > most:
+        try:
+            job.tracker.refuse_largest(too_large(sure, least, most))
+        except BudgetError as error:
+            raise Unfit(error) from None
