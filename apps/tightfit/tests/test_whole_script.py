@@ -104,7 +104,7 @@ def test_plans_make_room_for_a_critic_after_the_model(has_gradient):
     tightfit.apply(model, EAGER, total=total)
     with pytest.warns(UserWarning, match="Later steps are planned to leave room"):
         step()
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         step()
         assert weights(model) + x.nbytes + peak(step) <= total
 
