@@ -145,7 +145,7 @@ class JobMemory:
     def note_update(self, optimizer: Optimizer) -> bool:
         """Counts the state that any optimizer has just made. Returns True if it was measured."""
         if meter := self._optimizers.end_measuring(optimizer, self.device):
-            self._storages.add_storages("state", meter.storages.living())
+            self._storages.add_living("state", meter.storages)
             self._needs = None
         if self.note_optimizer(optimizer):
             self._storages.add("state", self._optimizers.tensors())

@@ -24,8 +24,8 @@ class LiveStorages:
         for tensor in tensors:
             self._add(label, tensor.untyped_storage(), tensor.device)
 
-    def add_storages(self, label: Hashable, storages: Iterable[torch.UntypedStorage]) -> None:
-        for storage in storages:
+    def add_living(self, label: Hashable, other: "LiveStorages") -> None:
+        for storage, _ in other.living():
             self._add(label, storage, storage.device)
 
     def _add(self, label: Hashable, storage: torch.UntypedStorage, device: torch.device) -> None:

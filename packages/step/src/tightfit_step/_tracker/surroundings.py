@@ -100,7 +100,7 @@ class Surroundings:
         step, meter = self._step_of(outside), Meter()
         meter.storages.add(None, saved)
         size = meter.live + outside.largest
-        meter.storages.add_storages(None, step.results.living())
+        meter.storages.add_living(None, step.results)
         meter.peak = meter.live
         known = self._measured.get(outside.reaches_step)
         is_new = known is None or size > known.size or step.gap is not None
