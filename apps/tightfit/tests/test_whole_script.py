@@ -154,3 +154,23 @@ def test_a_refusal_names_a_size_that_was_planned():
         step(rows(16384))
     x = rows(int(refusal.value.remedies[0].split()[-3].rstrip(",")))
     assert MIB / 2 < peak(iteration(model, lambda: step(x))) <= MIB
+
+
+@pytest.mark.parametrize("is_certain", [True, False])
+def test_a_trainers_longest_batch_is_checked_before_the_first_step(tmp_path, is_certain):
+    tightfit.apply(model := language_model(), EAGER, total=2 * MIB)
+    settings = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential"}
+    settings |= {"max_steps": -1 if is_certain else 1, "save_strategy": "no", "use_cpu": True}
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(tmp_path, disable_tqdm=True, **settings),
+        transformers.DefaultDataCollator(),
+        [labelled(16), labelled(8192)],
+    )
+    expecting = pytest.raises(tightfit.BudgetError) if is_certain else pytest.warns(UserWarning)
+    with expecting as found:
+        trainer.train()
+    said = str(found.value) if is_certain else " ".join(str(each.message) for each in found)
+    assert "rows of 8192 tokens" in said
+    assert "which fits" in said
+    assert trainer.state.global_step == (0 if is_certain else 1)
