@@ -167,10 +167,8 @@ def test_a_trainers_longest_batch_is_checked_before_the_first_step(tmp_path, is_
         transformers.DefaultDataCollator(),
         [labelled(16), labelled(8192)],
     )
-    expecting = pytest.raises(tightfit.BudgetError) if is_certain else pytest.warns(UserWarning)
-    with expecting as found:
+    expect = pytest.raises if is_certain else pytest.warns
+    kind = tightfit.BudgetError if is_certain else UserWarning
+    with expect(kind, match=r"(?s)rows of 8192 tokens.*which fits"):
         trainer.train()
-    said = str(found.value) if is_certain else " ".join(str(each.message) for each in found)
-    assert "rows of 8192 tokens" in said
-    assert "which fits" in said
     assert trainer.state.global_step == (0 if is_certain else 1)
