@@ -18,8 +18,6 @@ from tightfit_adapters import (
     follow_wrappers,
     from_checkpoints,
     in_checkpoints,
-    shortened,
-    stack_of,
     step_in_backward,
     with_fewer_outputs,
     without_unread,
@@ -170,11 +168,3 @@ def test_named_outputs_drop_the_rest_and_generating_is_not_compiled():
     assert not graphs
     assert list(step(**BATCH)) == ["loss"]
     assert with_outputs(torch.nn.Linear(2, 2), None, None, graphs) is None
-
-
-def test_equal_layers_are_a_stack_that_can_be_shortened_for_a_while():
-    assert stack_of(llama(4)) is None
-    stack = stack_of(model := llama(6))
-    with shortened(model, stack):
-        assert len(model.model.layers) == stack.traced == 4
-    assert len(model.model.layers) == stack.layers == 6

@@ -8,8 +8,6 @@ from tightfit_adapters._checkpointing import in_checkpoints as in_checkpoints
 from tightfit_adapters._checkpointing import is_layer as is_layer
 from tightfit_adapters._checkpointing import offers_checkpoint as offers_checkpoint
 from tightfit_adapters._checkpointing import planning_layers as planning_layers
-from tightfit_adapters._layers import shortened as shortened
-from tightfit_adapters._layers import stack_of as stack_of
 from tightfit_adapters._library import pretrained_parts as pretrained_parts
 from tightfit_adapters._outputs.choose import with_fewer_outputs as with_fewer_outputs
 from tightfit_adapters._outputs.features import guard as guard

@@ -81,13 +81,6 @@ def analyse(
     return Analysis(settings, variants, devices, Collectives(joint), sharded, cache, seconds)
 
 
-def describe(analysis: Analysis, request: Request) -> list[Problem]:
-    """Returns the problem of each variant, as a policy gets it, at the traced sizes."""
-    sizes = analysis.variants.traced.problem.sizes()
-    with probe_for(analysis, request, sizes, Aim()) as probe:
-        return [each.problem for each in sized(analysis, request, sizes, probe).for_policy()]
-
-
 def sized(analysis: Analysis, request: Request, sizes: Sizes, probe: Probe) -> Sized:
     """Returns the variants at these sizes, with all that the job allows beyond the graph."""
 

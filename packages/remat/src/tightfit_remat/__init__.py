@@ -11,9 +11,6 @@ from tightfit_remat._chain.links import LinkOption as LinkOption
 from tightfit_remat._chain.links import Rerun as Rerun
 from tightfit_remat._check import check as check
 from tightfit_remat._check_step import check_step as check_step
-from tightfit_remat._deepen import Stack as Stack
-from tightfit_remat._deepen import UnrepeatableError as UnrepeatableError
-from tightfit_remat._deepen import deepened as deepened
 from tightfit_remat._errors import BudgetError as BudgetError
 from tightfit_remat._errors import ScheduleError as ScheduleError
 from tightfit_remat._gathers.regather import regather as regather

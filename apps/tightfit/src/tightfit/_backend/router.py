@@ -63,13 +63,13 @@ class Router:
             return owner.tracker.run(self._compiled, args, kwargs, largest)
         tensors, mode = plain_tensors((args, kwargs)), torch.is_grad_enabled()
         sides = tuple(side for tensor in tensors for side in tensor.shape)
-        if mode not in self._has_breaks and self._prefers_whole(stacks, mode, sides):
+        if self._may_be_whole(stacks, mode) and self._prefers_whole(stacks, mode, sides):
             try:
                 return self._whole(args, kwargs, largest, is_repeat=False)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
         device, key = next(stacks.blocks[0].module.parameters()).device, (mode, sides)
-        is_final = mode in self._has_breaks or key in self._fitted
+        is_final = not self._may_be_whole(stacks, mode) or key in self._fitted
         rewind = None if is_final else Rewind(stacks.roots.values(), tensors, device)
         chain = partial(self._chain, stacks, sides, device, rewind.bytes if rewind else 0, largest)
         try:
@@ -82,7 +82,7 @@ class Router:
             return result
         self._fitted.discard(key)
         self._refused.append((mode, sides, refusal.limit or math.inf))
-        if mode not in self._has_breaks:
+        if self._may_be_whole(stacks, mode):
             try:
                 if not (rewind and rewind.restore()):
                     raise EffectsError
@@ -133,6 +133,10 @@ class Router:
         if not isinstance(self._model, torch.nn.Module):
             named += (value for _, value in named_by(self._model, args, kwargs))
         return any(value is each for value in named for each in _CHECKPOINTS)
+
+    def _may_be_whole(self, stacks: Stacks, mode: bool) -> bool:
+        is_chain = stacks.repeat_often or self._owner.spec.remat.blocks != "auto"
+        return mode not in self._has_breaks and not (is_chain and self._owner.chain.is_preferred)
 
     def _prefers_whole(self, stacks: Stacks, mode: bool, sides: _Sides) -> bool:
         remat, most = self._owner.spec.remat, self._owner.tracker.room.most or 0

@@ -1,49 +1,60 @@
-"""Plans one workload at one batch size and length, in one of two ways.
+"""Plans one workload at one batch size and length, by a dry run of the backend that would train it.
 
-A `Rehearsal` runs the backend that would train the workload, so it serves any step. A `Sketch` is
-much quicker, but serves only a one-graph step on a GPU that is not here. No compiler can be asked
-about such a GPU, so the graph is not needed once it has been described as problems. A deep model's
-problems can then come from a trace of a few layers, and each is solved only when it is needed.
-
-Both have a `room`, the most that the step may use unless that depends on its own size, and a
-`floor`, the least that it needs.
+An attempt has a `room`, the most that the step may use unless that depends on its own size, and a
+`floor`, the least that it needs. A step that runs as a chain of blocks gets the chain's floor: its
+whole graph may go lower, but takes minutes to trace for a large model.
 """
 
-import time
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NoReturn
 
 from tightfit._cli.dry_run import DryRun, Setup
-from tightfit._cli.results import Progress
+from tightfit._cli.foresight import Foresight
+from tightfit._cli.results import Outcome, Progress
 from tightfit._spec.model import at_floor
-from tightfit_adapters import shortened, stack_of
-from tightfit_graph import Problem
 from tightfit_measure import Workload
-from tightfit_partition import Analysis, Planned, Request, describe, partition, solve
-from tightfit_remat import Aim, BudgetError, Stack, UnrepeatableError, Variant, deepened
-from tightfit_report import GraphReport, Report, explain
+from tightfit_partition import Analysis, Planned, Request, partition
+from tightfit_remat import Aim, BudgetError
+from tightfit_report import Report
 from tightfit_step import Budget
-
-Outcome = tuple[Report, str | None]
-"""The chosen plan's report and None or, if the step does not fit, the floor plan's and why."""
 
 
 class Rehearsal:
-    """An attempt that plans every graph through the backend, all at once."""
+    """An attempt that runs the step as its first one would run.
 
-    traced_layers = None
+    With `only_records`, a chain is not planned: its `foresight` stands for this attempt.
+    """
 
-    def __init__(self, workload: Workload, setup: Setup, progress: Progress) -> None:
+    def __init__(
+        self, workload: Workload, setup: Setup, progress: Progress, only_records: bool = False
+    ) -> None:
         self._workload, self._setup, self._progress = workload, setup, progress
         self._floors: list[Planned] = []
+        self._may_fit = True
         self.run = DryRun(setup, self._partition)
+        self.foresight: Foresight | None = None
+        if only_records and self._record():
+            return
         if setup.spec.remat.policy == "peak":
             self.chosen = self.outcome = self._with_floor()
         else:
             self.chosen = self.outcome = self.run.report(workload), None
-        self.room, self.floor = self.run.tracker.figures().room, self.outcome[0].floor
+        self.room = self.run.tracker.figures().room if self._may_fit else 0
+        self.floor = self.outcome[0].floor
+
+    @property
+    def cost(self) -> float:
+        """The cost of the chosen plans, as a multiple of the fastest ones'."""
+        graphs = self.chosen[0].graphs
+        fastest = sum(graph.calls * graph.frontier[0].cost for graph in graphs)
+        return sum(graph.calls * graph.cost for graph in graphs) / fastest if fastest else 1.0
+
+    def _record(self) -> bool:
+        """Runs one forward in which a chain has no limit. Returns True if it was a chain's."""
+        try:
+            self.foresight = Foresight(self.run) if self.run.record(self._workload) else None
+        except BudgetError:  # It comes again when the step is planned.
+            return False
+        return self.foresight is not None
 
     def _partition(self, analysis: Analysis, request: Request) -> Planned:
         """Plans a graph. If it is the whole step, plans its floor too, to save a second trace."""
@@ -57,9 +68,15 @@ class Rehearsal:
         try:
             report = self.run.report(self._workload)
         except BudgetError as error:
-            refusal = str(error)
+            refusal, self._may_fit = str(error), not error.subject.endswith("update")
         else:
+            if report.chain:
+                self._progress("Finding the floor")
+                return replace(report, floor=min(Foresight(self.run).floor, _own(report))), None
             return _down_to(self._lowest_given(report), report), None
+        if self.run.has_chained and self._record() and self.foresight:
+            self._progress("Finding the floor")
+            return self.foresight.refused(refusal)
         lowest, step = self._trace_at_floor(), self.run.tracker.figures()
         is_below = step.room is not None and step.room < lowest.predicted_peak  # else max_sizes
         report = replace(lowest, footprint=step.footprint, budget=step.room if is_below else None)
@@ -79,91 +96,13 @@ class Rehearsal:
         return DryRun(replace(self._setup, spec=at_floor(self._setup.spec))).report(self._workload)
 
 
-class Sketch:
-    """An attempt that solves problems on demand. It is usable only if it has `problems`."""
-
-    def __init__(self, workload: Workload, setup: Setup, stack: Stack | None) -> None:
-        self.problems: list[Problem] = []
-        """The whole model's problem, for each variant of the graph."""
-        self._aim, self._searches = Aim("min"), dict[Any, Any]()
-        self._refusal: BudgetError | None = None
-        self._is_traced, self.run = False, DryRun(setup, self._describe)
-        self.traced_layers = (stack.traced, stack.layers) if stack else None
-        model, tracker = workload.model, self.run.tracker
-        tracker.note([*model.parameters(), *model.buffers()], is_whole=True)
-        try:
-            with shortened(model, stack) if stack else nullcontext():
-                self.run.settle(workload)
-        except Exception as error:  # If the whole model fails too, its rehearsal says why.
-            if stack and not self._is_traced:
-                raise UnrepeatableError("the model does not run with fewer") from error
-        self.problems = [deepened(each, stack) if stack else each for each in self.problems]
-        self.room = 0 if self._refusal else tracker.figures().room
-
-    @cached_property
-    def floor(self) -> int:
-        """The floor of the most tiled variant, until `outcome` replaces it with that of all."""
-        return self._plan(Aim("min"), self.problems[-1:]).predicted_peak
-
-    @cached_property
-    def chosen(self) -> Outcome:
-        """The outcome without its floor, which would take a search of every variant."""
-        refusal, report = self._refusal, self.run.backend.report()
-        try:
-            graph = self._plan(self._aim, self.problems)
-        except BudgetError as error:
-            graph, refusal = self._lowest, self.run.tracker.restated(error)
-        budget, peak = graph.budget if refusal is None else self.room, graph.predicted_peak
-        if budget and refusal is None:
-            budget = max(budget - report.footprint.outside_budget(self._aim.beside), peak)
-        report = replace(report, budget=budget, predicted_peak=peak, graphs=(graph,))
-        return report, str(refusal) if refusal else None
-
-    @cached_property
-    def outcome(self) -> Outcome:
-        report, refusal = self.chosen
-        self.floor = self._lowest.predicted_peak
-        budget = self.floor + report.footprint.accumulated
-        return _down_to(replace(report, budget=budget, graphs=(self._lowest,)), report), refusal
-
-    def _describe(self, analysis: Analysis, request: Request) -> NoReturn:
-        """Stands in for `partition`: keeps the graph's problems, and ends the dry run."""
-        aim: Aim | None = self._aim
-        try:
-            aim = _whole_aim(analysis, request)
-        except BudgetError as error:
-            self._refusal = error.with_traceback(None)
-        if aim and not analysis.variants.traced.problem.symbols:
-            self._aim, self.problems = aim, describe(analysis, request)
-        self._settings, self._is_traced = analysis.settings, True
-        raise RuntimeError("The graph has been described, and is not to be compiled.")
-
-    @cached_property
-    def _lowest(self) -> GraphReport:
-        return self._plan(Aim("min"), self.problems)
-
-    def _plan(self, aim: Aim, problems: list[Problem]) -> GraphReport:
-        start = time.perf_counter()
-        plan = solve(map(Variant, problems), aim, self._settings, self._searches)
-        return explain(problems[plan.variant], plan, planning_seconds=time.perf_counter() - start)
+Attempt = Rehearsal | Foresight
 
 
-Attempt = Rehearsal | Sketch
-
-
-def attempt_for(workload: Workload, setup: Setup, progress: Progress) -> Attempt:
-    """Returns a sketch if the spec allows one and the step is one graph of fixed sizes."""
-    remat = setup.spec.remat
-    is_plain = remat.policy == "peak" and setup.spec.runtime.kind == "direct"
-    if not (setup.card and is_plain and remat.limit) or remat.max_sizes:
-        return Rehearsal(workload, setup, progress)
-    stack = stack_of(workload.model) if workload.batches else None
-    try:
-        sketch = Sketch(workload, setup, stack)
-    except UnrepeatableError as reason:
-        progress(f"Tracing every layer, since {reason}")
-        sketch = Sketch(workload, setup, None)
-    return sketch if sketch.problems else Rehearsal(workload, setup, progress)
+def _own(report: Report) -> int:
+    """Returns the lowest budget that the reported plan fits in."""
+    held = report.footprint
+    return report.predicted_peak + held.accumulated - held.outside_budget(held.accumulated)
 
 
 def _whole_aim(analysis: Analysis, request: Request) -> Aim | None:
@@ -180,7 +119,7 @@ def _down_to(lowest: Report, report: Report) -> Report:
     """
     apart = report.footprint.outside_budget(lowest.footprint.accumulated)
     floor, graphs = lowest.budget and lowest.budget - apart, report.graphs
-    if len(graphs) == len(lowest.graphs) == 1 and floor is not None:
+    if len(graphs) == len(lowest.graphs) == 1 and floor is not None and not lowest.chain:
         (low,) = lowest.graphs
         above = [plan for plan in low.frontier if plan.peak > floor and plan.cost < low.cost]
         frontier = (*above, replace(low.frontier[-1], peak=floor, cost=low.cost))

@@ -1,7 +1,9 @@
 """Plans a step on tensors that have shapes but no memory. No kernel is built or run."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +13,7 @@ from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
 from tightfit._backend.stages import StandIns
 from tightfit._spec.model import PipelineSpec, SpecError
+from tightfit_chain import Decision, Effort, Job, Planner, Situation, Target
 from tightfit_graph import Card
 from tightfit_measure import Workload, WorkloadError
 from tightfit_partition import Analysis, Planned, Request, partition
@@ -22,6 +25,7 @@ LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
 _STEPS = 3
 """A step of several graphs starts on floor plans, and has its final plans by the third step."""
+_UNLIMITED = 2**60
 
 
 @dataclass(frozen=True)
@@ -38,44 +42,91 @@ class DryRun:
     def __init__(
         self, setup: Setup, partition: Callable[[Analysis, Request], Planned] = partition
     ) -> None:
-        self.probed = setup.card is None
+        self.setup, self.probed = setup, setup.card is None
         stand_ins = StandIns(compiler("eager").compile, self._may_probe, partition, setup.card)
         self.backend = Backend(setup.spec, stand_ins, progress="none")  # The command has its own.
+        self.backend.chain.job = self._job = _Job(**vars(self.backend.chain.job))
+        self.backend.chain.is_preferred = True
         self.tracker = self.backend.tracker
         self.tracker.adopt(None, setup.optimizer)
+        self._loss: Callable[..., torch.Tensor] | None = None
 
-    def settle(self, workload: Workload) -> None:
-        """Runs forwards until the plans stay the same. Call it under `shapes_only`."""
-        torch.compiler.reset()
-        loss = Recipe(self.backend.spec, None, {}).compile(workload.loss_function(), self.backend)
-        for _ in range(_STEPS):
-            workload.forward(loss)
-            if self.tracker.figures().is_settled:
-                return
+    @property
+    def has_chained(self) -> bool:
+        """True if some block has been called as a link of a chain."""
+        return bool(self._job.kinds)
 
     def report(self, workload: Workload) -> Report:
-        """Settles the plans and reports them. Blames the workload if it fails in eager too."""
-        try:
-            self.settle(workload)
-        except (BudgetError, SpecError, WorkloadError):
-            raise
-        except Exception:
-            with workload.blamed():
-                workload.forward(workload.loss_function())
-            raise
+        """Runs forwards until the plans stay the same, and reports them."""
+        for _ in range(_STEPS):
+            self._forward(workload)
+            if self.tracker.figures().is_settled:
+                break
         report = self.backend.report()
-        if not report.graphs:
+        if not (report.graphs or report.chain):
             raise WorkloadError(
                 f"Dynamo compiled no part of {workload.name} that needs a gradient, so there is "
                 "nothing to plan. TORCH_LOGS=graph_breaks says why."
             )
         return report
 
+    def record(self, workload: Workload) -> bool:
+        """Runs one forward in which a chain has no limit. Returns True if it ran as a chain."""
+        with self._without_limit():
+            self._forward(workload)
+        return self.has_chained and self._job.latest is not None
+
+    def _forward(self, workload: Workload) -> None:
+        """Call it under `shapes_only`. It blames the workload if that fails in eager too."""
+        if self._loss is None:
+            torch.compiler.reset()
+            recipe = Recipe(self.backend.spec, None, {})
+            self._loss = recipe.compile(workload.loss_function(), self.backend)
+        try:
+            workload.forward(self._loss)
+        except (BudgetError, SpecError, WorkloadError):
+            raise
+        except Exception:
+            with workload.blamed():
+                workload.forward(workload.loss_function())
+            raise
+
+    @contextmanager
+    def _without_limit(self) -> Iterator[None]:
+        job, planner = self._job, self._job.planner
+        job.planner, job.is_limited, job.latest = _Fastest(), False, None
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This job may hold")
+                yield
+        finally:
+            job.planner, job.is_limited = planner, True
+
     def _may_probe(self, graph: GraphModule) -> bool:
         examples = (node.meta.get("example_value") for node in graph.graph.nodes)
         sizes = (_bytes(each) for each in examples if isinstance(each, torch.Tensor))
         self.probed &= max(sizes, default=0) <= LARGEST_PROBED
         return self.probed
+
+
+class _Job(Job):
+    """A chain's job whose limit can be lifted. Its aim stays, to say what is worth compiling."""
+
+    is_limited = True
+
+    @property
+    def target(self) -> Target:
+        own = super().target
+        return own if self.is_limited else Target(_UNLIMITED, None, _UNLIMITED - own.aim)
+
+
+class _Fastest(Planner):
+    """Takes the fastest plans that are ready, whatever memory they need."""
+
+    def decide(
+        self, now: Situation, target: Target, room: int, is_exact: bool, effort: Effort
+    ) -> Decision:
+        return super().decide(now, Target(_UNLIMITED), room, True, "least")
 
 
 def _bytes(tensor: torch.Tensor) -> int:

@@ -85,9 +85,10 @@ def _assumptions(forecast: Forecast) -> dict[str, str]:
     if forecast.gpu:
         facts["Op workspace"] = "worked out from shapes"
         facts["Card"] = f"{forecast.gpu}, by its published figures; every peak is simulated"
-    if forecast.traced_layers:
-        facts["Traced"] = "{} of {} layers; a middle one is repeated for the rest".format(
-            *forecast.traced_layers
+    if forecast.report.chain:
+        facts["Planned as"] = (
+            "a chain of blocks. The whole graph may go lower, and takes longer to plan: "
+            "see it with remat.blocks set to never"
         )
     if forecast.training != Training():
         facts["Training"] = _training(forecast.training)

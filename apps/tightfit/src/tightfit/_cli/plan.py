@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 import tightfit
-from tightfit._cli.attempt import Attempt, attempt_for
-from tightfit._cli.dry_run import Setup
+from tightfit._cli.attempt import Attempt, Rehearsal
+from tightfit._cli.dry_run import DryRun, Setup
+from tightfit._cli.foresight import Foresight
 from tightfit._cli.gpus import Gpu, check_bfloat16
 from tightfit._cli.optimizer import build_optimizer
 from tightfit._cli.options import OptionError, Training
@@ -19,7 +20,7 @@ from tightfit._cli.search import largest_fitting, next_size, rounded
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit_graph import Card
 from tightfit_measure import Workload
-from tightfit_report import Report, format_size
+from tightfit_report import format_size
 
 _HEADROOM = 0.12
 """The spare memory required on a GPU that is not here, as a share of the floor less gradients.
@@ -29,7 +30,7 @@ _LEAST = {"length": 16, "batch": 1}
 _PRICED = (1 / 8, 1 / 2)
 """The fractions of the largest size for which the cost is also shown."""
 _NEAR = 1.5
-"""The cost table reuses a size that was already traced, if it is within this factor."""
+"""The cost table reuses a size that was already tried, if it is within this factor."""
 _YOUNG_OBJECTS = 100_000
 """The collector's threshold. Tracing makes millions of objects, which the default rescans."""
 
@@ -63,12 +64,14 @@ class Forecaster:
         # `auto` reads the free memory, from which the parameters have not been allocated.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
         self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
+        self._chain: DryRun | None = None
+        """The dry run that serves every size of a search, if the step is a chain."""
 
     def forecast(self) -> Forecast:
         """Returns the forecast. If the budget is too low, that has the floor plan and says why."""
         with _planning():
             self._progress("Tracing and planning")
-            return self._forecast(attempt_for(self._workload, self._setup, self._progress), None)
+            return self._forecast(Rehearsal(self._workload, self._setup, self._progress), None)
 
     def find(self, what: str) -> Forecast:
         """Returns the forecast for the largest size that fits, or else for the smallest tried."""
@@ -91,10 +94,15 @@ class Forecaster:
 
     def _search(self, what: str, most: int | None) -> tuple[dict[int, Attempt], int | None]:
         attempts, shares = dict[int, Attempt](), dict[int, float]()
-        size: int | None = min(_FIRST[what], most or _FIRST[what])
+        first = min(_FIRST[what], most or _FIRST[what])
+        attempt = attempts[first] = self._attempt_at(what, first)
+        size: int | None = first
+        if isinstance(attempt, Foresight):  # Its floor takes a search for tiles at each new scale.
+            guess = rounded(max(first / attempt.rough_share, _LEAST[what]))
+            size = min(guess, most or guess)
         while True:
             if size:
-                attempts[size] = self._attempt_at(what, size)
+                attempts[size] = attempts.get(size) or self._attempt_at(what, size)
                 shares[size] = self._share(attempts[size])
             elif (best := largest_fitting(shares)) and self._broken(attempts[best]):
                 shares[best] = max(self._share(attempts[best]), math.nextafter(1, 2))
@@ -113,14 +121,20 @@ class Forecaster:
             self._progress(f"Pricing {what} {size:,}")
             report, _ = attempt.chosen
             if report.predicted_peak <= (attempt.room or 0):
-                yield _price(size, report)
+                peaks = report.predicted_peak, report.device_peak
+                yield Price(size, *peaks, report.extra_compute, attempt.cost)
 
     def _attempt_at(self, what: str, size: int) -> Attempt:
         self._progress(f"Trying {what} {size:,}")
         batches = self._workload.batches
         assert batches is not None
         sides = (batches.rows, size) if what == "length" else (size, batches.length)
-        return attempt_for(self._workload.resized(*sides), self._setup, self._progress)
+        workload = self._workload.resized(*sides)
+        if self._chain and self._chain.record(workload):
+            return Foresight(self._chain)
+        attempt = Rehearsal(workload, self._setup, self._progress, only_records=True)
+        self._chain = attempt.foresight and attempt.run
+        return attempt.foresight or attempt
 
     def _share(self, attempt: Attempt) -> float:
         """Returns the attempt's need as a share of its room. It fits if that is at most 1."""
@@ -154,7 +168,6 @@ class Forecaster:
             spec=self._spec.model_dump(mode="json"),
             training=self._training,
             workspace="measured" if attempt.run.probed else "estimated",
-            traced_layers=attempt.traced_layers,
             broken=self._broken(attempt),
             found=found,
             report=replace(report, parameter_bytes=self._bytes, trained_bytes=self._trained),
@@ -174,10 +187,3 @@ def _planning() -> Iterator[None]:
 def _card(gpu: Gpu) -> Card:
     rates = gpu.teraflops * 1e12, gpu.half_teraflops * 1e12, gpu.gigabytes_a_second * 1e9
     return Card.nominal(gpu.name, *rates, gpu.blas_workspace, gpu.link)
-
-
-def _price(size: int, report: Report) -> Price:
-    graphs = report.graphs
-    fastest = sum(graph.calls * graph.frontier[0].cost for graph in graphs)
-    cost = sum(graph.calls * graph.cost for graph in graphs) / fastest if fastest else 1.0
-    return Price(size, report.predicted_peak, report.device_peak, report.extra_compute, cost)

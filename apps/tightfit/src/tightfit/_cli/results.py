@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from tightfit_report import Report
 
 Progress = Callable[[str], None]  # called with the name of each stage as it starts
+Outcome = tuple["Report", str | None]
+"""The chosen plan's report and None or, if the step does not fit, the floor plan's and why."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,6 @@ class Forecast:
     spec: dict[str, Any]
     training: Training
     workspace: Literal["measured", "estimated"]
-    traced_layers: tuple[int, int] | None  # (traced, all), if only some layers were traced
     broken: list[str]
     found: Found | None
     report: "Report"  # of the floor plan, if the budget is below that

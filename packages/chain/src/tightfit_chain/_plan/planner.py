@@ -116,6 +116,10 @@ class Planner:
         chain, plan = self._look(now, aim, room)
         return _decision(now, chain, plan, aim, budget, target)
 
+    def offered(self, now: Situation, room: int) -> Chain:
+        """Returns the step with every plan that has been found so far."""
+        return now.chain(partial(_offers, plans=None, room=room, is_exact=True))
+
     def has_room(self, now: Situation, most: int, room: int) -> bool:
         """True if a step that is not run would fit. It searches no further than it must."""
         if choose_chain(now.chain(partial(_offers, plans=(), room=room, is_exact=True)), most):

@@ -40,6 +40,8 @@ class ChainBackend:
         self._noted: Callable[[], Stacks | None] = lambda: None
         self.is_symbolic = True
         """False if the script has asked for static sizes."""
+        self.is_preferred = False
+        """True if a model of many equal blocks is never traced whole, as in a dry run."""
 
     def __deepcopy__(self, _: object) -> "ChainBackend":
         return self
