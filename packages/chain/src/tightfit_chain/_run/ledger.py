@@ -99,8 +99,7 @@ class Ledger:
 
     def is_fresh(self, value: Any) -> bool:
         """True for a tensor that this step has made."""
-        is_activation = type(value) is not torch.nn.Parameter and _torch.is_dense(value)
-        return is_activation and value.untyped_storage() in self.meter.storages
+        return _is_activation(value) and value.untyped_storage() in self.meter.storages
 
     @contextmanager
     def unmetered(self) -> Iterator[None]:
@@ -211,7 +210,7 @@ class Ledger:
         fresh = {_torch.storage_id(x): x for x in call.inputs if self.is_fresh(x)}
         new = {key: x for key, x in fresh.items() if key not in self._boxes and call.has_backward}
         carried = sum(self._rounded(x.untyped_storage().nbytes()) for x in new.values())
-        batch = (x for x in call.inputs if type(x) is not torch.nn.Parameter and _torch.is_dense(x))
+        batch = (x for x in call.inputs if _is_activation(x))
         sizes = (x.nbytes for x in batch if x.is_floating_point() and x.dim() > 1)
         return Visit(
             (call.name, self._names[call.name]),
@@ -360,3 +359,8 @@ class Ledger:
             if (key := _torch.address(storage)) in returned or key not in freed:
                 lasting[born or 0] += storage.nbytes()
         return lasting
+
+
+def _is_activation(value: Any) -> bool:
+    """True for a dense tensor that is no parameter. A fake parameter's own type does not say."""
+    return _torch.is_dense(value) and not isinstance(value, torch.nn.Parameter)
