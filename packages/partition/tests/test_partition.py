@@ -17,12 +17,10 @@ from tightfit_partition import (
     Settings,
     analyse,
     check_largest,
-    describe,
     partition,
     plan_as_traced,
-    solve,
 )
-from tightfit_remat import Aim, BudgetError, SaveAll, Variant
+from tightfit_remat import Aim, BudgetError, SaveAll
 from tightfit_step import Overhead
 
 ROW = 4 * 32
@@ -75,11 +73,9 @@ def test_a_budget_is_met_and_one_below_the_floor_is_refused():
     assert through(use).explain().recomputed_flops > 0
 
 
-def test_describe_and_solve_give_the_plan_that_partition_does():
+def test_the_floor_of_a_wide_head_is_a_tiled_variant():
     def use(analysis):
-        planned, problems = partition(analysis, aimed("min")), describe(analysis, Request())
-        assert solve(map(Variant, problems), Aim("min"), analysis.settings) == planned.plan
-        return planned
+        return partition(analysis, aimed("min"))
 
     assert through(use, function=head, rows=1024, columns=2048).plan.variant > 0
 
@@ -87,7 +83,7 @@ def test_describe_and_solve_give_the_plan_that_partition_does():
 @pytest.mark.parametrize("settings", [{"tile": False}, {"policy": SaveAll()}])
 def test_settings_can_forbid_tiles(settings):
     def use(analysis):
-        assert len(describe(analysis, Request())) == 1
+        assert len(list(analysis.variants)) == 1
         return partition(analysis, aimed("min"))
 
     through(use, Settings(**settings), head, rows=1024, columns=2048)

@@ -5,6 +5,7 @@ from tightfit_measure._gradients import check_gradients
 from tightfit_measure._heap import heap_peak
 from tightfit_measure._meters import Reading, peak, read, time_pairs
 from tightfit_measure._peers import peer_step
+from tightfit_measure._repeats import once_for_each_shape
 from tightfit_measure._shapes import shapes_only
 from tightfit_measure._torch import stock_backend
 from tightfit_measure._workload import Workload, WorkloadError
@@ -17,6 +18,7 @@ __all__ = [
     "check_gradients",
     "heap_peak",
     "load_workload",
+    "once_for_each_shape",
     "peak",
     "peer_step",
     "read",

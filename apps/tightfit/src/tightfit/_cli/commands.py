@@ -5,6 +5,7 @@ torch takes seconds to import, so nothing here imports it until the spec has bee
 """
 
 import functools
+import gc
 import inspect
 import json
 import os
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 BROKEN_PROMISE = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
+_YOUNG_OBJECTS = 100_000
+"""The collector's threshold in `plan`. Imports and traces make millions of lasting objects."""
 
 app = typer.Typer(
     help="Train inside a memory budget.\n\nExit status: 0 on success; 1 if the step went over "
@@ -113,7 +116,7 @@ def plan(job: Job, html: Page = None, gpu: GpuName = None, find: Find = None) ->
     training = job.training(needs_optimizer=bool(card or find))
     if html:
         check_page(html)
-    with _working(job, card, allocate=False) as (loaded, progress):
+    with _collecting_seldom(), _working(job, card, allocate=False) as (loaded, progress):
         from tightfit._cli.plan import Forecaster
 
         forecaster = Forecaster(loaded, spec, training, card, progress)
@@ -152,7 +155,10 @@ def schema(
 
 def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
-    app(prog_name="tightfit")
+    try:
+        app(prog_name="tightfit")
+    finally:
+        gc.freeze()  # Python would spend seconds on collecting as it exits.
 
 
 def _pipeline(job: Job, gpu: Gpu | None = None) -> "PipelineSpec":
@@ -168,6 +174,16 @@ def _pipeline(job: Job, gpu: Gpu | None = None) -> "PipelineSpec":
     elif is_open:
         return load_spec(spec, budget="50%")
     return spec
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

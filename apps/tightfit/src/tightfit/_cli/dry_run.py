@@ -2,20 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from tightfit import _torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
 from tightfit._backend.stages import StandIns
 from tightfit._spec.model import PipelineSpec, SpecError
 from tightfit_chain import Decision, Effort, Job, Planner, Situation, Target
 from tightfit_graph import Card
-from tightfit_measure import Workload, WorkloadError
+from tightfit_measure import Workload, WorkloadError, once_for_each_shape
 from tightfit_partition import Analysis, Planned, Request, partition
 from tightfit_regional import compiler
 from tightfit_remat import BudgetError
@@ -43,7 +45,7 @@ class DryRun:
         self, setup: Setup, partition: Callable[[Analysis, Request], Planned] = partition
     ) -> None:
         self.setup, self.probed = setup, setup.card is None
-        stand_ins = StandIns(compiler("eager").compile, self._may_probe, partition, setup.card)
+        stand_ins = StandIns(_passing_shapes, self._may_probe, partition, setup.card)
         self.backend = Backend(setup.spec, stand_ins, progress="none")  # The command has its own.
         self.backend.chain.job = self._job = _Job(**vars(self.backend.chain.job))
         self.backend.chain.is_preferred = True
@@ -127,6 +129,10 @@ class _Fastest(Planner):
         self, now: Situation, target: Target, room: int, is_exact: bool, effort: Effort
     ) -> Decision:
         return super().decide(now, Target(_UNLIMITED), room, True, "least")
+
+
+def _passing_shapes(graph: GraphModule, inputs: Sequence[Any], role: Any) -> Any:
+    return _torch.as_boxed(once_for_each_shape(compiler("eager").compile(graph, inputs, role)))
 
 
 def _bytes(tensor: torch.Tensor) -> int:

@@ -1,9 +1,7 @@
 """Answers whether a workload will fit, at what cost, and up to what size, without allocating it."""
 
-import gc
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -31,8 +29,6 @@ _PRICED = (1 / 8, 1 / 2)
 """The fractions of the largest size for which the cost is also shown."""
 _NEAR = 1.5
 """The cost table reuses a size that was already tried, if it is within this factor."""
-_YOUNG_OBJECTS = 100_000
-"""The collector's threshold. Tracing makes millions of objects, which the default rescans."""
 
 
 class Forecaster:
@@ -69,9 +65,8 @@ class Forecaster:
 
     def forecast(self) -> Forecast:
         """Returns the forecast. If the budget is too low, that has the floor plan and says why."""
-        with _planning():
-            self._progress("Tracing and planning")
-            return self._forecast(Rehearsal(self._workload, self._setup, self._progress), None)
+        self._progress("Tracing and planning")
+        return self._forecast(Rehearsal(self._workload, self._setup, self._progress), None)
 
     def find(self, what: str) -> Forecast:
         """Returns the forecast for the largest size that fits, or else for the smallest tried."""
@@ -82,15 +77,14 @@ class Forecaster:
                 f"{self._workload.name} reads images, which have no length. Use --find batch."
             )
         most = batches.longest if what == "length" else None
-        with _planning():
-            attempts, best = self._search(what, most)
-            sizes = {"length": batches.length, "batch": batches.rows} | {what: best}
-            if best is None:
-                found = Found(what, **sizes, limit="memory", costs=())
-                return self._forecast(attempts[min(attempts)], found)
-            costs = tuple(self._prices(what, attempts, best))
-            found = Found(what, **sizes, limit="model" if best == most else "memory", costs=costs)
-            return self._forecast(attempts[best], found)
+        attempts, best = self._search(what, most)
+        sizes = {"length": batches.length, "batch": batches.rows} | {what: best}
+        if best is None:
+            found = Found(what, **sizes, limit="memory", costs=())
+            return self._forecast(attempts[min(attempts)], found)
+        costs = tuple(self._prices(what, attempts, best))
+        found = Found(what, **sizes, limit="model" if best == most else "memory", costs=costs)
+        return self._forecast(attempts[best], found)
 
     def _search(self, what: str, most: int | None) -> tuple[dict[int, Attempt], int | None]:
         attempts, shares = dict[int, Attempt](), dict[int, float]()
@@ -172,16 +166,6 @@ class Forecaster:
             found=found,
             report=replace(report, parameter_bytes=self._bytes, trained_bytes=self._trained),
         )
-
-
-@contextmanager
-def _planning() -> Iterator[None]:
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _card(gpu: Gpu) -> Card:
