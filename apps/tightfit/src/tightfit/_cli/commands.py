@@ -155,10 +155,7 @@ def schema(
 
 def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
-    try:
-        app(prog_name="tightfit")
-    finally:
-        gc.freeze()  # Python would spend seconds on collecting as it exits.
+    app(prog_name="tightfit")
 
 
 def _pipeline(job: Job, gpu: Gpu | None = None) -> "PipelineSpec":
