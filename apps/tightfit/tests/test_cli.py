@@ -123,6 +123,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
     (folder / "net.py").write_text(WORKLOADS)
     (folder / "eager.yaml").write_text("compile: {compiler: eager}")
+    (folder / "whole.yaml").write_text("compile: {compiler: eager}\nremat: {blocks: never}")
     (folder / "typo.yaml").write_text("remat:\n  budgt: 1GiB\n")
     (folder / "setting.yaml").write_text("compile: {inductor_configs: {max_autotun: true}}")
     (folder / "pattern.yaml").write_text("compile: {compiler: regional, regions: [{ops: glu}]}")
@@ -285,7 +286,7 @@ def test_compare_measures_each_peer_on_the_same_step(tightfit):
 @pytest.mark.parametrize("workload", ["dropout", "broken"])
 @pytest.mark.slow_after(1)
 def test_plan_predicts_what_run_then_holds(tightfit, workload):
-    line = f"net.py:{workload} --spec eager.yaml --budget 70% --json"
+    line = f"net.py:{workload} --spec whole.yaml --budget 70% --json"
     planned, ran = (json.loads(tightfit(f"{verb} {line}").stdout) for verb in ("plan", "run"))
     assert (planned["ok"], planned["workspace"]) == (True, "measured")
     for key in "budget", "predicted_peak":
@@ -294,28 +295,42 @@ def test_plan_predicts_what_run_then_holds(tightfit, workload):
     assert planned["floor"] < ran["tightfit"]["peak"] <= planned["budget"]
 
 
-def test_plan_allocates_nothing_and_writes_the_page(tightfit, tmp_path):
+@pytest.mark.parametrize("workload", ["plain", "broken"])
+@pytest.mark.slow_after(1)
+def test_plan_predicts_the_chain_that_run_then_holds(tightfit, workload):
+    line = f"net.py:{workload} --spec eager.yaml --budget 2600KiB --json"
+    planned, ran = (json.loads(tightfit(f"{verb} {line}").stdout) for verb in ("plan", "run"))
+    for key in "name", "activations", "input", "held_bytes":
+        one, other = ([link[key] for link in each["report"]["chain"]] for each in (planned, ran))
+        assert one == other != []
+    assert planned["floor"] < ran["tightfit"]["peak"] <= planned["predicted_peak"]
+
+
+@pytest.mark.parametrize(("spec", "own"), [("eager", "a chain of blocks"), ("whole", "Gap")])
+def test_plan_allocates_nothing_and_writes_the_page(tightfit, tmp_path, spec, own):
     page = tmp_path / "plan.html"
-    result = tightfit("plan net.py:huge --spec eager.yaml --budget 80% --html", str(page))
+    result = tightfit(f"plan net.py:huge --spec {spec}.yaml --budget 80% --html", str(page))
     assert result.exit_code == 0
-    for fact in "those of cpu", "parameters 512.00 GiB", "estimated", "Floor", "Gap", "net.py:":
+    for fact in "those of cpu", "parameters 512.00 GiB", "estimated", "Floor", own, "net.py:":
         assert fact in result.stdout
         assert fact in page.read_text()
     assert list(tmp_path.iterdir()) == [page]
 
 
-def test_plan_shows_the_floor_when_the_budget_is_below_it_and_the_floor_then_fits(tightfit):
-    line = "plan net.py:plain --spec eager.yaml --json --budget"
+@pytest.mark.parametrize("spec", ["eager", "whole"])
+def test_plan_shows_the_floor_when_the_budget_is_below_it_and_the_floor_then_fits(tightfit, spec):
+    line = f"plan net.py:plain --spec {spec}.yaml --json --budget"
     refused = tightfit(line, "2KiB")
     found = json.loads(refused.stdout)
     assert (refused.exit_code, found["ok"], found["budget"]) == (1, False, 2048)
     assert found["broken"][0] in refused.stderr
     assert found["predicted_peak"] == found["floor"]
+    assert bool(found["report"]["chain"]) == (spec == "eager")
     assert tightfit(line, str(found["floor"])).exit_code == 0
 
 
 def test_plan_takes_a_total_and_gives_one_floor(tightfit):
-    line = "plan net.py:plain --spec eager.yaml --json --total"
+    line = "plan net.py:plain --spec whole.yaml --json --total"
     found = json.loads(tightfit(line, "1GiB").stdout)
     assert (found["ok"], found["report"]["footprint"]["total"]) == (True, 2**30)
     assert found["floor"] == found["report"]["graphs"][0]["frontier"][-1]["peak"]

@@ -90,7 +90,7 @@ def test_lora_asks_for_peft(ask, monkeypatch):
 )
 @pytest.mark.slow_after(2)
 def test_run_holds_what_plan_predicts_for_the_same_job(ask, options):
-    line = f"net.py:plain --spec eager.yaml {options}"
+    line = f"net.py:plain --spec whole.yaml {options}"
     planned, ran = ask(f"plan {line}"), ask(f"run {line} --steps 2")
     assert planned["training"] == ran["training"]
     assert planned["predicted_peak"] == ran["report"]["predicted_peak"]
@@ -109,13 +109,40 @@ def test_compare_gives_each_peer_the_same_job(ask):
     assert twice["eager"]["flops"] == 2 * once["eager"]["flops"] == twice["peers"][0]["flops"]
 
 
-def test_plan_finds_the_floor_in_the_one_trace(ask, monkeypatch):
-    traces, reset = [], torch.compiler.reset
-    monkeypatch.setattr(torch.compiler, "reset", lambda: traces.append(reset()))
-    found = ask("plan net.py:plain --spec eager.yaml --budget 100%")
-    assert len(traces) == 1
-    assert found["floor"] == ask("plan net.py:plain --spec eager.yaml --budget min")["budget"]
+@pytest.fixture
+def dry_runs(monkeypatch):
+    """A list that grows by one with each dry run, which starts its traces anew."""
+    runs, reset = [], torch.compiler.reset
+    monkeypatch.setattr(torch.compiler, "reset", lambda: runs.append(reset()))
+    return runs
+
+
+def test_plan_finds_a_whole_graphs_floor_in_the_one_trace(ask, dry_runs):
+    found = ask("plan net.py:plain --spec whole.yaml --budget 100%")
+    assert len(dry_runs) == 1
+    assert found["floor"] == ask("plan net.py:plain --spec whole.yaml --budget min")["budget"]
     assert found["floor"] < found["predicted_peak"]
+
+
+def test_the_floor_of_a_chain_is_the_chains_own_under_min_too(ask):
+    line = "plan net.py:plain --spec eager.yaml --budget"
+    loose, lowest = ask(f"{line} 100%"), ask(f"{line} min")
+    assert loose["floor"] == lowest["floor"] == lowest["budget"] < loose["predicted_peak"]
+    assert len(lowest["report"]["chain"]) >= 4
+
+
+def test_one_dry_run_finds_a_chains_largest_batch_and_a_plan_of_that_size_agrees(ask, dry_runs):
+    line = "plan hf:deep --spec eager.yaml --gpu h100 --total 160MiB --length 128"
+    found = ask(f"{line} --find batch")
+    *smaller, last = found["found"]["costs"]
+    assert len(dry_runs) == 1
+    assert len(found["report"]["chain"]) >= 12
+    assert last["size"] == found["found"]["batch"]
+    assert smaller[0]["recomputed"] < last["recomputed"]
+    # Most blocks run their forward again, which the cost of each graph's own plan leaves out.
+    assert smaller[0]["cost"] < 1.25 < last["cost"]
+    assert ask(f"{line} --batch-size {last['size']}")["floor"] < 1.03 * found["floor"]
+    assert ask(f"{line} --batch-size {int(1.1 * last['size']) + 1}", status=1)["broken"]
 
 
 @pytest.mark.parametrize("workload", ["broken", "plain"])
@@ -140,17 +167,17 @@ def test_find_reaches_further_with_offload_at_the_speed_of_the_cards_link(ask, f
 
 def test_a_card_gives_the_total_and_every_layer_counts(ask):
     found = ask("plan hf:deep --spec eager.yaml --gpu RTX-4090 --lora 2 --dtype bf16 --length 16")
-    footprint, (graph,) = found["report"]["footprint"], found["report"]["graphs"]
-    assert (found["gpu"], found["device"], found["traced_layers"]) == ("rtx4090", "cuda", [4, 12])
+    footprint, links = found["report"]["footprint"], found["report"]["chain"]
+    assert (found["gpu"], found["device"]) == ("rtx4090", "cuda")
     assert 22 * 2**30 < footprint["total"] == GPUS["rtx4090"].total < 24 * 2**30
     adapters = 12 * 2 * (4 * (64 + 64) + 3 * (64 + 128)) * 4
     assert footprint["gradients"] == adapters
     assert footprint["state"] == 2 * adapters + 12 * 7 * 2 * 4  # with a count of steps for each
-    assert any(".layers.11." in row["module"] for row in graph["decisions"])
+    assert sum(".layers." in link["name"] for link in links) == 12
 
 
 def test_a_step_of_several_graphs_is_planned_for_a_card_too(ask):
-    found = ask("plan net.py:broken --spec eager.yaml --gpu a100 --budget 90%")
+    found = ask("plan net.py:broken --spec whole.yaml --gpu a100 --budget 90%")
     assert [graph["device"] for graph in found["report"]["graphs"]] == ["cuda", "cuda"]
     assert found["floor"] < found["predicted_peak"] <= found["budget"]
 
@@ -180,8 +207,10 @@ def test_a_length_that_the_model_limits_says_so(tightfit):  # noqa: F811
     assert re.search(r"longest length, 300, fits.*max_position_embeddings", result.stdout)
 
 
-def test_if_nothing_fits_the_status_is_1_and_the_cause_is_given(ask):
-    found = ask("plan hf:tiny --spec eager.yaml --gpu h100 --total 32MiB --find length", status=1)
+@pytest.mark.parametrize("model", ["tiny", "deep"])
+def test_if_nothing_fits_the_status_is_1_and_the_cause_is_given(ask, model):
+    line = f"plan hf:{model} --spec eager.yaml --gpu h100 --total 32MiB --find length"
+    found = ask(line, status=1)
     assert (found["ok"], found["found"]["length"]) == (False, None)
     assert "AdamW's update needs" in found["broken"][0]
 
@@ -223,12 +252,12 @@ def test_the_length_that_is_found_trains_on_a_card(ask):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
-def test_an_8b_llama_takes_over_28000_tokens_in_24_gib(folder):  # noqa: F811
+def test_an_8b_llama_takes_over_32600_tokens_in_24_gib(folder):  # noqa: F811
     line = "--gpu h100 --total 24GiB --lora 32 --batch-size 1 --find length --json"
     at_exit = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
     arguments = command("plan", "hf:8b", *line.split(), prelude=at_exit)
     output = subprocess.check_output(arguments, text=True, cwd=folder)
-    assert json.JSONDecoder().raw_decode(output)[0]["found"]["length"] >= 28_000
+    assert json.JSONDecoder().raw_decode(output)[0]["found"]["length"] >= 32_600
     assert int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) < 2 * MIB
 
 

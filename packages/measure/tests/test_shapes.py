@@ -1,7 +1,38 @@
 import pytest
 import torch
 
-from tightfit_measure import WORKLOADS, WorkloadError, load_workload, peak, shapes_only
+from tightfit_measure import (
+    WORKLOADS,
+    WorkloadError,
+    load_workload,
+    once_for_each_shape,
+    peak,
+    shapes_only,
+)
+
+
+def test_a_repeated_call_gives_new_tensors_with_the_same_layouts_and_sharing():
+    runs = []
+
+    def run(args):
+        (x,) = args
+        runs.append(made := x.repeat(2, 1))
+        return [x.t(), made[1:], made, made.view(torch.int32), x + 1, len(x), None]
+
+    def described(x):
+        *tensors, rows, nothing = call([x])
+        storages = [each.untyped_storage() for each in (x, *tensors)]
+        forms = [(y.dtype, y.shape, y.stride(), y.storage_offset()) for y in tensors]
+        return forms, [(storages.index(s), s.nbytes()) for s in storages], rows, nothing
+
+    with shapes_only():
+        call, x = once_for_each_shape(run), torch.ones(4, 8)
+        assert described(x) == described(torch.ones(4, 8))
+        assert call([x])[4].untyped_storage() is not call([x])[4].untyped_storage()
+        assert len(runs) == 1
+        assert described(torch.ones(5, 8)) != described(x)
+    for _ in range(2):
+        assert call([torch.ones(4, 8)])[4].sum() == 64
 
 
 def test_a_model_is_built_converted_and_trained_with_no_memory():

@@ -6,6 +6,7 @@ whole graph may go lower, but takes minutes to trace for a large model.
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 from tightfit._cli.dry_run import DryRun, Setup
 from tightfit._cli.foresight import Foresight
@@ -19,27 +20,33 @@ from tightfit_step import Budget
 
 
 class Rehearsal:
-    """An attempt that runs the step as its first one would run.
+    """An attempt that plans the step as the job would, through the backend."""
 
-    With `only_records`, a chain is not planned: its `foresight` stands for this attempt.
-    """
-
-    def __init__(
-        self, workload: Workload, setup: Setup, progress: Progress, only_records: bool = False
-    ) -> None:
+    def __init__(self, workload: Workload, setup: Setup, progress: Progress) -> None:
         self._workload, self._setup, self._progress = workload, setup, progress
         self._floors: list[Planned] = []
         self._may_fit = True
         self.run = DryRun(setup, self._partition)
-        self.foresight: Foresight | None = None
-        if only_records and self._record():
-            return
-        if setup.spec.remat.policy == "peak":
-            self.chosen = self.outcome = self._with_floor()
-        else:
-            self.chosen = self.outcome = self.run.report(workload), None
-        self.room = self.run.tracker.figures().room if self._may_fit else 0
-        self.floor = self.outcome[0].floor
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if self._setup.spec.remat.policy == "peak":
+            return self._with_floor()
+        return self.run.report(self._workload), None
+
+    @property
+    def chosen(self) -> Outcome:
+        return self.outcome
+
+    @property
+    def floor(self) -> int | None:
+        return self.outcome[0].floor
+
+    @property
+    def room(self) -> int | None:
+        """It is 0 if the optimizer's update does not fit, which no smaller batch can change."""
+        _, refusal = self.outcome
+        return 0 if refusal and not self._may_fit else self.run.tracker.figures().room
 
     @property
     def cost(self) -> float:
@@ -47,14 +54,6 @@ class Rehearsal:
         graphs = self.chosen[0].graphs
         fastest = sum(graph.calls * graph.frontier[0].cost for graph in graphs)
         return sum(graph.calls * graph.cost for graph in graphs) / fastest if fastest else 1.0
-
-    def _record(self) -> bool:
-        """Runs one forward in which a chain has no limit. Returns True if it was a chain's."""
-        try:
-            self.foresight = Foresight(self.run) if self.run.record(self._workload) else None
-        except BudgetError:  # It comes again when the step is planned.
-            return False
-        return self.foresight is not None
 
     def _partition(self, analysis: Analysis, request: Request) -> Planned:
         """Plans a graph. If it is the whole step, plans its floor too, to save a second trace."""
@@ -70,13 +69,7 @@ class Rehearsal:
         except BudgetError as error:
             refusal, self._may_fit = str(error), not error.subject.endswith("update")
         else:
-            if report.chain:
-                self._progress("Finding the floor")
-                return replace(report, floor=min(Foresight(self.run).floor, _own(report))), None
             return _down_to(self._lowest_given(report), report), None
-        if self.run.has_chained and self._record() and self.foresight:
-            self._progress("Finding the floor")
-            return self.foresight.refused(refusal)
         lowest, step = self._trace_at_floor(), self.run.tracker.figures()
         is_below = step.room is not None and step.room < lowest.predicted_peak  # else max_sizes
         report = replace(lowest, footprint=step.footprint, budget=step.room if is_below else None)
@@ -97,12 +90,6 @@ class Rehearsal:
 
 
 Attempt = Rehearsal | Foresight
-
-
-def _own(report: Report) -> int:
-    """Returns the lowest budget that the reported plan fits in."""
-    held = report.footprint
-    return report.predicted_peak + held.accumulated - held.outside_budget(held.accumulated)
 
 
 def _whole_aim(analysis: Analysis, request: Request) -> Aim | None:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from tightfit_partition import Analysis, Planned, Request, partition
 from tightfit_regional import compiler
 from tightfit_remat import BudgetError
 from tightfit_report import Report
+from tightfit_step import Budget
 
 LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
@@ -53,17 +54,16 @@ class DryRun:
         self.tracker.adopt(None, setup.optimizer)
         self._loss: Callable[..., torch.Tensor] | None = None
 
-    @property
-    def has_chained(self) -> bool:
-        """True if some block has been called as a link of a chain."""
-        return bool(self._job.kinds)
-
     def report(self, workload: Workload) -> Report:
         """Runs forwards until the plans stay the same, and reports them."""
+        earlier, is_floor = None, self.setup.spec.remat.budget == Budget("min")
         for _ in range(_STEPS):
             self._forward(workload)
-            if self.tracker.figures().is_settled:
+            # Later steps of a chain may take up more plans. Its floor is that of the first step.
+            plan = None if is_floor else self._job.latest and self._job.latest.decision.plan
+            if self.tracker.figures().is_settled and plan == earlier:
                 break
+            earlier = plan
         report = self.backend.report()
         if not (report.graphs or report.chain):
             raise WorkloadError(
@@ -73,10 +73,13 @@ class DryRun:
         return report
 
     def record(self, workload: Workload) -> bool:
-        """Runs one forward in which a chain has no limit. Returns True if it ran as a chain."""
-        with self._without_limit():
+        """Runs one forward in which a chain has no limit. Returns True if it ran as a chain.
+
+        A refusal is not raised here, since it comes again when the step is planned.
+        """
+        with self._without_limit(), suppress(BudgetError):
             self._forward(workload)
-        return self.has_chained and self._job.latest is not None
+        return self._job.latest is not None
 
     def _forward(self, workload: Workload) -> None:
         """Call it under `shapes_only`. It blames the workload if that fails in eager too."""

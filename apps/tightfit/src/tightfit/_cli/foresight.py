@@ -18,7 +18,7 @@ _WORKING = 24
 
 
 class Foresight:
-    """An attempt that is made from the latest forward of a dry run, which must be a chain's."""
+    """An attempt under a total, made from the chain that a dry run has just recorded."""
 
     def __init__(self, run: DryRun) -> None:
         job = run.backend.chain.job
@@ -36,9 +36,7 @@ class Foresight:
 
     @property
     def floor(self) -> int:
-        """The lowest budget in which the chain fits."""
-        held = self._figures.footprint
-        return self._lowest.plan.peak + held.accumulated - held.outside_budget(held.accumulated)
+        return self._lowest.plan.peak
 
     @property
     def cost(self) -> float:
@@ -49,20 +47,12 @@ class Foresight:
     @cached_property
     def chosen(self) -> Outcome:
         """The outcome without its floor, which would take a search of every tiled variant."""
-        decision, target, figures = self._decision, self._target, self._figures
+        decision = self._decision
         peak, budget = decision.plan.peak, decision.budget
         if peak <= budget:
-            if figures.footprint.total is not None:
-                budget = max(target.aim, peak)
-            return self._report(decision, budget), None
-        return self._at_floor(), self._refusal(budget)
-
-    def refused(self, why: str) -> Outcome:
-        """Returns the outcome of a step that the backend has refused, maybe before its end."""
-        is_below = self.room is not None and self.room < self._lowest.plan.peak
-        why = self._refusal(self.room) if self.room is not None and is_below else why
-        budget = self.room if is_below else None
-        return replace(self._at_floor(), budget=budget, floor=self.floor), why
+            return self._report(decision, max(decision.aim, peak)), None
+        error = too_large(self._lowest, self._lowest.plan.peak, budget)
+        return self._report(self._lowest, budget), str(self.run.tracker.restated(error))
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -84,13 +74,7 @@ class Foresight:
             return planner.foresee(self._step, target, room)
         return planner.decide(self._step, target, room, True, "best")
 
-    def _at_floor(self) -> Report:
-        return self._report(self._lowest, self.room)
-
-    def _refusal(self, most: int) -> str:
-        return str(self.run.tracker.restated(too_large(self._lowest, self._lowest.plan.peak, most)))
-
-    def _report(self, decision: Decision, budget: int | None) -> Report:
+    def _report(self, decision: Decision, budget: int) -> Report:
         peak = decision.plan.peak
         self._job.latest = self._latest._replace(decision=decision, peak=peak, forward_peaks=())
         report, footprint = self.run.backend.report(), self._figures.footprint

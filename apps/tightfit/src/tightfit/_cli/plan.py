@@ -126,9 +126,9 @@ class Forecaster:
         workload = self._workload.resized(*sides)
         if self._chain and self._chain.record(workload):
             return Foresight(self._chain)
-        attempt = Rehearsal(workload, self._setup, self._progress, only_records=True)
-        self._chain = attempt.foresight and attempt.run
-        return attempt.foresight or attempt
+        attempt = Rehearsal(workload, self._setup, self._progress)
+        self._chain = attempt.run if attempt.run.record(workload) else None
+        return Foresight(self._chain) if self._chain else attempt
 
     def _share(self, attempt: Attempt) -> float:
         """Returns the attempt's need as a share of its room. It fits if that is at most 1."""
