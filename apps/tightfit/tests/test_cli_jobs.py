@@ -131,9 +131,11 @@ def test_the_floor_of_a_chain_is_the_chains_own_under_min_too(ask):
     assert len(lowest["report"]["chain"]) >= 4
 
 
-def test_one_dry_run_finds_a_chains_largest_batch_and_a_plan_of_that_size_agrees(ask, dry_runs):
-    line = "plan hf:deep --spec eager.yaml --gpu h100 --total 160MiB --length 128"
-    found = ask(f"{line} --find batch")
+DEEP = "plan hf:deep --spec eager.yaml --gpu h100 --total 160MiB --length 128"
+
+
+def test_one_dry_run_finds_a_chains_largest_batch(ask, dry_runs):
+    found = ask(f"{DEEP} --find batch")
     *smaller, last = found["found"]["costs"]
     assert len(dry_runs) == 1
     assert len(found["report"]["chain"]) >= 12
@@ -141,8 +143,14 @@ def test_one_dry_run_finds_a_chains_largest_batch_and_a_plan_of_that_size_agrees
     assert smaller[0]["recomputed"] < last["recomputed"]
     # Most blocks run their forward again, which the cost of each graph's own plan leaves out.
     assert smaller[0]["cost"] < 1.25 < last["cost"]
-    assert ask(f"{line} --batch-size {last['size']}")["floor"] < 1.03 * found["floor"]
-    assert ask(f"{line} --batch-size {int(1.1 * last['size']) + 1}", status=1)["broken"]
+
+
+@pytest.mark.slow
+def test_a_plan_of_the_size_found_for_a_chain_agrees_and_a_larger_one_does_not_fit(ask):
+    found = ask(f"{DEEP} --find batch")
+    size = found["found"]["batch"]
+    assert ask(f"{DEEP} --batch-size {size}")["floor"] < 1.03 * found["floor"]
+    assert ask(f"{DEEP} --batch-size {int(1.1 * size) + 1}", status=1)["broken"]
 
 
 @pytest.mark.parametrize("workload", ["broken", "plain"])

@@ -27,11 +27,11 @@ from tightfit_step import Tracker, release_patches
 BATCH = dict.fromkeys(["input_ids", "labels"], torch.arange(12).view(2, 6))
 
 
-def llama(layers=1):
+def llama():
     torch.compiler.reset()
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=256, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=256, **sizes)
     return transformers.LlamaForCausalLM(config)
 
 

@@ -60,6 +60,7 @@ class Forecaster:
         # `auto` reads the free memory, from which the parameters have not been allocated.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
         self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
+        self._may_chain = True
         self._chain: DryRun | None = None
         """The dry run that serves every size of a search, if the step is a chain."""
 
@@ -127,7 +128,8 @@ class Forecaster:
         if self._chain and self._chain.record(workload):
             return Foresight(self._chain)
         attempt = Rehearsal(workload, self._setup, self._progress)
-        self._chain = attempt.run if attempt.run.record(workload) else None
+        self._may_chain = self._may_chain and attempt.run.record(workload)
+        self._chain = attempt.run if self._may_chain else None
         return Foresight(self._chain) if self._chain else attempt
 
     def _share(self, attempt: Attempt) -> float:

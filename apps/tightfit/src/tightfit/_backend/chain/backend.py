@@ -68,7 +68,7 @@ class ChainBackend:
         stages, started = self._stages, 0
         stages.tracker.adopt()
         if self._noted() is not stacks:
-            self._noted, roots = weakref.ref(stacks), stacks.roots.values()
+            roots = stacks.roots.values()
             stages.tracker.note(
                 [x for root in roots for x in (*root.parameters(), *root.buffers())], True
             )
@@ -76,6 +76,7 @@ class ChainBackend:
             devices = replace(Devices.readied({device}, True, has_bias=True), is_absent=is_absent)
             started = 0 if stages.settings.is_total else devices.started
             stages.tracker.prepare(devices)
+            self._noted = weakref.ref(stacks)  # Not before, so that a refusal comes again.
         return started
 
     def compiled(
