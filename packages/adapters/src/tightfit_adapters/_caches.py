@@ -1,33 +1,91 @@
-"""Turns off transformers' cache while a model runs as a chain, unless the caller asks for it.
+"""Leaves out transformers' cache for generating, where a call with a loss has not asked for it.
 
-A block that writes to a cache reads its own index, so each would need a trace of its own.
-transformers turns the cache off under checkpointing for a like reason.
+In a chain the cache is never made: a block that writes to one reads its own index, so each would
+need a trace of its own. transformers turns the cache off under checkpointing for a like reason.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
+
+import torch
 
 from tightfit_adapters._library import is_from
+from tightfit_adapters._transformers import CACHES
 
 
-def asks_for_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """True for a call that has `use_cache=True` or is given a cache."""
-    return kwargs.get("use_cache") is True or any(map(is_cache, [*args, *kwargs.values()]))
+class NoCache:
+    """Stands for a cache that the call did not ask for. It can be passed on, but not used."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __repr__(self) -> str:
+        return "<left out: pass use_cache=True>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(
+            f"The script uses {self._key}, which the call left out to save memory. Pass "
+            f'use_cache=True to the call, or name it in outputs=, as in ["loss", "{self._key}"].'
+        )
+
+    __getitem__ = __len__ = _refuse
 
 
 def is_cache(value: object) -> bool:
     return "Cache" in type(value).__name__ and is_from("transformers", value)
 
 
+def keeps_cache(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """True if this call of a model makes a cache or fills one, and must do so in a chain too."""
+    if kwargs.get("use_cache") is True or any(map(is_cache, [*args, *kwargs.values()])):
+        return True
+    return _makes_one_unasked(model, kwargs) and not _may_leave_out(model, kwargs)
+
+
 @contextmanager
 def without_caches(models: Iterable[Any]) -> Iterator[None]:
-    """Changes the default of `use_cache` in these pretrained models for a while."""
-    configs = {id(x): x for model in models if getattr(x := model.config, "use_cache", False)}
-    for config in configs.values():
-        config.use_cache = False
+    """Has these pretrained models return a `NoCache` in place of one that was not asked for."""
+    earlier = {x: vars(x).get("forward") for x in models if getattr(x.config, "use_cache", False)}
+    for model in earlier:
+        forward = functools.partial(_without_cache, model, model.forward)
+        vars(model)["forward"] = functools.update_wrapper(forward, model.forward, (), ())
     try:
         yield
     finally:
-        for config in configs.values():
-            config.use_cache = True
+        for model, own in earlier.items():
+            del vars(model)["forward"]
+            if own is not None:
+                vars(model)["forward"] = own
+
+
+def _without_cache(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not _makes_one_unasked(model, kwargs) or keeps_cache(model, args, kwargs):
+        return forward(*args, **kwargs)
+    result = forward(*args, **kwargs | {"use_cache": False})
+    fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
+    absent = {each.name: NoCache(each.name) for each in fields if each.name in CACHES}
+    return type(result)(**dict(result) | absent) if absent else result
+
+
+def _makes_one_unasked(model: Any, kwargs: Mapping[str, Any]) -> bool:
+    is_default = getattr(getattr(model, "config", None), "use_cache", False)
+    is_checkpointed = torch.is_grad_enabled() and model.training and _has_checkpoints(model)
+    return bool(is_default and kwargs.get("use_cache") is None and not is_checkpointed)
+
+
+def _has_checkpoints(model: Any) -> bool:
+    return bool(getattr(model, "is_gradient_checkpointing", False))
+
+
+def _may_leave_out(model: Any, kwargs: Mapping[str, Any]) -> bool:
+    """False for a tuple, whose items would move up, and where the script may be decoding by hand."""
+    is_tuple = (kwargs.get("return_dict"), getattr(model.config, "return_dict", None))
+    return False not in is_tuple and (torch.is_grad_enabled() or kwargs.get("labels") is not None)

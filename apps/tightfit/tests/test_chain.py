@@ -1,0 +1,333 @@
+"""A step as a chain of blocks: what is traced, what is chosen, and that it is as in eager."""
+
+import copy
+import gc
+import weakref
+
+import pretrained
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+import tightfit
+import tightfit_measure as measure
+
+pytestmark = pytest.mark.usefixtures("fresh")
+WIDTH, ROWS, WORDS = 32, 512, 256
+X = ROWS * WIDTH * 4
+
+
+def spec(compiler="eager", **remat):
+    return {"compile": {"compiler": compiler}, "remat": remat}
+
+
+class Block(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.norm, self.dropout = nn.LayerNorm(WIDTH), nn.Dropout(dropout)
+        self.up, self.down = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(3 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.dropout(F.gelu(self.up(self.norm(x)))))
+
+
+class Net(nn.Module):
+    def __init__(self, depth=8, block=Block, **settings):
+        super().__init__()
+        self.words, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.blocks = nn.ModuleList(block(**settings) for _ in range(depth))
+
+    def hidden(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def forward(self, ids):
+        return F.cross_entropy(self.head(self.hidden(self.words(ids))), ids)
+
+
+def ids(rows=ROWS):
+    return torch.randint(WORDS, (rows,), generator=torch.Generator().manual_seed(rows))
+
+
+def run(model, batch, call=None):
+    model.zero_grad()
+    torch.manual_seed(1)
+    return measure.peak(lambda: (call or model)(batch).backward())
+
+
+def assert_alike(model, plain):
+    grads = ([each.grad for each in x.parameters()] for x in (model, plain))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def train(model, budget, batches, **settings):
+    """Trains beside eager, and returns the last report."""
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, spec(**settings), budget=budget)
+    for batch in batches:
+        assert run(model, batch) <= budget
+        run(plain, batch)
+        assert_alike(model, plain)
+    return tightfit.report(model)
+
+
+def test_a_block_is_traced_once_for_every_layer_and_length():
+    counters.clear()
+    report = train(Net(), 40 * X, map(ids, (300, 100, 512, 77, 400)))
+    assert [link.name for link in report.chain] == [*(f"blocks.{i}" for i in range(8)), "head"]
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_a_frozen_embedding_costs_the_first_block_no_trace_of_its_own():
+    counters.clear()
+    (model := Net()).words.requires_grad_(False)
+    train(model, 40 * X, [ids()])
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_the_modules_that_a_function_calls_are_chained():
+    model, batch = Net(), ids()
+    plain, step = copy.deepcopy(model), tightfit.compile(lambda x: 2 * model(x), spec(), budget=30 * X)
+    assert run(model, batch, step) <= 30 * X
+    run(plain, batch, lambda x: 2 * plain(x))
+    assert_alike(model, plain)
+    assert tightfit.report(step).chain[0].name == "model.blocks.0"
+
+
+@pytest.mark.parametrize(("blocks", "depth", "links"), [("never", 8, 0), ("auto", 2, 0), (["blocks.*"], 2, 3)])
+def test_the_spec_says_what_the_blocks_are(blocks, depth, links):
+    assert len(train(Net(depth), 30 * X, [ids()], blocks=blocks).chain) == links
+
+
+def test_a_pattern_that_matches_nothing_is_an_error():
+    tightfit.apply(model := Net(), spec(blocks=["layers.*"]), budget="1GiB")
+    for _ in range(2):
+        with pytest.raises(tightfit.SpecError, match=r"matches no module.*blocks"):
+            model(ids())
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_inputs_are_rebuilt_with_the_same_dropout(compiler):
+    model, batch, found = Net(24, dropout=0.2), ids(), []
+    for budget in 1000 * X, 32 * X:
+        tightfit.apply(model, spec(compiler), budget=budget)
+        assert run(model, batch) <= budget
+        found.append([each.grad for each in model.parameters()])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-6)
+    assert "rebuilt" in {link.input for link in tightfit.report(model).chain}
+
+
+def test_inputs_are_parked_before_they_are_rebuilt():
+    report = train(Net(24), 32 * X, [ids()] * 2, offload="auto")
+    assert {link.input for link in report.chain} == {"parked", "kept"}
+
+
+def test_a_longer_batch_than_was_planned_for_compiles_no_more_than_it_must():
+    report = train(Net(), 40 * X, map(ids, (100, 512, 100)))
+    assert report.extra_compute == 0
+
+
+def test_earlier_blocks_let_go_when_the_rest_of_the_step_turns_out_larger():
+    class Late(Net):
+        def forward(self, ids):
+            hidden = self.hidden(self.words(ids))
+            if ids[0] >= 0:  # No whole graph can take this.
+                hidden = self.hidden(hidden)
+            return F.cross_entropy(self.head(hidden), ids)
+
+    report = train(Late(dropout=0.1), 60 * X, [ids()])
+    assert report.chain[0].activations == "recomputed"
+
+
+def test_later_micro_batches_fit_beside_the_gradients():
+    model, batch, budget = Net(), ids(), 30 * X
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, spec(), budget=budget)
+    assert measure.peak(lambda: [model(batch).backward() for _ in range(3)]) <= budget
+    [plain(batch).backward() for _ in range(3)]
+    assert_alike(model, plain)
+
+
+def test_a_second_backward_rebuilds_again():
+    model, batch = Net(24, dropout=0.2), ids()
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, spec(), budget=32 * X)
+    for each in model, plain:
+        torch.manual_seed(1)
+        loss = each(batch)
+        with pytest.warns(UserWarning, match="retain_graph") if each is model else torch.enable_grad():
+            loss.backward(retain_graph=True)
+            loss.backward()
+    assert_alike(model, plain)
+
+
+def test_an_input_that_is_changed_between_the_blocks_is_copied_first():
+    class Inner(Block):
+        def forward(self, x):
+            return self.down(F.gelu(self.up(x.tanh())))
+
+    class InPlace(Net):
+        def hidden(self, x):
+            x = x + 0
+            for block in self.blocks:
+                x += block(x)
+            return x
+
+    assert train(InPlace(block=Inner), 36 * X, [ids()] * 2).chain
+
+
+def test_a_bias_that_changes_before_backward_does_not_reach_the_rerun():
+    model, batch = Net(24), ids()
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, spec(), budget=32 * X)
+    for each in model, plain:
+        loss = each(batch)
+        with torch.no_grad():
+            each.blocks[0].up.bias += 1
+        loss.backward()
+    assert tightfit.report(model).chain[1].input == "rebuilt"
+    assert_alike(model, plain)
+
+
+def test_a_weight_that_changes_before_backward_is_an_error_as_in_eager():
+    tightfit.apply(model := Net(24), spec(), budget=32 * X)
+    loss = model(ids())
+    with torch.no_grad():
+        model.blocks[0].up.weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+class Normed(Block):
+    def __init__(self):
+        super().__init__(0.1)
+        self.norm = nn.BatchNorm1d(WIDTH)
+
+
+def test_the_whole_graph_takes_over_from_a_chain_that_does_not_fit():
+    # A block that updates statistics cannot be run again, so the chain rebuilds no input.
+    report = train(Net(24, Normed), 34 * X, [ids()] * 2)
+    assert not report.chain
+
+
+def test_a_call_that_has_changed_python_objects_is_not_run_twice():
+    class Counting(Net):
+        calls = 0
+
+        def forward(self, ids):
+            self.calls += 1
+            return super().forward(ids)
+
+    tightfit.apply(model := Counting(24, Normed), spec(), budget=34 * X)
+    with pytest.raises(tightfit.BudgetError, match="Call it again"):
+        model(ids())
+    assert run(model, ids()) <= 34 * X
+    assert model.calls == 2
+
+
+def test_a_block_with_a_graph_break_runs_as_several_links():
+    class Broken(Block):
+        def forward(self, x):
+            wide = F.gelu(self.up(self.norm(x)))
+            torch._dynamo.graph_break()
+            return x + self.down(wide)
+
+    report = train(Net(block=Broken), 56 * X, [ids()] * 2)
+    assert [link.name for link in report.chain[:3]] == ["blocks.0", "blocks.0", "blocks.1"]
+
+
+def test_the_scripts_own_checkpoints_are_traced_as_a_whole():
+    class Checkpointed(Net):
+        def forward(self, ids):
+            x = self.words(ids)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return F.cross_entropy(self.head(x), ids)
+
+    report = train(Checkpointed(4), 30 * X, [ids()])
+    assert (len(report.graphs), report.chain) == (1, ())
+
+
+def test_max_sizes_is_checked_with_no_further_trace():
+    counters.clear()
+    tightfit.apply(model := Net(), spec(max_sizes={"ids": [512]}), budget=30 * X)
+    model(ids(64)).backward()
+    assert counters["stats"]["unique_graphs"] <= 2
+    tightfit.apply(model, spec(max_sizes={"ids": [8192]}), budget=30 * X)
+    with pytest.raises(tightfit.BudgetError, match="max_sizes"):
+        model(ids(64))
+
+
+def test_a_step_leaves_no_tensor_behind_and_does_not_hold_its_model():
+    tightfit.apply(model := Net(), spec(), budget=30 * X)
+    run(model, ids())
+    outputs = []
+    model.blocks[3].register_forward_hook(lambda *x: outputs.append(weakref.ref(x[2].untyped_storage())))
+    gc.disable()
+    try:
+        model(ids()).backward()
+        assert outputs[0]() is None
+    finally:
+        gc.enable()
+    weight = weakref.ref(model.blocks[0].up.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def language_model(**sizes):
+    return pretrained.language_model(num_hidden_layers=4, **sizes)
+
+
+def test_a_block_that_dynamo_cannot_take_is_checkpointed_and_named():
+    model, batch = language_model(), pretrained.labelled(2, 64)
+    for layer in model.model.layers:
+        layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
+    tightfit.apply(model, spec(), budget="min")
+    model(**batch).loss.backward()
+    report = tightfit.report(model)
+    assert {link.activations for link in report.chain[:4]} == {"recomputed"}
+    assert "Uncompiled in model.layers.0-3: " in str(report)
+
+
+def test_a_block_whose_guards_keep_failing_runs_uncompiled():
+    model, batch = language_model(), pretrained.labelled(2, 16)
+    tightfit.apply(model, spec(), budget="1GiB")
+    for number in range(10):
+        for layer in model.model.layers:
+            layer.self_attn.attention_dropout = 0.5 - number / 100
+        model(**batch).loss.backward()
+    assert "traced 8 times" in tightfit.report(model).chain[0].why_uncompiled
+
+
+def test_the_cache_is_made_only_if_the_script_may_want_it():
+    model, batch = language_model(), pretrained.labelled(2, 16)
+    tightfit.apply(model, spec(), budget="1GiB")
+    with pytest.raises(RuntimeError, match="use_cache=True"):
+        model(**batch).past_key_values.get_seq_length()
+    assert tightfit.report(model).chain
+    with torch.no_grad():
+        assert model(batch["input_ids"]).past_key_values.get_seq_length() == 16
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed"])
+def test_long_rows_have_no_square_mask(kind):
+    length, model = 2048, language_model(max_position_embeddings=2048, use_cache=False)
+    batch = pretrained.labelled(1, length)
+    if kind == "padded":
+        batch["attention_mask"] = (torch.arange(length) < 1500).long()[None]
+    else:
+        batch["position_ids"] = (torch.arange(length) % 700)[None]
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, spec(), budget=length * length)
+    for each in plain, model:
+        peak = measure.peak(lambda each=each: each(**batch).loss.backward())
+    assert peak <= length * length
+    assert tightfit.report(model).chain
+    assert_alike(model, plain)
