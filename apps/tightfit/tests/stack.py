@@ -8,6 +8,7 @@ from tightfit_measure import read
 
 EAGER = {"compile": {"compiler": "eager"}}
 UNTILED = EAGER | {"remat": {"tile": False}}
+UNCHAINED = EAGER | {"remat": {"blocks": "never"}}
 
 
 class Block(nn.Module):
@@ -59,6 +60,10 @@ def gradients(model, loss, batch):
 
 def compiled(model, budget, **options):
     return tightfit.compile(model, EAGER, budget=budget, **options)
+
+
+def unchained(model, budget, **options):
+    return tightfit.compile(model, UNCHAINED, budget=budget, **options)
 
 
 def around(inner):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stack import EAGER, UNTILED, Stack, compiled, gradients, plain, rows, training
+from stack import EAGER, UNTILED, Stack, compiled, gradients, plain, rows, training, unchained
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -36,7 +36,8 @@ def test_the_peak_is_as_predicted_and_under_the_budget_from_the_first_step(compi
     before, flops = plain(model, batch), []
     for share in shares:
         budget = int(share * before.peak)
-        loss = tightfit.compile(model, {"compile": {"compiler": compiler}}, budget=budget)
+        spec = {"compile": {"compiler": compiler}, "remat": {"blocks": "never"}}
+        loss = tightfit.compile(model, spec, budget=budget)
         first = peak(training(model, loss, batch))
         report = tightfit.report(loss)
         assert 0.99 * report.predicted_peak <= first <= report.predicted_peak <= budget
@@ -86,7 +87,7 @@ def test_a_scatter_into_a_slice_of_a_larger_tensor_is_counted_at_its_real_size()
 
 def test_a_percentage_is_of_the_peak_with_no_budget():
     model, batch = Stack(), rows()
-    whole, half = compiled(model, None), compiled(model, "50%")
+    whole, half = compiled(model, None), unchained(model, "50%")
     unbudgeted = peak(training(model, whole, batch))
     assert peak(training(model, half, batch)) <= tightfit.report(half).budget
     assert tightfit.report(half).budget == pytest.approx(unbudgeted / 2, rel=1e-3)
@@ -95,7 +96,9 @@ def test_a_percentage_is_of_the_peak_with_no_budget():
 
 def test_auto_is_what_is_free_less_the_reserve_and_the_state_to_come(monkeypatch):
     monkeypatch.setattr("tightfit_step._device.free_memory.cgroup_room", lambda root: [10_000_000])
-    loss = tightfit.compile(Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "7.8MB"}})
+    loss = tightfit.compile(
+        Stack(), EAGER | {"remat": {"budget": "auto", "reserve": "7.8MB", "blocks": "never"}}
+    )
     loss(rows())
     report = tightfit.report(loss)
     held = report.footprint

@@ -92,14 +92,19 @@ def test_a_frozen_embedding_costs_the_first_block_no_trace_of_its_own():
 
 def test_the_modules_that_a_function_calls_are_chained():
     model, batch = Net(), ids()
-    plain, step = copy.deepcopy(model), tightfit.compile(lambda x: 2 * model(x), spec(), budget=30 * X)
+    plain, step = (
+        copy.deepcopy(model),
+        tightfit.compile(lambda x: 2 * model(x), spec(), budget=30 * X),
+    )
     assert run(model, batch, step) <= 30 * X
     run(plain, batch, lambda x: 2 * plain(x))
     assert_alike(model, plain)
     assert tightfit.report(step).chain[0].name == "model.blocks.0"
 
 
-@pytest.mark.parametrize(("blocks", "depth", "links"), [("never", 8, 0), ("auto", 2, 0), (["blocks.*"], 2, 3)])
+@pytest.mark.parametrize(
+    ("blocks", "depth", "links"), [("never", 8, 0), ("auto", 2, 0), (["blocks.*"], 2, 3)]
+)
 def test_the_spec_says_what_the_blocks_are(blocks, depth, links):
     assert len(train(Net(depth), 30 * X, [ids()], blocks=blocks).chain) == links
 
@@ -161,7 +166,11 @@ def test_a_second_backward_rebuilds_again():
     for each in model, plain:
         torch.manual_seed(1)
         loss = each(batch)
-        with pytest.warns(UserWarning, match="retain_graph") if each is model else torch.enable_grad():
+        with (
+            pytest.warns(UserWarning, match="retain_graph")
+            if each is model
+            else torch.enable_grad()
+        ):
             loss.backward(retain_graph=True)
             loss.backward()
     assert_alike(model, plain)
@@ -268,7 +277,9 @@ def test_a_step_leaves_no_tensor_behind_and_does_not_hold_its_model():
     tightfit.apply(model := Net(), spec(), budget=30 * X)
     run(model, ids())
     outputs = []
-    model.blocks[3].register_forward_hook(lambda *x: outputs.append(weakref.ref(x[2].untyped_storage())))
+    model.blocks[3].register_forward_hook(
+        lambda *x: outputs.append(weakref.ref(x[2].untyped_storage()))
+    )
     gc.disable()
     try:
         model(ids()).backward()
@@ -296,14 +307,16 @@ def test_a_block_that_dynamo_cannot_take_is_checkpointed_and_named():
     assert "Uncompiled in model.layers.0-3: " in str(report)
 
 
-def test_a_block_whose_guards_keep_failing_runs_uncompiled():
+def test_a_block_whose_guards_keep_failing_runs_uncompiled(monkeypatch):
+    monkeypatch.setattr("tightfit_chain._run.blocks._TRACES", 2)
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
     model, batch = language_model(), pretrained.labelled(2, 16)
     tightfit.apply(model, spec(), budget="1GiB")
-    for number in range(10):
+    for number in range(4):
         for layer in model.model.layers:
             layer.self_attn.attention_dropout = 0.5 - number / 100
         model(**batch).loss.backward()
-    assert "traced 8 times" in tightfit.report(model).chain[0].why_uncompiled
+    assert "traced 2 times" in tightfit.report(model).chain[0].why_uncompiled
 
 
 def test_the_cache_is_made_only_if_the_script_may_want_it():
@@ -331,3 +344,60 @@ def test_long_rows_have_no_square_mask(kind):
     assert peak <= length * length
     assert tightfit.report(model).chain
     assert_alike(model, plain)
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_peak_is_as_predicted(compiler):
+    model, batch = Net(), ids()
+    tightfit.apply(model, spec(compiler), budget=40 * X)
+    run(model, batch)
+    peak, report = run(model, batch), tightfit.report(model)
+    assert 0.97 * report.predicted_peak <= peak <= report.predicted_peak <= 40 * X
+    flops = measure.read(lambda: model(batch).backward()).flops
+    assert flops == sum(x.calls * x.flops for x in report.graphs) + sum(
+        x.flops for x in report.chain
+    )
+
+
+def test_a_percentage_is_of_the_fastest_chains_peak():
+    model, batch = Net(), ids()
+    tightfit.apply(model, spec(), budget="1GiB")
+    fastest = run(model, batch)
+    tightfit.apply(model, spec(), budget="50%")
+    assert (
+        run(model, batch) <= tightfit.report(model).budget == pytest.approx(fastest / 2, rel=0.02)
+    )
+
+
+def test_blocks_under_the_scripts_own_disable_stay_uncompiled():
+    class Disabled(Net):
+        hidden = torch.compiler.disable(Net.hidden)
+
+    report = train(Disabled(), 1000 * X, [ids()])
+    assert "torch.compiler.disable" in report.chain[0].why_uncompiled
+
+
+def test_room_is_made_before_an_autograd_function_that_no_step_has_shown():
+    class Hungry(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + x.repeat(30, 1).mean()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient + gradient.sum() / gradient.numel()
+
+    class Ending(Net):
+        def forward(self, ids):
+            return Hungry.apply(self.hidden(self.words(ids))).square().mean()
+
+    train(Ending(), 48 * X, [ids()] * 3)
+
+
+def test_a_pretrained_model_goes_on_as_a_whole_graph_where_the_chain_has_no_room():
+    model, batch = language_model(), pretrained.labelled(2, 256)
+    tightfit.apply(model, spec(), budget="min")
+    model(**batch).loss.backward()
+    model.zero_grad()
+    tightfit.apply(model, spec(), budget=(floor := tightfit.report(model).budget))
+    assert measure.peak(lambda: model(**batch).loss.backward()) <= floor

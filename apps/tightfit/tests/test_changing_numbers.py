@@ -50,5 +50,5 @@ def test_a_float_that_each_trace_fixes_is_named_at_the_limit(monkeypatch):
     with torch._dynamo.config.patch(recompile_limit=2):
         step = tightfit.compile(lambda x, slope: F.leaky_relu(x, slope).sum(), EAGER, budget="1MiB")
         step(x, 0.1), step(x, 0.2)
-        with pytest.raises(RuntimeError, match=r"slope.*pass it as a tensor"):
-            step(x, 0.3)
+        with pytest.warns(UserWarning, match=r"uncompiled.*slope.*pass it as a tensor"):
+            torch.testing.assert_close(step(x, 0.3), F.leaky_relu(x, 0.3).sum())

@@ -84,7 +84,7 @@ def stored(tmp_path, monkeypatch):
     def take():
         peaks = set()
         for entry in tmp_path.glob("tightfit/*.json"):
-            peaks.add(Plan.from_json(json.loads(entry.read_text())["plan"]).peak)
+            peaks.add(Plan.from_json(json.loads(entry.read_text())["stored"]["plan"]).peak)
             entry.unlink()
         return peaks
 

@@ -23,7 +23,13 @@ pytestmark = pytest.mark.usefixtures("fresh")
 
 
 def spec(compiler="eager", **remat):
-    remat = {"offload": "auto", "max_recompute": 1, "tile": False, "budget": "min"} | remat
+    remat = {
+        "offload": "auto",
+        "max_recompute": 1,
+        "tile": False,
+        "budget": "min",
+        "blocks": "never",
+    } | remat
     return {"remat": remat, "compile": {"compiler": compiler}}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from stack import EAGER, Stack, compiled, rows
+from stack import EAGER, Stack, compiled, rows, unchained
 
 import tightfit
 import tightfit_remat
@@ -18,10 +18,10 @@ def report_of(step, batch):
 def test_a_cached_plan_gives_the_same_report_and_its_rows_sum(tmp_path, monkeypatch):
     monkeypatch.setattr("tightfit_partition._torch.cache_dir", lambda: tmp_path)
     model, batch = Stack(4), rows()
-    first = report_of(compiled(model, "70%"), batch)
+    first = report_of(unchained(model, "70%"), batch)
     torch.compiler.reset()
     monkeypatch.setattr(tightfit_remat, "plan", lambda *a, **k: pytest.fail("planned again"))
-    assert report_of(compiled(model, "70%"), batch) == first
+    assert report_of(unchained(model, "70%"), batch) == first
 
     (graph,) = first.graphs
     kept = [row for row in graph.decisions if row.action == "kept"]

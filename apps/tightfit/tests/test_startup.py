@@ -115,7 +115,9 @@ def test_a_size_that_a_later_plans_kernels_exclude_is_traced_again():
 def test_inductor_lowers_a_small_part_of_a_deep_model_and_little_for_another_length(lowered):
     model, totals = Stack(32), []
     budget = int(0.6 * plain(model, rows(2048)).peak)
-    loss = tightfit.compile(model, {"remat": {"tile": False}}, budget=budget, dynamic=True)
+    loss = tightfit.compile(
+        model, {"remat": {"tile": False, "blocks": "never"}}, budget=budget, dynamic=True
+    )
     for batch in rows(2048), rows(1500):
         lowered.clear()
         assert peak(training(model, loss, batch)) <= budget

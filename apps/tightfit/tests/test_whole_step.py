@@ -1,11 +1,12 @@
-"""One budget over graph breaks, repeated blocks and changing shapes."""
+"""One budget over graph breaks and changing shapes, for steps that are not planned as chains."""
 
 import inspect
 from functools import partial
 
 import pytest
 import torch
-from stack import EAGER, UNTILED, Stack, compiled, gradients, plain, rows, training
+from stack import EAGER, Stack, gradients, plain, rows, training
+from stack import unchained as compiled
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
@@ -97,7 +98,9 @@ def test_a_path_that_is_skipped_when_refused_is_not_refused_for_ever():
         return (model.stages[2](model.stages[1](h)) if is_long else h).mean()
 
     budget, refused = int(0.55 * plain(model, batch).peak), []
-    loss = tightfit.compile(function, UNTILED, budget=budget)
+    loss = tightfit.compile(
+        function, EAGER | {"remat": {"tile": False, "blocks": "never"}}, budget=budget
+    )
     for index in range(8):
         try:
             assert peak(training(model, partial(loss, is_long=index % 2 == 1), batch)) <= budget
@@ -210,13 +213,15 @@ def test_max_sizes_make_an_impossible_budget_fail_at_the_start():
         tightfit.compile(Stack(2), {"remat": {"budget": "1MiB", "max_sizes": {"x": [9]}}})(rows())
 
 
-def test_the_recompile_limit_is_an_error_and_not_a_return_to_eager(monkeypatch):
+def test_past_the_recompile_limit_a_step_runs_uncompiled_if_that_fits(monkeypatch):
     monkeypatch.setattr("tightfit._backend.compilations._MOST", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         loss = compiled(Stack(1), "1MiB", dynamic=False)
         loss(rows(10))
-        with pytest.raises(RuntimeError, match="would ignore the budget"):
-            loss(rows(20))
+        with pytest.warns(UserWarning, match="now runs uncompiled"):
+            loss(rows(20)).backward()
+        with pytest.raises(tightfit.BudgetError, match="Dynamo did not compile"):
+            loss(rows(8192))
 
 
 def test_apply_changes_the_step_and_nothing_else():

@@ -25,6 +25,9 @@ class NoCompiler:
     def may_checkpoint(self, block, arguments):
         return self.offers_checkpoint
 
+    def is_disabled(self):
+        return False
+
     def planning(self, blocks):
         return nullcontext()
 

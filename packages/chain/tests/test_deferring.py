@@ -146,7 +146,10 @@ def under_vmap(net, x):
 def test_it_is_as_in_eager(chained, call):
     net, x = Net(), torch.randn(12, 16)
     plain, found = copy.deepcopy(net), []
-    for model, step in (net, chained(net, lambda x: call(net, x))), (plain, lambda x: call(plain, x)):
+    for model, step in (
+        (net, chained(net, lambda x: call(net, x))),
+        (plain, lambda x: call(plain, x)),
+    ):
         torch.manual_seed(1)
         results = step(x)
         loss, *others = results if isinstance(results, tuple) else [results]

@@ -17,7 +17,9 @@ def names(model, *patterns):
 
 
 def test_siblings_of_one_class_in_a_list_are_blocks():
-    model = nn.ModuleDict({"words": nn.Embedding(999, 8), "layers": nn.ModuleList([block(), block()])})
+    model = nn.ModuleDict(
+        {"words": nn.Embedding(999, 8), "layers": nn.ModuleList([block(), block()])}
+    )
     assert names(model) == [["layers.0", "layers.1"]]
 
 

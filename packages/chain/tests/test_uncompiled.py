@@ -14,7 +14,10 @@ X = 256 * 32 * 4
 
 
 def tower(*more):
-    blocks = (nn.Sequential(nn.Linear(32, 128), *copy.deepcopy(more), nn.GELU(), nn.Linear(128, 32)) for _ in range(6))
+    blocks = (
+        nn.Sequential(nn.Linear(32, 128), *copy.deepcopy(more), nn.GELU(), nn.Linear(128, 32))
+        for _ in range(6)
+    )
     return nn.Sequential(*blocks)
 
 

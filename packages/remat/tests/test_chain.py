@@ -44,7 +44,9 @@ def chains(draw, most=12):
     kinds = [tuple(map(option, range(draw(st.integers(1, 3))))) for _ in range(2)]
     kinds = [(*each, each[0]._replace(parked=0, parks_input=False)) for each in kinds]
     links = [
-        ChainLink(draw(st.sampled_from(kinds)), *(draw(sizes) for _ in range(5)), draw(st.booleans()))
+        ChainLink(
+            draw(st.sampled_from(kinds)), *(draw(sizes) for _ in range(5)), draw(st.booleans())
+        )
         for _ in range(draw(st.integers(1, most)))
     ]
     return Chain(tuple(links), host=draw(st.sampled_from([0, 40, 1000])))
@@ -77,7 +79,10 @@ def test_room_to_spare_goes_to_the_last_blocks():
 
 def test_a_head_takes_memory_only_where_that_saves_more_than_the_blocks_would():
     def head(tiled_cost):
-        whole, tiled = LinkOption("whole", 300, 400, 0, 1.0), LinkOption("tiled", 9, 9, 0, tiled_cost)
+        whole, tiled = (
+            LinkOption("whole", 300, 400, 0, 1.0),
+            LinkOption("tiled", 9, 9, 0, tiled_cost),
+        )
         return Chain((*(BLOCK,) * 8, ChainLink((whole, tiled))))
 
     assert plans(choose_chain(head(1.1), 500))[-2:] == ["fast", "tiled"]

@@ -1,7 +1,7 @@
 """All that tightfit knows of training libraries. None is imported until a script has done so."""
 
 from tightfit_adapters._adapters import Adapters as Adapters
-from tightfit_adapters._caches import asks_for_cache as asks_for_cache
+from tightfit_adapters._caches import keeps_cache as keeps_cache
 from tightfit_adapters._caches import without_caches as without_caches
 from tightfit_adapters._checkpointing import from_checkpoints as from_checkpoints
 from tightfit_adapters._checkpointing import in_checkpoints as in_checkpoints

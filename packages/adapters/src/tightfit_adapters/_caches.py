@@ -76,16 +76,13 @@ def _without_cache(model: Any, forward: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _makes_one_unasked(model: Any, kwargs: Mapping[str, Any]) -> bool:
-    is_default = getattr(getattr(model, "config", None), "use_cache", False)
-    is_checkpointed = torch.is_grad_enabled() and model.training and _has_checkpoints(model)
-    return bool(is_default and kwargs.get("use_cache") is None and not is_checkpointed)
-
-
-def _has_checkpoints(model: Any) -> bool:
-    return bool(getattr(model, "is_gradient_checkpointing", False))
+    if not getattr(getattr(model, "config", None), "use_cache", False):
+        return False
+    is_on = model.training and getattr(model, "is_gradient_checkpointing", False)
+    return kwargs.get("use_cache") is None and not (is_on and torch.is_grad_enabled())
 
 
 def _may_leave_out(model: Any, kwargs: Mapping[str, Any]) -> bool:
-    """False for a tuple, whose items would move up, and where the script may be decoding by hand."""
+    """False for a tuple, whose items would move up, and for what may be decoding by hand."""
     is_tuple = (kwargs.get("return_dict"), getattr(model.config, "return_dict", None))
     return False not in is_tuple and (torch.is_grad_enabled() or kwargs.get("labels") is not None)

@@ -16,9 +16,9 @@ _MOST = 64
 
 
 class Compilations:
-    def __init__(self, budgeted: bool, progress: Progress, most: int = _MOST) -> None:
+    def __init__(self, budgeted: bool, progress: Progress, most: int | None = None) -> None:
         self._budgeted, self._progress = budgeted, progress
-        self._limit = max(most * budgeted, _torch.recompile_limit())
+        self._limit = max((most or _MOST) * budgeted, _torch.recompile_limit())
         self._counts, self._has_graph = Counter[CodeType](), False
         self.strict: CodeType | None = None
         """The function that must be one graph. A break in it raises before any of it has run."""

@@ -5,11 +5,12 @@ blocks. So that comes first only under `min` or for a model of few equal blocks,
 once the chain has not fitted. Either way the model must trace without a graph break.
 """
 
+import gc
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import checkpoint
@@ -19,7 +20,13 @@ from tightfit._backend.backend import Backend, EffectsError
 from tightfit._backend.chain.rewind import Rewind
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames
-from tightfit_adapters import asks_for_cache, is_layer, pretrained_parts, without_caches
+from tightfit_adapters import (
+    is_layer,
+    keeps_cache,
+    offers_checkpoint,
+    pretrained_parts,
+    without_caches,
+)
 from tightfit_chain import Stacks, Step, Unfit, find_stacks, modules_of, named_by
 from tightfit_step import COMPILING, packs_saved_tensors, plain_tensors
 
@@ -27,10 +34,29 @@ _Call = Callable[..., Any]
 _Sides = tuple[int, ...]
 _CHECKPOINTS = checkpoint.checkpoint, checkpoint.checkpoint_sequential
 _REMEMBERED = 4096
+_MORE = 1.05
+"""With this many times the room, a chain that did not fit is tried again."""
+_BROKEN = (
+    "That is as a chain of blocks, since the model does not trace as one graph. With remat.blocks "
+    "set to never, each of Dynamo's graphs is planned instead, which mostly needs more."
+)
 _REPEAT = (
     "That is as a chain of blocks. The whole graph may need less, but a part of this call has run "
     "and has changed Python objects or tensors. Call it again, or set remat.blocks to never."
 )
+
+
+class _Refused(NamedTuple):
+    """A call that the chain had no room for."""
+
+    has_gradients: bool
+    sides: _Sides
+    room: float
+
+    def covers(self, has_gradients: bool, sides: _Sides, room: int) -> bool:
+        """True if the chain would have no room for this call either."""
+        is_as_large = len(sides) == len(self.sides) and all(map(int.__le__, self.sides, sides))
+        return has_gradients == self.has_gradients and is_as_large and room <= _MORE * self.room
 
 
 class Router:
@@ -53,7 +79,8 @@ class Router:
         self._is_off = False
         self._has_breaks = set[bool]()
         """The values of `is_grad_enabled` under which the model does not trace whole."""
-        self._fitted, self._refused = set[object](), list[tuple[bool, _Sides, float]]()
+        self._peaks, self._refused = dict[object, int](), list[_Refused]()
+        """The peak of each kind of call that has run as a chain, and the calls that did not fit."""
 
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], largest: Mapping[int, int] | None
@@ -68,61 +95,40 @@ class Router:
                 return self._whole(args, kwargs, largest, is_repeat=False)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
-        device, key = next(stacks.blocks[0].module.parameters()).device, (mode, sides)
-        is_final = not self._may_be_whole(stacks, mode) or key in self._fitted
-        rewind = None if is_final else Rewind(stacks.roots.values(), tensors, device)
-        chain = partial(self._chain, stacks, sides, device, rewind.bytes if rewind else 0, largest)
+        rewinds = list[Rewind]()
         try:
-            result = owner.tracker.run(chain, args, kwargs, largest)
+            return owner.tracker.run(
+                partial(self._chain, stacks, sides, rewinds, largest), args, kwargs, largest
+            )
         except Unfit as unfit:
             refusal = unfit.error
-        else:
-            if len(self._fitted) < _REMEMBERED:
-                self._fitted.add(key)
-            return result
-        self._fitted.discard(key)
-        self._refused.append((mode, sides, refusal.limit or math.inf))
+        gc.collect()  # The frames of the abandoned forward still hold its tensors.
+        self._refused.append(_Refused(mode, sides, refusal.limit or math.inf))
         if self._may_be_whole(stacks, mode):
             try:
-                if not (rewind and rewind.restore()):
+                if not (rewinds and rewinds.pop().restore()):
                     raise EffectsError
-                del rewind
                 return self._whole(args, kwargs, largest, is_repeat=True)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
             except EffectsError:
                 refusal = replace(refusal, causes=(*refusal.causes, _REPEAT))
+        if mode in self._has_breaks:
+            refusal = replace(refusal, causes=(*refusal.causes, _BROKEN))
         raise owner.tracker.restated(refusal)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stacks | None:
         """Returns the blocks that this call may run as a chain."""
         if self._is_off or packs_saved_tensors() or _torch.is_one_of_several_ranks():
             return None
-        roots, given = modules_of(self._model, args, kwargs), self._owner.spec.remat.blocks
+        roots = modules_of(self._model, args, kwargs)
         if self._stacks is None or not self._stacks.are_of(roots):
-            patterns = () if isinstance(given, str) else given
-            self._stacks = stacks = find_stacks(roots, patterns, is_layer)
-            if patterns and not stacks.lists:
-                names = [
-                    f"{x}.{name}".strip(".")
-                    for x, root in roots.items()
-                    for name, _ in root.named_modules()
-                ]
-                raise SpecError(
-                    f"remat.blocks: {list(patterns)} matches no module of this step. Its modules "
-                    f"have paths such as {names[1:4]}. Use patterns over those, or auto."
-                )
+            self._stacks = stacks = _stacks_of(roots, self._owner.spec.remat.blocks)
             self._pretrained = [x for root in roots.values() for x in pretrained_parts(root)]
-            self._is_off = (
-                not stacks.lists
-                or self._has_own_checkpoints(stacks, args, kwargs)
-                or _is_sharded(stacks)
-            )
-        return (
-            None
-            if self._is_off or self._keeps_cache or asks_for_cache(args, kwargs)
-            else self._stacks
-        )
+            self._is_off = not _is_worth_a_chain(stacks, self._owner.spec.remat.blocks)
+            self._is_off = self._is_off or self._has_own_checkpoints(stacks, args, kwargs)
+        has_cache = self._keeps_cache or keeps_cache(self._model, args, kwargs)
+        return None if self._is_off or has_cache else self._stacks
 
     def _has_own_checkpoints(
         self, stacks: Stacks, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -142,14 +148,8 @@ class Router:
         remat, most = self._owner.spec.remat, self._owner.tracker.room.most or 0
         if remat.budget and remat.budget.kind == "min" and mode and remat.blocks == "auto":
             return True
-        for then, smaller, room in self._refused:
-            if (
-                then == mode
-                and len(smaller) == len(sides)
-                and most <= 1.05 * room
-                and all(map(int.__le__, smaller, sides))
-            ):
-                return True
+        if any(each.covers(mode, sides, most) for each in self._refused):
+            return True
         return remat.blocks == "auto" and not stacks.repeat_often
 
     def _whole(
@@ -173,24 +173,52 @@ class Router:
         self,
         stacks: Stacks,
         sides: _Sides,
-        device: torch.device,
-        taken: int,
+        rewinds: list[Rewind],
         largest: Mapping[int, int] | None,
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         owner, backend = self._owner, self._owner.chain
-        taken += backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
+        device = next(stacks.blocks[0].module.parameters()).device
+        taken = backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
+        mode, room = torch.is_grad_enabled(), owner.tracker.room
+        peak = self._peaks.get(key := (mode, sides, room.use))
+        if self._may_be_whole(stacks, mode) and (peak is None or peak > (room.most or peak)):
+            rewinds.append(Rewind(stacks.roots.values(), plain_tensors((args, kwargs)), device))
+            taken += rewinds[0].bytes
         backend.running = step = Step(backend.job, stacks, sides, device, taken)
         try:
             with without_caches(self._pretrained):
                 result = step.run(partial(self._function, *args, **kwargs), largest)
         finally:
             backend.running = None
+        if len(self._peaks) < _REMEMBERED:
+            self._peaks[key] = step.peak
         owner.note_chain(has_tried_largest=bool(largest))
-        self._is_off = step.has_met_checkpoint or not step.called_blocks
+        self._is_off = not step.suits_a_chain
         return result
+
+
+def _stacks_of(roots: Mapping[str, torch.nn.Module], given: str | tuple[str, ...]) -> Stacks:
+    patterns = () if isinstance(given, str) else given
+    stacks = find_stacks(roots, patterns, is_layer)
+    if patterns and not stacks.lists:
+        paths = (path for x, root in roots.items() for path, _ in root.named_modules(prefix=x))
+        examples = [path for path in paths if path[-1:].isdigit()][:2]
+        raise SpecError(
+            f"remat.blocks: {list(patterns)} matches no module of this step. "
+            f"{f'Its lists have modules such as {examples}. ' * bool(examples)}"
+            "Give patterns over the paths that named_modules() shows, or use auto."
+        )
+    return stacks
+
+
+def _is_worth_a_chain(stacks: Stacks, given: object) -> bool:
+    """True if the chain would start sooner, or may be needed to match plain checkpointing."""
+    has_checkpoints = any(offers_checkpoint(x.module, x.parents, ()) for x in stacks.blocks)
+    is_wanted = given != "auto" or stacks.repeat_often or has_checkpoints
+    return bool(stacks.lists) and is_wanted and not _is_sharded(stacks)
 
 
 def _is_sharded(stacks: Stacks) -> bool:

@@ -30,6 +30,7 @@ Its context yields False to have the frame run uncompiled.
 
 _SKIP_ALL = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 _MISSING = object()
+_DISABLED = torch._dynamo.disable(lambda: None).__code__
 
 
 class GraphBreakError(Exception):
@@ -102,6 +103,16 @@ def for_a_link(varying: Sequence[str], untraced: type) -> Iterator[None]:
         dynamo_config.patch(nontraceable_tensor_subclasses=subclasses),
     ):
         yield
+
+
+def is_disabled_by_a_caller(caller: FrameType) -> bool:
+    """True inside a `torch.compiler.disable` of the user's that began after `caller` did."""
+    frames = takewhile(lambda x: x is not caller, (x for x, _ in traceback.walk_stack(None)))
+    return any(frame.f_code is _DISABLED and _is_users(frame) for frame in frames)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not str(getattr(frame.f_locals["fn"], "__module__", "")).startswith("tightfit")
 
 
 def frame_code(function: Any) -> CodeType | None:

@@ -10,11 +10,12 @@ import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from tightfit_adapters import _torch
+from tightfit_adapters._caches import NoCache
 from tightfit_adapters._outputs.late import Late, no_room_for
 from tightfit_adapters._outputs.marks import IS_EXPECTED, MarkedError
 from tightfit_adapters._scope import BUDGETED
@@ -83,7 +84,7 @@ class _Fields:
         kind, items = self._call(args, kwargs)
         if kind is None:
             return items
-        items |= {key: _NoCache(key) for key in CACHES if items.get(key, False) is None}
+        items |= {key: NoCache(key) for key in CACHES if items.get(key, False) is None}
         absent = {key: each for key, each in items.items() if isinstance(each, Late | None)}
         result = kind(**items | dict.fromkeys(absent, _Absent))
         if absent:
@@ -146,29 +147,6 @@ def _picking(call: _Call, read: Collection[str], keeps: bool) -> _Call:
         return type(result), items
 
     return pick
-
-
-class _NoCache:
-    """Stands for a cache that the call did not ask for. It can be passed on, but not used."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-
-    def __repr__(self) -> str:
-        return "<left out: pass use_cache=True>"
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse()
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise RuntimeError(
-            f"The script uses {self._key}, which the call left out to save memory. Pass "
-            f'use_cache=True to the call, or name it in outputs=, as in ["loss", "{self._key}"].'
-        )
-
-    __getitem__ = __len__ = _refuse
 
 
 class _Absent:

@@ -180,6 +180,14 @@ def target_of(func: Any) -> str | Callable[..., Any] | None:
     return func if any(getattr(home, name, None) is func for home in homes) else None
 
 
+def is_foreign(func: Any) -> bool:
+    """True for a custom op, or another library's function."""
+    home = getattr(func, "namespace", None) or getattr(func, "__module__", None) or "torch"
+    return not str(home).startswith(("torch", "aten", "tightfit")) or str(home).startswith(
+        "torch._ops."
+    )
+
+
 def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Returns the tensors that a call changes, or hands out in a form whose changes are unseen."""
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_",)

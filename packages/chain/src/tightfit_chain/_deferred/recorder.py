@@ -34,6 +34,9 @@ class Listener(Protocol):
 
     def before_backward(self, roots: object) -> None: ...
 
+    def before_unknown(self) -> None:
+        """Comes before code whose memory nothing foretells, such as an autograd function's."""
+
 
 class Recorder(TorchFunctionMode):
     """The function mode of one step."""
@@ -86,6 +89,8 @@ class Recorder(TorchFunctionMode):
             made = self._record(func, args, kwargs, bool(written), is_mask=not is_tail)
             if made is not None:
                 return made
+        if is_tail and (_torch.autograd_state() != self.state or calls.is_foreign(func)):
+            self._listener.before_unknown()
         if deferred:
             self._listener.resolve([each.value for each in deferred])
             args, kwargs = resolved((args, kwargs))

@@ -90,16 +90,24 @@ def _matches(path: str, pattern: str) -> bool:
 
 
 def _repeated(module: nn.Module, is_layer: IsLayer) -> list[nn.Module]:
-    """Returns the blocks in a list. Stages that differ, and hold lists of their own, are none."""
+    """Returns the blocks in a list. Stages, which hold lists of their own, are none."""
     if not isinstance(module, _LISTS):
         return []
     children = list(filter(_may_be_block, module.children()))
     counts = Counter(map(type, children))
     siblings = [child for child in children if counts[type(child)] > 1 or is_layer(child)]
+    if siblings and all(isinstance(x, nn.Sequential) and _is_one_stack(x) for x in siblings):
+        return []
     are_alike = 2 * len(set(map(_structure, siblings))) <= len(siblings)
     if are_alike or not any(_has_alike_blocks(each) for x in siblings for each in x.modules()):
         return siblings
     return []
+
+
+def _is_one_stack(module: nn.Module) -> bool:
+    children = list(module.children())
+    is_one_class = len(children) > 1 and len(set(map(type, children))) == 1
+    return is_one_class and all(map(_may_be_block, children))
 
 
 def _has_alike_blocks(module: nn.Module) -> bool:

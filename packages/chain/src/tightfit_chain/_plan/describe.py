@@ -105,6 +105,8 @@ class Situation:
         peak = later + own + (0 if is_sure else visit.other + visit.volume * bool(visit.subject))
         if forward and not (has_run or is_sure):
             peak = max(peak, visit.other + visit.input + forward.most(visit.volume))
+        if not (visit.subject or is_sure):
+            peak = max(peak, visit.other + self.history.gap.most(visit.volume))
         return peak
 
     def _options(

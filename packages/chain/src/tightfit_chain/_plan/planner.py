@@ -120,6 +120,16 @@ class Planner:
         """Returns the step with every plan that has been found so far."""
         return now.chain(partial(_offers, plans=None, room=room, is_exact=True))
 
+    def emptiest(self, now: Situation) -> Decision:
+        """Returns the plan in which links that have all run keep only their inputs, if they can."""
+        chain = now.chain(partial(_offers, plans=(), room=0, is_exact=True))
+        links = (
+            x._replace(options=(min(x.options, key=lambda o: (o.held, o.cost)),))
+            for x in chain.links
+        )
+        plan = fastest_chain(Chain(tuple(links)))
+        return Decision(now, chain, plan, 0, plan.peak)
+
     def has_room(self, now: Situation, most: int, room: int) -> bool:
         """True if a step that is not run would fit. It searches no further than it must."""
         if choose_chain(now.chain(partial(_offers, plans=(), room=room, is_exact=True)), most):
@@ -283,7 +293,8 @@ def _aim(now: Situation, target: Target, room: int) -> tuple[int, int | None]:
     """Returns the bytes to plan for, and the budget. Under `min` they are 0 and None."""
     budget = target.most
     if target.fraction is not None:
-        every = replace(now, ran=()).chain(partial(_offers, plans=None, room=room, is_exact=True))
+        offers = partial(_offers, plans=None, room=room, is_exact=True, is_sure=True)
+        every = replace(now, ran=()).chain(offers, is_sure=True)
         budget = int(target.fraction * (fastest_chain(every).peak + target.reserved))
     return max((budget or 0) - target.reserved, 0), budget
 

@@ -107,6 +107,8 @@ class History:
         self.forward = defaultdict[Hashable, Anchors](Anchors)
         self.backward = defaultdict[Hashable, Anchors](Anchors)
         """The temporaries of the uncompiled code before each place."""
+        self.gap = Anchors()
+        """What other modules take between a forward that ends uncompiled and its backward."""
 
     def add(self, path: Path) -> None:
         others = (each for each in self.paths if _places(each.visits) != _places(path.visits))

@@ -40,6 +40,8 @@ class Blocks:
 
     def __init__(self, job: Job) -> None:
         self._job, self._traced_in_a_row = job, Counter[_Call]()
+        self.has_given_up = False
+        """True if blocks that Dynamo could trace one by one run uncompiled, with no checkpoint."""
 
     def call(
         self,
@@ -50,11 +52,13 @@ class Blocks:
         kwargs: dict[str, Any],
     ) -> Any:
         job, args = self._job, _with_gradient(block.module, args)
-        key = block.kind, torch.is_grad_enabled(), block.module.training
+        is_disabled = job.tools.is_disabled()
+        key = block.kind, torch.is_grad_enabled(), block.module.training, is_disabled
         may_checkpoint = partial(job.tools.may_checkpoint, block, [*args, *kwargs.values()])
         if (kind := job.kinds.get(key)) is None:
             most = _TRACES if may_checkpoint() else _TRACES_WITHOUT_A_CHECKPOINT
             kind = job.kinds[key] = _Kind(self._compiled(block, is_whole=True, most=most))
+            kind.why_uncompiled = "it is called under torch.compiler.disable" * is_disabled
         while not kind.why_uncompiled:
             try:
                 return self._traced(kind, forward, args, kwargs, may_checkpoint)
@@ -93,11 +97,8 @@ class Blocks:
         kwargs: dict[str, Any],
         may_checkpoint: Callable[[], bool],
     ) -> Any:
-        if (
-            self._traced_in_a_row[kind.run] >= _IN_A_ROW
-            and not kind.has_breaks
-            and may_checkpoint()
-        ):
+        if self._traced_in_a_row[kind.run] >= _IN_A_ROW and not kind.has_breaks:
+            self.has_given_up |= not may_checkpoint()
             raise Untraceable("each block needs a trace of its own, as if it read its index", False)
         before = self._job.traces
         result = kind.run(

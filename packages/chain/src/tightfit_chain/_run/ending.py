@@ -1,11 +1,12 @@
 """Completes a step's visits with what only its whole autograd graph shows, and its backward."""
 
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tightfit_chain import _torch
 from tightfit_chain._plan.anchors import Anchors
@@ -78,6 +79,19 @@ def measure_backward(job: Job, walk: Walk, measurements: Mapping[int, Measuremen
         for node in walk.nodes[position]:
             node.register_prehook(partial(start, meter))
             node.register_hook(partial(_stop, meter))
+
+
+def measure_gap(job: Job, anchors: Anchors, volume: int, node: Any) -> None:
+    """Measures the modules that run before backward reaches a node, as a reference model does."""
+    if anchors.covers(volume) or (gap := job.tracker.open_gap()) is None:
+        return
+
+    def close(_: object) -> None:
+        gap.close()
+        anchors.add(volume, gap.meter.peak)
+
+    node.register_prehook(close)
+    weakref.finalize(close, gap.close)  # The backward may never come.
 
 
 def _are_alike(one: Visit, other: Visit) -> bool:

@@ -51,6 +51,9 @@ class Tools(Protocol):
     def may_checkpoint(self, block: Block, arguments: Sequence[Any]) -> bool:
         """True if the script or the model's library offers a plain checkpoint for this call."""
 
+    def is_disabled(self) -> bool:
+        """True if the script has turned compiling off for the code that is running."""
+
     def planning(self, blocks: Sequence[Block]) -> AbstractContextManager[object]:
         """Returns a context in which these blocks' own checkpoints are skipped."""
 

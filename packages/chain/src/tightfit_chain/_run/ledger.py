@@ -26,6 +26,7 @@ from tightfit_chain._run.ending import (
     from_an_equal_step,
     from_the_graph,
     measure_backward,
+    measure_gap,
 )
 from tightfit_chain._run.job import Finished, Job, Unfit
 from tightfit_chain._run.refusals import check_largest, grown, too_large, too_much_uncompiled
@@ -35,6 +36,8 @@ from tightfit_chain._saved.hold import Hold
 from tightfit_remat import LinkOption
 from tightfit_step import Meter, owner_of, plain_tensors
 
+_PLENTY = 1 / 8
+"""A step that holds less than this share of its memory makes no room for unknown code."""
 _BLOCK = 512
 """The CUDA allocator rounds every request up to a multiple of this."""
 
@@ -75,6 +78,7 @@ class Ledger:
         self._boxes = weakref.WeakValueDictionary[int, Box]()
         self._marks, self._names = [_torch.next_node_number()], Counter[str]()
         self._decision: Decision | None = None
+        self._has_made_room, self._last_node = False, None
         self._looked_at = set[Subject | None]()
         roots = stacks.roots.values() if job.tracker.room.use.stepped else ()
         self._stepped = {id(x) for root in roots for x in root.parameters() if owner_of(x)}
@@ -113,6 +117,18 @@ class Ledger:
     def before_write(self, tensor: torch.Tensor) -> None:
         if box := self._boxes.pop(_torch.storage_id(tensor), None):
             box.copy()
+
+    def make_room(self) -> None:
+        """Has every link let go of what it can, if no step has shown what the coming code needs."""
+        name = self._visits[-1].place if self._visits else None
+        is_known = any(x.place == name for path in self._history.paths for x in path.visits)
+        if is_known or self._has_made_room or self.held < _PLENTY * self._job.target.aim:
+            return
+        self._has_made_room, self._decision = True, None
+        self._settle_previous()
+        with self.unmetered():
+            self._note_what_can_rerun()
+            self._apply(self._job.planner.emptiest(self._situation(self._visits)))
 
     def choose(self, call: Call) -> Choice:
         """Returns what a link is to run. It changes no tensor, so it may be asked while tracing."""
@@ -156,6 +172,8 @@ class Ledger:
         ]
         hold.outputs = {_torch.storage_id(x): i for i, x in fresh}
         self.meter.storages.add(len(self._visits), (x for _, x in fresh))
+        nodes = (x.grad_fn for x in made if isinstance(x, torch.Tensor) and x.grad_fn is not None)
+        self._last_node = node or next(nodes, self._last_node)
         if node is not None:
             hold.take_over(node, self._boxes)
             self._taken += max(hold.saved - option.held, 0) * (option.activations == "kept")
@@ -193,16 +211,14 @@ class Ledger:
         peak = max([decision.plan.peak, self._highest, *self._forward_peaks])
         if peak > decision.budget and self._job.target.most is not None:  # Estimates are not peaks.
             peak = max(decision.budget, self._highest)
-        roots = [each.grad_fn for each in tensors if each.grad_fn is not None]
-        first = max(roots, key=_torch.node_number, default=None)
-        nodes = [node for hold in self._holds if (node := hold.node())]
         finished = Finished(decision, peak, self._forward_peaks, last.other - self._taken)
-        return finished, nodes[-1] if nodes else first
+        return finished, self._last_node
 
     def close(self) -> None:
         """Lets go of every tensor, so that backward frees each as it passes."""
         self.meter.stop()
         self._holds.clear()
+        self._last_node = None
         self._measured.clear()
 
     def _visit(self, call: Call) -> Visit:
@@ -285,11 +301,7 @@ class Ledger:
     def _decide(self, visits: Sequence[Visit], known: int) -> Decision:
         """Decides for these visits, of which the first `known` are no forecast."""
         job, target, subject = self._job, self._job.target, visits[known - 1].subject
-        for index, hold in enumerate(self._holds):
-            if self._ran[index].option.activations == "kept" and not (
-                hold.forward and hold.forward.is_intact
-            ):
-                self._ran[index] = self._ran[index]._replace(can_rerun=False)
+        self._note_what_can_rerun()
         now = self._situation(visits)
         effort: Effort = "best" if self._is_steady else "enough"
         effort = "least" if subject in self._looked_at or subject is None else effort
@@ -304,6 +316,15 @@ class Ledger:
         if subject and decision.peaks[known - 1][0] > most:
             return job.planner.decide(sure.situation, target, self.free, True, "least")
         return decision
+
+    def _note_what_can_rerun(self) -> None:
+        for index, (hold, ran) in enumerate(zip(self._holds, self._ran, strict=True)):
+            is_intact = hold.forward is not None and hold.forward.is_intact
+            is_used = ran.option.activations != "kept" or any(
+                x.is_dropped for x in self._ran[index + 1 : index + 2]
+            )
+            if not (is_intact or is_used):
+                self._ran[index] = ran._replace(can_rerun=False)
 
     def _situation(self, visits: Sequence[Visit]) -> Situation:
         job, adds = self._job, self._job.tracker.room.use.adds
@@ -348,6 +369,9 @@ class Ledger:
         lasting = self._lasting(results, walk)
         self._visits, stretches = from_the_graph(self._visits, self._history, walk, lasting)
         measure_backward(self._job, walk, self._measured | stretches)
+        last, is_loss = self._visits[-1], all(x.dim() == 0 for x in results if x.requires_grad)
+        if last.before.scratch and self._last_node and not is_loss:
+            measure_gap(self._job, self._history.gap, last.volume, self._last_node)
 
     def _lasting(self, results: list[torch.Tensor], walk: Walk) -> Counter[int]:
         """Returns what the script holds through backward, by the link that it precedes."""

@@ -39,14 +39,21 @@ class Step:
         self._masks = KnownMasks()
         self._new_ledger = partial(Ledger, job, stacks, sides, device, taken)
         self.ledger, self._recorder = self._new_ledger(), Recorder(self)
+        self.peak = 0
         self.name = ""
         """The name of the link that is running, if one is."""
-        self.called_blocks = self.has_met_checkpoint = False
+        self._has_called_blocks = self._has_met_checkpoint = False
         self._thread, self._latest, self._is_open = threading.get_ident(), "the input", True
         self._is_training = torch.is_grad_enabled()
         self._unfit: Unfit | None = None
         self._fed = defaultdict[Value, list[weakref.ref[torch.Tensor]]](list)
         """For a wide value that is still deferred, the tensors that have been made through it."""
+
+    @property
+    def suits_a_chain(self) -> bool:
+        """False if the step has shown that Dynamo would do better by tracing all of it."""
+        is_hindered = self._has_met_checkpoint or self._blocks.has_given_up
+        return self._has_called_blocks and not is_hindered
 
     def run(self, call: Callable[[], Any], largest: Mapping[int, int] | None) -> Any:
         self.ledger.meter.start()
@@ -85,6 +92,10 @@ class Step:
     def before_write(self, tensor: torch.Tensor) -> None:
         self._masks.clear()
         self.ledger.before_write(tensor)
+
+    def before_unknown(self) -> None:
+        with self._recorder.paused():
+            self.ledger.make_room()
 
     def before_backward(self, roots: object) -> None:
         """The step calls backward itself. What it runs afterwards is a new forward."""
@@ -185,7 +196,7 @@ class Step:
         if self.name or not self._is_open or threading.get_ident() != self._thread or in_backward():
             return forward(*args, **kwargs)
         if packs_saved_tensors() or _torch.autograd_state() != self._recorder.state:
-            self.has_met_checkpoint = True  # It will run again, and must then save the same.
+            self._has_met_checkpoint = True  # It will run again, and must then save the same.
             return forward(*args, **kwargs)
         recorder = self._recorder
         with recorder.paused():
@@ -193,7 +204,7 @@ class Step:
             self.resolve([each.value for each in given if not each.value.is_mask])
             with self._link(block.name):
                 result = self._blocks.call(self.ledger, block, forward, args, kwargs)
-        self._latest, self.called_blocks, recorder.expects_head = block.name, True, True
+        self._latest, self._has_called_blocks, recorder.expects_head = block.name, True, True
         if is_last:
             recorder.follow(result)
         return result
@@ -201,6 +212,7 @@ class Step:
     def _end(self, results: object, largest: Mapping[int, int] | None) -> None:
         with torch.set_grad_enabled(self._is_training):
             finished, node = self.ledger.end(results, largest)
+        self.peak = finished.peak
         if self._is_training:
             self._job.latest = finished
         self._job.tracker.count_chain(finished.as_one_graph(self._job, self.ledger.held), node)

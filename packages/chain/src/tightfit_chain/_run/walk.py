@@ -65,7 +65,7 @@ class Walk:
                         seen.add(parent)
                         pending.append(parent)
             if not is_idle:
-                self.scratch[position] = max(self.scratch[position], 3 * made)
+                self.scratch[position] = max(self.scratch[position], 2 * made)
                 held = (slot.data for slot in saved_slots(node))
                 self.saved.update(map(_torch.storage_id, filter(_torch.is_dense, held)))
 

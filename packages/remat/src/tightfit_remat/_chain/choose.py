@@ -12,6 +12,7 @@ The result always fits, but it is not always the cheapest that does.
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class _Before(NamedTuple):
 def choose_chain(chain: Chain, limit: int) -> ChainPlan | None:
     """Returns a plan whose peak is within the limit, or None if it finds none."""
     links = chain.links
-    if (leanest := _leanest(chain, limit, 0)) is None:
+    if (leanest := _leanest(chain, limit, 0, by_peak=True) or _leanest(chain, limit, 0)) is None:
         stops = range(len(links) + 1)
         if not any(link.follows for link in links) or not _leanest(chain, limit, len(links)):
             return None
@@ -54,7 +55,7 @@ def choose_chain(chain: Chain, limit: int) -> ChainPlan | None:
 
 def fastest_chain(chain: Chain) -> ChainPlan:
     """Returns the plan that runs each link's cheapest option, whatever memory that takes."""
-    chosen = [min(link.options, key=lambda o: (o.cost, o.held)) for link in chain.links]
+    chosen = [min(link.options, key=lambda o: (o.parked, o.cost, o.held)) for link in chain.links]
     rebuilt = [link.is_dropped for link in chain.links]
     peak = max(_peaks(chain.links, chosen, rebuilt), default=0)
     return ChainPlan(tuple(chosen), tuple(rebuilt), peak)
@@ -74,13 +75,17 @@ def lowest_chain(chain: Chain) -> tuple[int, ChainPlan]:
     return high, plan
 
 
-def _leanest(chain: Chain, limit: int, stop: int) -> tuple[list[LinkOption], list[bool]] | None:
-    """Returns the choice that holds least. Only links before `stop` may drop their input."""
+def _leanest(
+    chain: Chain, limit: int, stop: int, by_peak: bool = False
+) -> tuple[list[LinkOption], list[bool]] | None:
+    """Returns the choice that holds least. Only links before `stop` may drop their input.
+
+    `by_peak` counts each option's peak too, and so leaves more for `_faster` to give out.
+    """
     before, host, chosen, rebuilt = _Before(), chain.host, list[LinkOption](), list[bool]()
     for index, link in enumerate(chain.links):
         options = sorted(
-            (option for option in link.options if option.parked <= host),
-            key=lambda o: (o.held + link.input * (not o.parks_input), o.parked, o.cost),
+            (x for x in link.options if x.parked <= host), key=partial(_size, link, by_peak)
         )
         ways = [(option, False) for option in options]
         if link.is_dropped:
@@ -97,6 +102,11 @@ def _leanest(chain: Chain, limit: int, stop: int) -> tuple[list[LinkOption], lis
         chosen.append(option)
         rebuilt.append(is_rebuilt)
     return chosen, rebuilt
+
+
+def _size(link: ChainLink, by_peak: bool, option: LinkOption) -> tuple[int, int, int, float]:
+    held, peak = option.held + link.input * (not option.parks_input), max(option[1:3])
+    return held + peak * by_peak, option.parked, peak, option.cost
 
 
 def _faster(
@@ -129,8 +139,8 @@ def _moves(
 ) -> list[tuple[float, int, int, LinkOption]]:
     """Returns each change of one option that seems to fit.
 
-    With it come the cost that it saves for each byte, and the bytes that it takes from the links
-    before it.
+    With it come the cost that it saves for each byte, and the bytes that it takes from other
+    links.
     """
     befores, peaks = [_Before()], []
     for link, option, is_rebuilt in zip(links, chosen, rebuilt, strict=True):
@@ -149,7 +159,7 @@ def _moves(
             peak, after = _run(befores[i], link, option, rebuilt[i])
             later = highest[i + 1] + after.held - befores[i + 1].held if i + 1 < len(links) else 0
             if (peak := max(peak, later)) <= limit:
-                size = max(peak - highest[i], 1)
+                size = max(peak - highest[i], after.held - befores[i + 1].held, 1)
                 moves.append(((old.cost - option.cost) / size, size, i, option))
     return moves
 

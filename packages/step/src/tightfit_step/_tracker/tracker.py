@@ -32,7 +32,7 @@ from tightfit_step._divide.graph import GraphCall, PlannedGraph, Slot
 from tightfit_step._divide.limit import Limit, Reading, without_gradients
 from tightfit_step._divide.room import PlannedFor, Room
 from tightfit_step._divide.trace import SeenStep, Stretch
-from tightfit_step._observe.gap import OPEN_GAPS
+from tightfit_step._observe.gap import OPEN_GAPS, Gap
 from tightfit_step._observe.hooks import Hooks
 from tightfit_step._observe.job_memory import JobMemory
 from tightfit_step._observe.optimizers import update_bytes, watch_updates
@@ -417,8 +417,14 @@ class Tracker:
         if self.running and self.running.is_training:
             self._step.calls[:] = [call := GraphCall(step, (None, 0))]
             if node:
-                self._waiting[key := weakref.ref(node)] = call
-                node.register_prehook(partial(self._begin_backward, key, False))
+                # Torch's own nodes take no weak reference, but this hook lives as long as its node.
+                hook = lambda _: self._begin_backward(key, False, None)  # noqa: E731
+                self._waiting[key := weakref.ref(hook)] = call
+                node.register_prehook(hook)
+
+    def open_gap(self) -> Gap | None:
+        """Starts measuring the modules before a chain's backward, unless a total does that."""
+        return None if self._limit.is_whole_device else self._measurements.open_gap()
 
     def figures(self) -> Figures:
         limit, memory, latest, room = self._limit, self._memory, self._latest, self._division.room

@@ -37,7 +37,8 @@ class ChainBackend:
             stages.tracker, self, fraction, remat.max_recompute, remat.cost == "flops", self._host
         )
         self.running: Step | None = None
-        self._noted: Callable[[], Stacks | None] = lambda: None
+        self._noted = weakref.WeakValueDictionary[bool, Stacks]()
+        """The blocks that the tracker has been shown, by whether the call had gradients."""
         self.is_symbolic = True
         """False if the script has asked for static sizes."""
         self.is_preferred = False
@@ -67,7 +68,7 @@ class ChainBackend:
         """Shows the tracker the model, and returns what CUDA's libraries have just taken."""
         stages, started = self._stages, 0
         stages.tracker.adopt()
-        if self._noted() is not stacks:
+        if self._noted.get(mode := torch.is_grad_enabled()) is not stacks:
             roots = stacks.roots.values()
             stages.tracker.note(
                 [x for root in roots for x in (*root.parameters(), *root.buffers())], True
@@ -76,7 +77,7 @@ class ChainBackend:
             devices = replace(Devices.readied({device}, True, has_bias=True), is_absent=is_absent)
             started = 0 if stages.settings.is_total else devices.started
             stages.tracker.prepare(devices)
-            self._noted = weakref.ref(stacks)  # Not before, so that a refusal comes again.
+            self._noted[mode] = stacks  # Not before, so that a refusal comes again.
         return started
 
     def compiled(
@@ -116,6 +117,10 @@ class ChainBackend:
 
     def may_checkpoint(self, block: Block, arguments: Sequence[Any]) -> bool:
         return offers_checkpoint(block.module, block.parents, arguments)
+
+    def is_disabled(self) -> bool:
+        running = self._stages.tracker.running
+        return running is not None and frames.is_disabled_by_a_caller(running.frame)
 
     def planning(self, blocks: Sequence[Block]) -> AbstractContextManager[object]:
         return planning_layers({block.module for block in blocks})

@@ -165,6 +165,7 @@ class LinkGraph:
         self._menu = Menu(
             graph, lambda own: analyse(own, settings, outputs, static), traced.sizes(inputs)
         )
+        stages.tracker.prepare(self._menu.analysis.devices)
 
     def _compile(self, inputs: Sequence[Any], choose: Callable[..., Candidate]) -> bool:
         stages, traced, made = self._stages, self._traced, list[Any]()
