@@ -78,7 +78,8 @@ def _without_cache(model: Any, forward: Callable[..., Any], /, *args: Any, **kwa
 def _makes_one_unasked(model: Any, kwargs: Mapping[str, Any]) -> bool:
     if not getattr(getattr(model, "config", None), "use_cache", False):
         return False
-    is_on = model.training and getattr(model, "is_gradient_checkpointing", False)
+    parts = (model, *model.children()) if model.training else ()
+    is_on = any(getattr(each, "gradient_checkpointing", False) for each in parts)
     return kwargs.get("use_cache") is None and not (is_on and torch.is_grad_enabled())
 
 

@@ -29,7 +29,9 @@ def forecast(
     if not earlier or len(history.paths) > 1:  # Blocks that were skipped then may run now.
         known = {name for name, _ in places}
         blocks = _blocks_after(visit.place[0], stacks, all_stacks=not earlier)
-        later[:0] = _repeating([*past, visit], [x for x in blocks if x.name not in known], stacks)
+        between = history.forward[visit.place].most(visit.volume) * bool(past)
+        unknown = [block for block in blocks if block.name not in known]
+        later[:0] = _repeating([*past, visit], unknown, stacks, Stretch(scratch=between))
     whole = [*past, visit, *later]
     return whole if earlier else [*whole, _ending(whole, stacks)]
 
@@ -56,7 +58,9 @@ def _blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
     return []
 
 
-def _repeating(seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks) -> list[Visit]:
+def _repeating(
+    seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks, before: Stretch
+) -> list[Visit]:
     """Returns visits for these blocks, each like the latest of its kind or else the latest one."""
     kinds = {block.name: block.kind for block in stacks.blocks}
     last, found = seen[-1], list[Visit]()
@@ -83,7 +87,7 @@ def _repeating(seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks) -
                     or visit.volume * (len(seen) == 1 and bool(visit.weights)),
                     follows=True,
                     weights={} if number else _trained(block.module),
-                    before=Stretch(),
+                    before=before,
                 )
             )
     return found

@@ -132,13 +132,13 @@ class Ledger:
 
     def choose(self, call: Call) -> Choice:
         """Returns what a link is to run. It changes no tensor, so it may be asked while tracing."""
-        visit, decision = self._choose(self._visit(call))
+        self._note_stretch(visit := self._visit(call))
+        visit, decision = self._choose(visit)
         return Choice(visit, decision, decision.plan.options[len(self._ran)])
 
     def enter(self, call: Call, choice: Choice) -> dict[int, Box]:
         """Makes room for a link, and returns the boxes of its inputs by position."""
         visit, decision, _ = choice
-        self._note_stretch(visit)
         self._apply(decision)
         index, boxes, carried = len(self._ran), dict[int, Box](), list[Box]()
         for position, tensor in enumerate(call.inputs if call.has_backward else ()):

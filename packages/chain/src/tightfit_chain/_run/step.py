@@ -1,5 +1,6 @@
 """Runs a step's Python as it is written, with each block and the head as a link."""
 
+import gc
 import threading
 import weakref
 from collections import defaultdict
@@ -25,6 +26,9 @@ from tightfit_step import in_backward, packs_saved_tensors
 _Call = Callable[..., Any]
 _WORTH_COMPILING = 1 / 8
 """Deferred ops are compiled if their tensors come to this share of the step's memory."""
+_UNCOMPILED = 4
+"""They are also compiled if this many times their tensors, for temporaries, would not fit."""
+_TINY = 2**12
 _PROGRAMS = 16
 """The most programs to compile for one job. Any others run as they are, and are measured."""
 
@@ -63,6 +67,7 @@ class Step:
                 result = call()
                 if self._unfit:  # The script has swallowed it.
                     raise self._unfit
+                self._drop_garbage()
                 self.resolve(list(self._recorder.waiting))
             self.ledger.meter.stop()
             self._fed.clear()
@@ -105,6 +110,15 @@ class Step:
             self.ledger = self._new_ledger()
             self.ledger.meter.start()
 
+    def _drop_garbage(self) -> None:
+        """Makes sure that the script itself holds a wide value, before that is made whole."""
+        wide = [
+            x for x in self._recorder.waiting if x.is_wide and x.op and x.op.target is not unread
+        ]
+        if wide and self._job.has_garbage:
+            gc.collect()
+        self._job.has_garbage = False
+
     def _settle(self, value: Value, real: Any) -> None:
         held = self._recorder.waiting.pop(value, None)
         if held is not None and isinstance(real, torch.Tensor):
@@ -141,13 +155,11 @@ class Step:
         for value in filter(is_real, made):
             sizes.pop(_torch.storage_id(value.form), None)
         wide = sum(x.form.nbytes for x in made if x.is_wide and is_real(x))
-        room = self._job.target.aim or self.ledger.held
+        size, aim = sum(sizes.values()) + wide, self._job.target.aim
+        is_large = size >= _WORTH_COMPILING * (aim or self.ledger.held)
+        is_tight = aim > 0 and _UNCOMPILED * size > self.ledger.free
         has_late = any(x.op and x.op.target is unread for x in made)
-        return has_late or (
-            bool(sizes)
-            and sum(sizes.values()) + wide >= _WORTH_COMPILING * room
-            and (wide > 0 or len(sizes) > 1)
-        )
+        return has_late or (bool(sizes) and (is_large or is_tight) and size > _TINY)
 
     @contextmanager
     def _link(self, name: str) -> Iterator[None]:

@@ -89,7 +89,7 @@ class ChainBackend:
 
         @contextmanager
         def compiling(code: CodeType, cause: Callable[[], str]) -> Iterator[bool]:
-            before = self.job.traces
+            before, self.job.has_garbage = self.job.traces, True
             with (
                 compilations.compiling(code, cause) as may_compile,
                 frames.for_a_link(sources, Deferred),
