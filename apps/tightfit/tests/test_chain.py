@@ -307,9 +307,9 @@ def test_a_block_that_dynamo_cannot_take_is_checkpointed_and_named():
     assert "Uncompiled in model.layers.0-3: " in str(report)
 
 
+@torch._dynamo.config.patch(recompile_limit=2)
 def test_a_block_whose_guards_keep_failing_runs_uncompiled(monkeypatch):
     monkeypatch.setattr("tightfit_chain._run.blocks._TRACES", 2)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
     model, batch = language_model(), pretrained.labelled(2, 16)
     tightfit.apply(model, spec(), budget="1GiB")
     for number in range(4):
@@ -353,6 +353,7 @@ def test_the_peak_is_as_predicted(compiler):
     run(model, batch)
     peak, report = run(model, batch), tightfit.report(model)
     assert 0.97 * report.predicted_peak <= peak <= report.predicted_peak <= 40 * X
+    model.zero_grad()
     flops = measure.read(lambda: model(batch).backward()).flops
     assert flops == sum(x.calls * x.flops for x in report.graphs) + sum(
         x.flops for x in report.chain

@@ -204,11 +204,11 @@ SANITIZED = """
 import torch
 from torch.cuda import _sanitizer
 from tightfit_graph._offload import pinned
-from tightfit_graph._offload.ops import _Parked
+from tightfit_graph._offload.ops import Parked
 
 def step():  # The sanitizer cannot see into a custom op, so this does what those do.
     values = [torch.ones(64, 64, device="cuda").t() * 2 for _ in range(3)]
-    parked = [_Parked(value, 2**20) for value in values]
+    parked = [Parked(value, 2**20) for value in values]
     for each, value in zip(parked, values):
         each.start(value, out=True)
     for each, value in zip(parked, values):

@@ -8,7 +8,7 @@ from unittest import mock
 import typer
 
 import tightfit
-from tightfit_graph._offload.ops import _Parked
+from tightfit_graph._offload.ops import Parked
 from tightfit_measure import read, time_pairs
 
 from ._options import Compiler, Device, Out, Pairs
@@ -61,13 +61,13 @@ def _records(
 
 def _blocking(run: Step) -> Step:
     """Returns `run` patched to wait for each copy as soon as it starts, so that none overlaps."""
-    start = _Parked.start
+    start = Parked.start
 
     def waiting(parked: Any, *given: Any, **named: Any) -> None:
         start(parked, *given, **named)
         parked.wait()
 
-    return mock.patch.object(_Parked, "start", waiting)(run)
+    return mock.patch.object(Parked, "start", waiting)(run)
 
 
 def _row(record: Record) -> Row:

@@ -43,7 +43,7 @@ class Adapters:
 
     def longest_batch(self, arguments: Mapping[str, Any]) -> Longest | None:
         """Returns how long `input_ids` will get, if a Trainer calls with these keywords."""
-        shape = getattr(arguments.get("input_ids"), "shape", ())
+        shape: tuple[int, ...] = getattr(arguments.get("input_ids"), "shape", ())
         if len(shape) != 2 or shape[1] < 2 or (trainer := running_trainer()) is None:
             return None
         return longest_batch(trainer, shape[0])

@@ -112,7 +112,7 @@ def without_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
             _push_mode(each)
 
 
-def shapes_mode() -> FakeTensorMode:
+def shapes_mode() -> Any:
     """Returns a mode in which ops give only shapes: the one that is on, if there is one."""
     return active_fake_mode() or FakeTensorMode()
 
@@ -120,12 +120,12 @@ def shapes_mode() -> FakeTensorMode:
 @contextmanager
 def only_in(mode: FakeTensorMode) -> Iterator[None]:
     """Runs ops on shapes alone, unseen by other modes and by a profiler."""
-    torch.autograd._enable_record_function(False)
+    torch._C._autograd._enable_record_function(False)
     try:
         with _disable_current_modes(), mode:
             yield
     finally:
-        torch.autograd._enable_record_function(True)
+        torch._C._autograd._enable_record_function(True)
 
 
 def without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> Any:

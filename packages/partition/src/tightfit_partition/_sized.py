@@ -61,7 +61,7 @@ class Sized:
         workspace: Workspace = self.probe.workspace if self._has_workspace else lambda *_: 0
         account = compiled_timeline(self.variants, graphs, problem, schedule, self.sizes, workspace)
         waste = self.devices.waste(problem, schedule)  # taken to be the same for the compiler
-        return account and [size + waste for _, size in account]
+        return None if account is None else [size + waste for _, size in account]
 
 
 def compiled_timeline(

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -108,11 +108,11 @@ def for_a_link(varying: Sequence[str], untraced: type) -> Iterator[None]:
 def is_disabled_by_a_caller(caller: FrameType) -> bool:
     """True inside a `torch.compiler.disable` of the user's that began after `caller` did."""
     frames = takewhile(lambda x: x is not caller, (x for x, _ in traceback.walk_stack(None)))
-    return any(frame.f_code is _DISABLED and _is_users(frame) for frame in frames)
-
-
-def _is_users(frame: FrameType) -> bool:
-    return not str(getattr(frame.f_locals["fn"], "__module__", "")).startswith("tightfit")
+    return any(
+        outer.f_code is _DISABLED
+        and not str(inner.f_globals.get("__name__")).startswith("tightfit")
+        for inner, outer in pairwise(frames)
+    )
 
 
 def frame_code(function: Any) -> CodeType | None:

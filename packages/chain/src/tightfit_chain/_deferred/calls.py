@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -168,8 +168,7 @@ def target_of(func: Any) -> str | Callable[..., Any] | None:
     name = name_of(func)
     is_known = name in _WITHOUT_AN_OP or (name.isidentifier() and hasattr(torch.ops.aten, name))
     if func is unread or getattr(torch.nn.functional, name, None) is func:
-        target: Callable[..., Any] = func
-        return target
+        return cast(Callable[..., Any], func)
     if not is_known or name in _NOT_OPS:
         return None
     if name.startswith(".") or getattr(torch.Tensor, name, None) is func:

@@ -21,6 +21,7 @@ from tightfit_chain import _torch
 from tightfit_chain._deferred import calls
 from tightfit_chain._deferred.program import Context, Op, Value, ancestors, call, is_real
 from tightfit_chain._deferred.tensor import Deferred, resolved
+from tightfit_graph import unread
 from tightfit_step import release_patches, replace_attribute
 
 _WITH_EFFECTS = "batch_norm", "batch_norm_legit", "batch_norm_with_update", "renorm_"
@@ -161,7 +162,7 @@ class Recorder(TorchFunctionMode):
                 given = _expanding_by_form(*given[0]), given[1]
             forms = {id(value): value.form for value in reads.values()}
             try:
-                with _NoDraws():
+                with _NoDraws():  # type: ignore[no-untyped-call]
                     result = call(
                         target,
                         _replaced(given[0], forms),
@@ -175,7 +176,7 @@ class Recorder(TorchFunctionMode):
         if not all(map(_torch.is_dense, results)) or (is_mask and result.requires_grad):
             return None
         same = next((tensors[key] for key, value in reads.items() if value.form is result), None)
-        if same is not None and not writes and func is not calls.unread:
+        if same is not None and not writes and func is not unread:
             return same
         real = {_torch.storage_id(value.form) for value in reads.values() if is_real(value)}
         if any(_torch.storage_id(each) in real for each in results):  # A view costs nothing.

@@ -39,7 +39,7 @@ class Deferred(torch.Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only where `__torch_function__` is off. Autograd has then taken `_Unseen`."""
 
         def values(tensor: Deferred) -> torch.Tensor:

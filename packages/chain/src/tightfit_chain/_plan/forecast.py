@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from tightfit_chain._find.blocks import Block, Stacks
@@ -96,7 +97,7 @@ def _repeating(
 def _ending(visits: Sequence[Visit], stacks: Stacks) -> Visit:
     """Returns a last visit that leaves room for a head, with the weights that nothing has read."""
     modules = {module for root in stacks.roots.values() for module in root.modules()}
-    uses = Counter(x for module in modules for x in module.parameters(recurse=False))
+    uses = Counter[torch.Tensor](x for module in modules for x in module.parameters(recurse=False))
     looked_up = (each.weight for each in modules if isinstance(each, nn.Embedding))
     known = {key for visit in visits for key in visit.weights}
     known.update(id(weight) for weight in looked_up if uses[weight] == 1)

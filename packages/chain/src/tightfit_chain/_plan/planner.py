@@ -196,7 +196,7 @@ class Planner:
         if (known := self._known.get(chain)) and known.serves(aim):
             return known
         plan = choose_chain(chain, aim)
-        return plan and self._remember(chain, _Known(aim, chain, plan, has_looked=False))
+        return self._remember(chain, _Known(aim, chain, plan, has_looked=False)) if plan else None
 
     def _remember(self, chain: Chain, known: _Known) -> _Known:
         if len(self._known) >= _REMEMBERED:
@@ -229,7 +229,7 @@ class Planner:
         new = {x: {offer.plan for offer in x.others(coming[x], room)} for x in coming}
         allowed = {option.plan for option in best.options} & set[Hashable]().union(*new.values())
         for subject, plans in new.items():
-            found = []
+            found: list[tuple[float, int, set[Hashable], ChainPlan]] = []
             for own in (
                 [set(), *({plan} for plan in _in_order(subject, coming[subject], room))]
                 if plans & allowed

@@ -88,7 +88,7 @@ class Visit:
         names = "volume", "other", "input", "late", "doubt"
         scaled = {name: math.ceil(getattr(self, name) * factor) for name in names}
         before = self.before._replace(scratch=math.ceil(self.before.scratch * factor))
-        return replace(self, sizes=sizes, before=before, **scaled)  # type: ignore[arg-type]
+        return replace(self, sizes=sizes, before=before, **scaled)
 
 
 class Path(NamedTuple):

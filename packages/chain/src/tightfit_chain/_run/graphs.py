@@ -1,6 +1,6 @@
 """Runs one call of a compiled graph as a link."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -25,13 +25,13 @@ class Compiled(NamedTuple):
 
 
 class Graph(Subject, Protocol):
-    """A traced graph. Collections hold positions among its inputs."""
+    """A traced graph. Sets hold positions among its inputs."""
 
     has_backward: bool
-    written: Collection[int]
-    unsaved: Collection[int]
+    written: frozenset[int]
+    unsaved: frozenset[int]
     """What eager would not save, so that the script may change it before backward."""
-    reread: Collection[int]
+    reread: frozenset[int]
     """Those of them that plans read in backward all the same, since the step makes them."""
 
     def sizes(self, inputs: Sequence[Any]) -> Sizes: ...

@@ -5,6 +5,7 @@ At each link the rest of the step is forecast. If that turns out wrong, earlier 
 they hold, so a step on a new path still fits if any plan does.
 """
 
+import math
 import warnings
 import weakref
 from collections import Counter
@@ -36,7 +37,7 @@ from tightfit_chain._saved.hold import Hold
 from tightfit_remat import LinkOption
 from tightfit_step import Meter, owner_of, plain_tensors
 
-_PLENTY = 1 / 8
+_PLENTY = 1 / 256
 """A step that holds less than this share of its memory makes no room for unknown code."""
 _BLOCK = 512
 """The CUDA allocator rounds every request up to a multiple of this."""
@@ -78,7 +79,8 @@ class Ledger:
         self._boxes = weakref.WeakValueDictionary[int, Box]()
         self._marks, self._names = [_torch.next_node_number()], Counter[str]()
         self._decision: Decision | None = None
-        self._has_made_room, self._last_node = False, None
+        self._has_made_room = False
+        self._last_node: Any = None
         self._looked_at = set[Subject | None]()
         roots = stacks.roots.values() if job.tracker.room.use.stepped else ()
         self._stepped = {id(x) for root in roots for x in root.parameters() if owner_of(x)}
@@ -291,6 +293,8 @@ class Ledger:
             return False
         more = visit.other + visit.input - expected.other - expected.input
         more = max(more, 0) + max(visit.input - expected.input, 0) * len(plan.options)
+        if decision.peaks[index][0] + more > (self._job.target.most or math.inf):
+            return False
         return plan.peak + more <= max(decision.aim, plan.peak)
 
     def _can_drop(self, index: int) -> bool:

@@ -232,7 +232,7 @@ class Step:
 
 def _as_new_tensors(program: Program) -> list[torch.Tensor]:
     """Runs a program uncompiled. No result is the same object as an input or another result."""
-    taken, results = [*program.rows, *program.weights], []
+    taken, results = [*program.rows, *program.weights], list[torch.Tensor]()
     for each in program():
         results.append(each.view_as(each) if any(each is x for x in (*taken, *results)) else each)
     return results

@@ -132,7 +132,7 @@ class Uncompiled:
             made = {_torch.storage_id(x): x.untyped_storage() for x in plain_tensors(result)}
             outputs = sum(each.nbytes() for each in made.values() if each in meter.storages)
             saved = meter.live - outputs
-            figures = {(plan, "forward"): meter.peak, (plan, "saved"): saved}
+            figures: dict[Hashable, int] = {(plan, "forward"): meter.peak, (plan, "saved"): saved}
             for key, value in {**figures, "outputs": outputs, "made": meter.made}.items():
                 self._bytes[key].add(size, value)
             kept = saved * (plan == AS_IT_IS)

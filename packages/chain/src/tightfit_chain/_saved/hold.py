@@ -28,7 +28,9 @@ class Forward:
         exposed: Collection[int],
     ) -> None:
         self._run, self._exposed, self.tape = run, exposed, Tape()
-        self._inputs = [View.of(boxes[i], x) if i in boxes else x for i, x in enumerate(inputs)]
+        self._inputs: list[Any] = [
+            View.of(boxes[i], x) if i in boxes else x for i, x in enumerate(inputs)
+        ]
         self._trained = [i for i in boxes if inputs[i].requires_grad]
         tensors = ((i, x) for i, x in enumerate(self._inputs) if isinstance(x, torch.Tensor))
         self._versions = {i: _torch.version(x) for i, x in tensors}

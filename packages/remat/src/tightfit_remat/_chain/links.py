@@ -77,7 +77,7 @@ class ChainPlan:
 
     @property
     def cost(self) -> float:
-        return sum(each.cost for each in (*self.options, *self._reruns()))
+        return sum(o.cost for o in self.options) + sum(x.cost for x in self._reruns())
 
     @property
     def recomputed(self) -> int:

@@ -418,8 +418,11 @@ class Tracker:
             self._step.calls[:] = [call := GraphCall(step, (None, 0))]
             if node:
                 # Torch's own nodes take no weak reference, but this hook lives as long as its node.
-                hook = lambda _: self._begin_backward(key, False, None)  # noqa: E731
-                self._waiting[key := weakref.ref(hook)] = call
+                def hook(_: object) -> None:
+                    self._begin_backward(key, False, None)
+
+                key: weakref.ref[Any] = weakref.ref(hook)
+                self._waiting[key] = call
                 node.register_prehook(hook)
 
     def open_gap(self) -> Gap | None:
