@@ -90,7 +90,8 @@ class Recorder(TorchFunctionMode):
             made = self._record(func, args, kwargs, bool(written), is_mask=not is_tail)
             if made is not None:
                 return made
-        if is_tail and (_torch.autograd_state() != self.state or calls.is_foreign(func)):
+        is_inside = self.expects_head and _torch.autograd_state() != self.state
+        if is_inside or (is_tail and calls.is_foreign(func)):
             self._listener.before_unknown()
         if deferred:
             self._listener.resolve([each.value for each in deferred])

@@ -79,7 +79,7 @@ class Ledger:
         self._boxes = weakref.WeakValueDictionary[int, Box]()
         self._marks, self._names = [_torch.next_node_number()], Counter[str]()
         self._decision: Decision | None = None
-        self._has_made_room = False
+        self._made_room_after = 0
         self._last_node: Any = None
         self._looked_at = set[Subject | None]()
         roots = stacks.roots.values() if job.tracker.room.use.stepped else ()
@@ -122,15 +122,19 @@ class Ledger:
 
     def make_room(self) -> None:
         """Has every link let go of what it can, if no step has shown what the coming code needs."""
-        name = self._visits[-1].place if self._visits else None
-        is_known = any(x.place == name for path in self._history.paths for x in path.visits)
-        if is_known or self._has_made_room or self.held < _PLENTY * self._job.target.aim:
+        if self._made_room_after == len(self._ran) or len(self._ran) < len(self._visits):
             return
-        self._has_made_room, self._decision = True, None
+        self._made_room_after, place = len(self._ran), self._visits[-1].place
+        is_known = any(x.place == place for path in self._history.paths for x in path.visits)
+        if is_known or self.held < _PLENTY * self._job.target.aim:
+            return
+        self._decision = None
         self._settle_previous()
         with self.unmetered():
             self._note_what_can_rerun()
-            self._apply(self._job.planner.emptiest(self._situation(self._visits)))
+            emptiest = self._job.planner.emptiest(self._situation(self._visits))
+            if emptiest.plan.peak <= (self._job.target.most or math.inf):
+                self._apply(emptiest)
 
     def choose(self, call: Call) -> Choice:
         """Returns what a link is to run. It changes no tensor, so it may be asked while tracing."""
