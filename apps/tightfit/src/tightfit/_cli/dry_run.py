@@ -26,6 +26,9 @@ from tightfit_step import Budget
 
 LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
+_LARGEST_MODEL = 2**30
+"""Nor are they measured if the weights have more bytes. One block may have no large tensor, and
+its products may still take a CPU many minutes."""
 _STEPS = 3
 """A step of several graphs starts on floor plans, and has its final plans by the third step."""
 _UNLIMITED = 2**60
@@ -85,6 +88,7 @@ class DryRun:
         """Call it under `shapes_only`. It blames the workload if that fails in eager too."""
         if self._loss is None:
             torch.compiler.reset()
+            self.probed &= sum(x.nbytes for x in workload.model.parameters()) <= _LARGEST_MODEL
             recipe = Recipe(self.backend.spec, None, {})
             self._loss = recipe.compile(workload.loss_function(), self.backend)
         try:
