@@ -3,6 +3,7 @@
 python training_scripts.py MINUTES [FIRST_SEED]
 
 Each seed that fails is printed with what its script did. With 0 minutes only the first seed runs.
+From seed 200 on, every other script has a deep model that runs as a chain of blocks.
 """
 
 import copy
@@ -46,6 +47,9 @@ BLOCKS = [
     "break",
     "uncompiled",
 ]
+FIRST_CHAIN = 200
+"""The seeds below this have no `Deep` model. Tests name some of them for the faults they found."""
+BETWEEN_BLOCKS = ["nothing", "nothing", "skip", "skip", "break", "scale", "long_skip", "twice"]
 BEFORE_A_STEP = [
     "nothing",
     "update",
@@ -110,14 +114,37 @@ class Block(nn.Module):
 uncompiled = torch.compiler.disable(Block.body)
 
 
+class Deep(nn.ModuleList):
+    """At least four blocks of each kind, and a loop over them that does something of its own."""
+
+    def __init__(self, rng):
+        kinds = rng.choices([*BLOCKS, "break"], k=rng.choice([1, 1, 1, 2]))
+        super().__init__(map(Block, kinds * rng.randint(4, 12 // len(kinds))))
+        self.between = rng.choice(BETWEEN_BLOCKS)
+
+    def forward(self, h):
+        first = h
+        for index, block in enumerate(self):
+            if self.between == "skip" and index and torch.rand(()) < 0.3:  # as in LayerDrop
+                continue
+            h = block(h)
+            if self.between == "break":
+                torch._dynamo.graph_break()
+            elif self.between == "scale":
+                h = h.sin()
+            elif self.between == "twice" and index == 1:
+                h = block(h)
+        return h + first if self.between == "long_skip" else h
+
+
 class Model(nn.Module):
-    def __init__(self, rng, depth, *config):
+    def __init__(self, rng, depth, deep, *config):
         super().__init__(*config)
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
         kinds = rng.choices(BLOCKS, k=rng.randint(1, 4))
         if depth:  # One or two kinds of block, repeated
             kinds = (kinds[:2] * depth)[:depth]
-        self.blocks = nn.Sequential(*map(Block, kinds))
+        self.blocks = Deep(deep) if deep else nn.Sequential(*map(Block, kinds))
         if rng.random() < 0.3:
             self.head.weight = self.embed.weight
         self.reduction = rng.choice(["mean", "sum"])
@@ -146,6 +173,8 @@ def halve(module, args, output):
 def unsaved(model, batch):
     """The names of the tensors that eager's backward would not read, which are free to change."""
     twin, saved = copy.deepcopy(model), set()
+    if getattr(twin.blocks, "between", None) == "skip":  # The step itself may run every block.
+        twin.blocks.between = "nothing"
     note = lambda tensor: saved.add(tensor.untyped_storage()) or tensor  # noqa: E731
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         twin(*batch)
@@ -185,10 +214,11 @@ class Script:
         """The values so far, once the script has done what `step_in_backward` may refuse."""
         torch.manual_seed(seed)
         is_pretrained, self.has_adapters = rng.random() < 0.5, rng.random() < 0.25
+        deep = random.Random(f"deep {seed}") if seed >= FIRST_CHAIN and seed % 2 == 0 else None
         self.model = (
-            Pretrained(rng, depth, transformers.PreTrainedConfig())
+            Pretrained(rng, depth, deep, transformers.PreTrainedConfig())
             if is_pretrained
-            else Model(rng, depth)
+            else Model(rng, depth, deep)
         )
         for name in ADAPTERS[:2] if self.has_adapters else ():
             lora = peft.LoraConfig(r=2, target_modules=["linear"], init_lora_weights=False)
@@ -198,6 +228,9 @@ class Script:
         self.rows, self.weight = rng.choice(ROWS), 0.7
         self.anneals = rng.random() < 0.3
         self.story += [type(self.model).__name__, [block.kind for block in self.model.blocks]]
+        self.story += [f"between blocks: {self.model.blocks.between}"] if deep else []
+        self.chained = 0
+        """How many of its steps have run as a chain."""
 
     def run(self):
         rng = self.rng
@@ -413,6 +446,7 @@ class Script:
     def measure(self, step, batch, is_bounded):
         held, said = self.within_total(step, batch, is_bounded)
         self.peaks.append(held)
+        self.chained += bool(self.eager and tightfit.report(self.model).chain)
         if self.eager and "total" not in self.options:
             self.budgets.append(limit := tightfit.report(self.model).budget)
             assert (limit is None) == (self.options["budget"] is None)
@@ -452,6 +486,7 @@ def no_stored_plans():
 
 
 def check(seed):
+    """Raises if the seed's script goes wrong. Returns how many of its steps ran as a chain."""
     eager, rng = Script(seed).run(), random.Random(f"options {seed}")
     budget = rng.choice(["min", None, *(int(rng.uniform(0.3, 1.2) * eager.peaks[0]),) * 3])
     options = {"dynamic": True} if rng.random() < 0.1 else {}
@@ -478,22 +513,23 @@ def check(seed):
         with no_stored_plans():
             calm = Script(seed, eager, budget=budget, **options).run()
         assert ours.budgets[-1] <= 1.05 * calm.budgets[-1], (ours.budgets, calm.budgets, story)
+    return ours.chained
 
 
 if __name__ == "__main__":
     minutes, first = map(int, [*sys.argv[1:], 0][:2])
-    end, failed = time.monotonic() + 60 * minutes, []
+    end, failed, chains = time.monotonic() + 60 * minutes, [], 0
     gc.set_threshold(50_000)
     for seed in itertools.count(first):
         gc.collect()
         gc.freeze()  # Each meter asks for a full collection, which would walk all of torch.
         try:
-            check(seed)
+            chains += bool(check(seed))
         except Exception:
             failed.append(seed)
             last = -3 if minutes else None
             print(f"Seed {seed} fails.", traceback.format_exc(last, chain=not last), flush=True)
         if time.monotonic() >= end:
             break
-    print(f"{seed + 1 - first} scripts ran, and these failed: {failed}")
+    print(f"{seed + 1 - first} scripts ran, {chains} of them as chains. These failed: {failed}")
     sys.exit(bool(failed))
