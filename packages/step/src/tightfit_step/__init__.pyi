@@ -11,6 +11,9 @@ from ._budget import Overhead as Overhead
 from ._budget import spell_size as spell_size
 from ._device.devices import Devices as Devices
 from ._device.host import host_room as host_room
+from ._divide.advice import Batch as Batch
+from ._divide.advice import Fitting as Fitting
+from ._divide.advice import with_planned as with_planned
 from ._divide.divide import divide as divide
 from ._divide.graph import COMPILING as COMPILING
 from ._divide.graph import PlannedGraph as PlannedGraph
@@ -27,5 +30,5 @@ from ._torch import plain_tensors as plain_tensors
 from ._torch import saved_slots as saved_slots
 from ._torch import with_node as with_node
 from ._tracker.figures import Figures as Figures
-from ._tracker.tracker import Largest as Largest
+from ._tracker.largest import Largest as Largest
 from ._tracker.tracker import Tracker as Tracker

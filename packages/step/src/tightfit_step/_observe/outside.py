@@ -18,6 +18,8 @@ class Outside:
     def __init__(self, roots: Iterable[Any], step: range) -> None:
         self.leaves: list[torch.Tensor] = []
         self.reaches_step = False
+        self.reaches_earlier = False
+        """True if it goes, past the step, to a node that was made before that."""
         self.nodes: list[Any] = []
         self._entries: list[tuple[Any, int]] = []
         pending, seen = _torch.root_edges(roots), set()
@@ -35,6 +37,8 @@ class Outside:
                 pending += node.next_functions
                 if not _torch.is_planned(node):  # Another model's limit accounts for it.
                     self.nodes.append(node)
+            else:
+                self.reaches_earlier = True
 
     @property
     def incoming(self) -> int:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from tightfit_remat import BudgetError
+from tightfit_remat import BudgetError, format_size
 from tightfit_step._budget import Budget
 from tightfit_step._device.allocator import Cap, allocator_figures
 from tightfit_step._device.devices import Devices
@@ -16,6 +16,7 @@ from tightfit_step._divide.limit import Limit, Reading, without_gradients
 from tightfit_step._divide.room import Room
 from tightfit_step._observe.job_memory import JobMemory
 from tightfit_step._tracker.figures import Figures
+from tightfit_step._tracker.forwards import Forwards
 from tightfit_step._tracker.surroundings import Surroundings
 
 
@@ -34,7 +35,7 @@ class Accounts:
     def __init__(self, budget: Budget | None, reserve: int, arena: Arena | None) -> None:
         self.limit, self.division = Limit.of(budget, arena is not None), Division(budget)
         self.memory, self.cap = JobMemory(arena.arena_bytes if arena else None), Cap()
-        self.surroundings = Surroundings()
+        self.surroundings, self.forwards = Surroundings(), Forwards()
         self.reading = Reading()
         """What the job held as the latest training step began."""
         self.evaluation = Reading()
@@ -44,6 +45,7 @@ class Accounts:
         self.reserved = 0
         """What the graphs that are being planned should leave free."""
         self._reserve = reserve
+        self._supposes_accumulation = False
         self._began_with: Reading | None = None
         self._read_devices: set[torch.device] = set()
         self._latest_devices: Devices | None = None
@@ -54,6 +56,7 @@ class Accounts:
 
         The `waiting` forwards have not had their backward.
         """
+        self._supposes_accumulation = False
         self.memory.note_arguments(arguments)
         if self.limit.is_whole_device and self.memory.is_card:
             self.memory.read_card()
@@ -72,6 +75,12 @@ class Accounts:
         """Has the next step work its room out anew, even if the job holds the same."""
         self._began_with = None
 
+    def suppose_accumulation(self, does: bool) -> None:
+        """Has a total's room be that of a later micro-batch, or the real one again."""
+        if self.limit.is_strict and does != self._supposes_accumulation:
+            self._supposes_accumulation = does
+            self.read_again()
+
     def prepare(self, devices: Devices, is_training: bool) -> None:
         """Reads the room again, for a call on these devices. Raises if the update cannot fit."""
         if self.limit.is_whole_device and devices is not self._latest_devices:
@@ -86,6 +95,12 @@ class Accounts:
         if is_training:
             return self.division.room
         return self.limit.room_without_gradients(self.evaluation, self.latest.budget)
+
+    @property
+    def between_steps(self) -> Reading:
+        """What the job holds once the latest step's update has freed its gradients."""
+        held = replace(self.reading.footprint, accumulated=0)
+        return without_gradients(self.reading._replace(footprint=held))
 
     def restated(self, error: BudgetError, is_training: bool = True) -> BudgetError:
         """Returns the refusal of a call in terms of the limit that the user gave."""
@@ -110,6 +125,21 @@ class Accounts:
             warnings.warn(totals.overrun, stacklevel=1)
         elif overrun := self.limit.overrun(totals.peak, self.reading):
             self.warn_once("overrun", overrun)
+
+    def note_evaluation(self, peak: int) -> None:
+        """Warns if a call without gradients is over a budget, which never refuses one."""
+        if self.limit.total is None and peak > (budget := self.limit.step or peak):
+            self.warn_once(
+                "evaluation",
+                f"A call without gradients may hold {format_size(peak, round_up=True)}, which is "
+                f"over the budget of {format_size(budget)}. Give it a smaller batch, or have it "
+                "return less.",
+            )
+
+    def warn_of(self, subject: str, opening: str, error: BudgetError) -> None:
+        """Warns once of a refusal that may come, without its words of running out of memory."""
+        text = str(error).rpartition("\n")[0]
+        self.warn_once(subject, f"{opening} {text}")
 
     def warn_once(self, subject: str, message: str) -> None:
         if subject not in self._said:
@@ -139,13 +169,18 @@ class Accounts:
 
     def _read(self, waiting: tuple[GraphCall, ...]) -> Reading:
         latest = sum(call.graph.plan.held for call in self.latest.calls) if waiting else 0
-        return self.memory.read(waiting, latest)
+        reading = self.memory.read(waiting, latest)
+        if self._supposes_accumulation and (gradients := reading.footprint.gradients):
+            held = replace(reading.footprint, accumulated=gradients)
+            return reading._replace(footprint=held, use=reading.use._replace(adds=True))
+        return reading
 
     def _room(self, reserved: int = 0) -> Room:
         """Returns the room of a training step, less what the script is known to add to it."""
         if (room := self.limit.room(self.reading)).most is None:
             return room
-        reserved += self.surroundings.reserved(room, self.memory.argument_bytes)
+        around = self.surroundings.reserved(room, self.memory.argument_bytes)
+        reserved += max(around, self.forwards.reserved(room))
         return room._replace(reserved=room.reserved + reserved)
 
     def _reach(self, devices: Devices) -> None:

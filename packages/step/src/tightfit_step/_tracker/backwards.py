@@ -5,10 +5,12 @@ import weakref
 import torch
 
 from tightfit_remat import BudgetError
+from tightfit_step import _torch
 from tightfit_step._backward.backwards import Backward
 from tightfit_step._observe.outside import Outside
 from tightfit_step._tracker.accounts import Accounts
 from tightfit_step._tracker.calls import Calls
+from tightfit_step._tracker.forwards import Several
 from tightfit_step._tracker.measurements import Measurements
 
 
@@ -19,12 +21,16 @@ class BackwardChecks:
         self._accounts, self._calls, self._measurements = accounts, calls, measurements
         self.is_in_place = False
         """True if a total covers any use of the model, also one that is not a compiled call."""
+        self._reads_earlier = False
+        """True if the latest step's arguments may have come from a forward that waits."""
 
-    def note_returned(self, nodes: range, results: list[torch.Tensor]) -> None:
+    def note_returned(self, nodes: range, arguments: object, results: list[torch.Tensor]) -> None:
         """Readies the check of what follows a training step. The first step's is measured."""
         accounts = self._accounts
         around, memory = accounts.surroundings, accounts.memory
         step = around.note_returned(nodes, accounts.latest, memory.argument_bytes)
+        given = _torch.plain_tensors(arguments) if accounts.reading.waiting else ()
+        self._reads_earlier = any(each.grad_fn for each in given)
         wide = [x for x in results if x.dim() and x.requires_grad and x.device == memory.device]
         # Little follows a call that returns only a loss.
         if wide and accounts.limit.is_whole_device:
@@ -47,9 +53,11 @@ class BackwardChecks:
         if not (around.step.nodes or may_bypass):
             return
         outside = Outside(backward.roots, around.step.nodes)
-        if not (outside.reaches_step or (may_bypass and accounts.memory.owns(outside.leaves))):
-            return
         try:
+            if accounts.reading.waiting and limit.is_strict:
+                self._check_forwards(outside)
+            if not (outside.reaches_step or (may_bypass and accounts.memory.owns(outside.leaves))):
+                return
             if around.step.gap:
                 around.step.gap.close()
             if (outside.nodes or around.step.gap) and limit.is_whole_device:
@@ -59,6 +67,17 @@ class BackwardChecks:
                 around.check_retained(backward.keeps_graph, accounts.division.room)
         except BudgetError as error:
             raise accounts.restated(error) from None
+
+    def _check_forwards(self, outside: Outside) -> None:
+        """Checks the forwards before the latest one, if this backward may be theirs."""
+        accounts, waiting = self._accounts, set(map(id, self._calls.still_waiting()))
+        earlier = [call for call in accounts.reading.waiting if id(call) in waiting]
+        is_theirs = outside.reaches_earlier or (outside.reaches_step and self._reads_earlier)
+        if earlier and is_theirs and accounts.latest.calls:
+            has_gradients = outside.reaches_step or len(waiting) == len(earlier)
+            accounts.forget_room()
+            several = Several(earlier, accounts.latest, has_gradients)
+            accounts.forwards.check(several, accounts.reading, accounts.division.room)
 
     def _check_outside(self, outside: Outside, backward: Backward) -> None:
         """Raises if the code outside the step is known not to fit, and measures it if it is new."""

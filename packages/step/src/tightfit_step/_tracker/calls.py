@@ -123,9 +123,12 @@ class Calls:
 
     def count_chain(self, step: PlannedGraph, node: Any) -> None:
         """Counts a step that was planned as a chain, as if it were one whole graph."""
-        if self.is_evaluating and (gap := self._reviews.measurements.gap):
-            gap.note(step.plan.peak)
-        if self.running and self.running.is_training:
+        if self.is_evaluating:
+            self._accounts.note_evaluation(step.plan.peak)
+            if gap := self._reviews.measurements.gap:
+                gap.note(step.plan.peak)
+        elif self.running:
+            step = replace(step, hook_room=0)  # Its gradients reach autograd block by block.
             self.step.calls[:] = [call := GraphCall(step, (None, 0))]
             if node:
                 # Torch's own nodes take no weak reference, but this hook lives as long as its node.

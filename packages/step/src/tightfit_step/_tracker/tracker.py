@@ -14,15 +14,18 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch.optim import Optimizer
 
 from tightfit_remat import Aim, BudgetError, format_size
 from tightfit_step import _torch
 from tightfit_step._backward.backwards import observe_backwards
 from tightfit_step._backward.data_writes import watch_data_writes
 from tightfit_step._backward.in_backward.handle import unwrapped
+from tightfit_step._backward.in_backward.updates import parameters_of
 from tightfit_step._budget import Budget, Overhead
 from tightfit_step._device.allocator import expand_segments, keep_allocator
 from tightfit_step._device.devices import Devices
+from tightfit_step._divide.advice import Batch, Fitting, with_planned
 from tightfit_step._divide.graph import PlannedGraph
 from tightfit_step._divide.room import PlannedFor, Room
 from tightfit_step._observe.gap import OPEN_GAPS, Gap
@@ -33,19 +36,12 @@ from tightfit_step._tracker.accounts import Accounts, Arena
 from tightfit_step._tracker.backwards import BackwardChecks
 from tightfit_step._tracker.calls import Calls, Running
 from tightfit_step._tracker.figures import Figures
+from tightfit_step._tracker.largest import Largest
 from tightfit_step._tracker.recording import Recording
 from tightfit_step._tracker.reviews import Reviews
 from tightfit_step._tracker.updates import UpdateChecks
 
 _Result = TypeVar("_Result")
-
-
-class Largest(dict[int, int]):
-    """For a side of the batch, the most that it may grow to, with how that is known."""
-
-    def __init__(self, sides: Mapping[int, int], cause: str, is_certain: bool = True) -> None:
-        super().__init__(sides)
-        self.cause, self.is_certain = cause, is_certain
 
 
 class Tracker:
@@ -184,16 +180,61 @@ class Tracker:
         """
         return self._accounts.restated(error, not (is_evaluation or self._calls.is_evaluating))
 
-    def refuse_largest(self, error: BudgetError) -> None:
-        """Raises for the largest batch, which does not fit. Warns if that batch may never come."""
-        largest = self.running.largest if self.running else None
-        if isinstance(largest, Largest):
-            error = replace(error, causes=(largest.cause, *error.causes))
-            if not largest.is_certain:
-                text = str(self.restated(error)).rpartition("\n")[0]
-                self._accounts.warn_once("largest", f"A later batch may be refused. {text}")
-                return
-        raise error
+    @contextmanager
+    def for_largest(self) -> Iterator[None]:
+        """Has the room and the batch inside be those of the largest batch that is to come.
+
+        They stay so after an error, for its refusal to be worded in their terms.
+        """
+        accounts, largest = self._accounts, self.running.largest if self.running else None
+        first = accounts.memory.batch
+        accounts.memory.batch = first.grown(largest or {})
+        accounts.suppose_accumulation(isinstance(largest, Largest) and largest.accumulates)
+        yield
+        accounts.memory.batch = first
+        accounts.suppose_accumulation(False)
+
+    def refuse_largest(
+        self, error: BudgetError, fitting: Callable[[], Fitting] | None = None
+    ) -> None:
+        """Raises for the largest batch, which does not fit. Warns if that batch may never come.
+
+        `fitting` plans the remedies for that warning.
+        """
+        if not isinstance(largest := self.running.largest if self.running else None, Largest):
+            raise error
+        error = replace(error, causes=(largest.cause, *error.causes))
+        if largest.is_certain:
+            raise error
+        error = with_planned(self.restated(error), fitting()) if fitting else self.restated(error)
+        self._accounts.warn_of("largest", "A later batch may be refused.", error)
+
+    @property
+    def batch(self) -> Batch:
+        """The shape of the latest call's arguments."""
+        return self._accounts.memory.batch
+
+    def expect(self, optimizer: object) -> None:
+        """Counts from now on the state that a trainer's optimizer will make for the model."""
+        accounts = self._accounts
+        if accounts.limit.is_whole_device and isinstance(optimizer, Optimizer):
+            own = unwrapped(optimizer, "A trainer")
+            if not accounts.memory.knows(own) and accounts.memory.owns(parameters_of(own)):
+                accounts.memory.name_optimizer(own)
+                accounts.forget_room()
+
+    @property
+    def room_to_evaluate(self) -> int | None:
+        """The most that a call without gradients may hold between steps, if a total bounds it."""
+        accounts = self._accounts
+        return accounts.limit.total and accounts.limit.room(accounts.between_steps).most
+
+    def refuse_evaluation(self, error: BudgetError, is_certain: bool) -> None:
+        """Raises for an evaluation that is to come. Warns unless it `is_certain` not to fit."""
+        error = self._accounts.limit.restated(error, self._accounts.between_steps)
+        if is_certain:
+            raise error
+        self._accounts.warn_of("later evaluation", "Evaluation may be refused.", error)
 
     def register(self, graph: PlannedGraph) -> PlannedGraph:
         """Returns a graph that has just been planned, with what it was planned for."""
@@ -201,17 +242,8 @@ class Tracker:
         division, plan = accounts.division, graph.plan
         if not graph.needs_gradient:
             room, peak = self.room_without_backward(graph.is_whole), graph.overhead.gross(plan.peak)
-            if (
-                self._calls.is_evaluating
-                and accounts.limit.total is None
-                and peak > (accounts.limit.step or peak)
-            ):
-                accounts.warn_once(
-                    "evaluation",
-                    f"A call without gradients may hold {format_size(peak, round_up=True)}, which "
-                    f"is over the budget of {format_size(accounts.limit.step or 0)}. Give it a "
-                    "smaller batch, or have it return less.",
-                )
+            if self._calls.is_evaluating:
+                accounts.note_evaluation(peak)
             return replace(graph, planned_for=PlannedFor(room, peak))
         if graph.is_tied:
             self._reviews.tied.add(graph.key)
@@ -259,7 +291,8 @@ class Tracker:
                 self._reviews.end(calls.step, result)
                 made = accounts.memory.note_results(result)
                 if has_calls and accounts.limit.is_given:
-                    self._backwards.note_returned(range(first_node, _torch.next_node_id()), made)
+                    nodes = range(first_node, _torch.next_node_id())
+                    self._backwards.note_returned(nodes, (args, kwargs), made)
             finally:
                 calls.running, calls.step = None, Recording()
                 if accounts.cap.card is not None:
