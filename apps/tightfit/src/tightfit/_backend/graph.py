@@ -55,6 +55,7 @@ class Graph:
         self._is_in_step = stages.tracker.running is not None
         """False under a bare backend, which does not plan graphs without a backward."""
         self._replanner: Replanner | None = None
+        self._early_for_largest: Mapping[int, tuple[int, bool]] = {}
         self._inference = Inference(stages, traced.settings, is_whole)
 
     def compile(self, inputs: Sequence[Any]) -> _Call:
@@ -81,6 +82,11 @@ class Graph:
     def _compile(self, inputs: Sequence[Any]) -> tuple[_Call, _Partitioned | None]:
         stages, traced, found = self._stages, self._traced, list[_Partitioned]()
         read, sizes = stages.tracker.note(inputs, self._is_whole), traced.sizes(inputs)
+        if stages.tracker.running and stages.tracker.running.largest:
+            with stages.tracker.for_largest():
+                self._early_for_largest = stages.tracker.note(
+                    inputs, self._is_whole
+                ).early_gradients
 
         def plan(joint: GraphModule, outputs: int, static: frozenset[int]) -> Planned:
             planned = self._partition(joint, outputs, static, read, sizes)
@@ -125,11 +131,13 @@ class Graph:
         if stages.spec.remat.limit is None:
             return partition(analysis, request)
         if tracker.running and (largest := tracker.running.largest):
-            alone = replace(request, aiming=partial(tracker.aim, is_whole=True))
-            try:
-                stages.has_tried_largest |= check_largest(analysis, alone, largest, causes=())
-            except BudgetError as error:
-                tracker.refuse_largest(error)
+            aiming = partial(tracker.aim, is_whole=True)
+            alone = replace(request, aiming=aiming, early_gradients=self._early_for_largest)
+            with tracker.for_largest():
+                try:
+                    stages.has_tried_largest |= check_largest(analysis, alone, largest, causes=())
+                except BudgetError as error:
+                    tracker.refuse_largest(error)
         aiming = partial(tracker.aim, is_whole=self._is_whole)
         ceiling = partial(tracker.ceiling, self._is_whole)
         request = replace(request, aiming=aiming, ceiling=ceiling, sizes=sizes)

@@ -12,6 +12,7 @@ from tightfit_chain._find.blocks import Block
 from tightfit_chain._plan.describe import Host
 from tightfit_chain._plan.planner import Decision, Planner, Target
 from tightfit_chain._plan.visits import History
+from tightfit_chain._run.foreseeing import Refused
 from tightfit_graph import Schedule
 from tightfit_remat import BudgetError, Option, Plan
 from tightfit_step import PlannedGraph, Tracker
@@ -114,6 +115,8 @@ class Job:
     """Set by the backend when Dynamo has run, whose cycles may hold frames that have returned."""
     latest: Finished | None = None
     """The latest step that had gradients."""
+    refused: Refused | None = None
+    """The step of the running call, if it has not fitted."""
 
     @property
     def target(self) -> Target:

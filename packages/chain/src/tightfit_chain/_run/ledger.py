@@ -30,7 +30,7 @@ from tightfit_chain._run.ending import (
     measure_gap,
 )
 from tightfit_chain._run.job import Finished, Job, Unfit
-from tightfit_chain._run.refusals import check_largest, grown, too_large, too_much_uncompiled
+from tightfit_chain._run.refusals import check_largest, note_refused, too_large, too_much_uncompiled
 from tightfit_chain._run.walk import Walk
 from tightfit_chain._saved.boxes import Box
 from tightfit_chain._saved.hold import Hold
@@ -213,7 +213,7 @@ class Ledger:
         self._history.add(Path(tuple(self._visits), self._sides))
         self._job.planner.note_step(decision)
         if largest:
-            check_largest(self._job, grown(decision.situation, self._sides, largest), self.free)
+            check_largest(self._job, decision.situation, self._sides, largest, self.free)
         peak = max([decision.plan.peak, self._highest, *self._forward_peaks])
         if peak > decision.budget and self._job.target.most is not None:  # Estimates are not peaks.
             peak = max(decision.budget, self._highest)
@@ -320,6 +320,7 @@ class Ledger:
             return decision
         least, sure = job.planner.floor(replace(now, visits=visits[:known]), self.free)
         if least > most:
+            note_refused(job, now, self._sides, self._taken, most)
             raise Unfit(too_large(sure, max(least, decision.plan.peak), most))
         if subject and decision.peaks[known - 1][0] > most:
             return job.planner.decide(sure.situation, target, self.free, True, "least")

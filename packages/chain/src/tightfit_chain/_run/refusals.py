@@ -1,12 +1,11 @@
 """The errors of a chain that does not fit, and the check of a largest batch that is yet to come."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tightfit_chain._plan.describe import Situation
 from tightfit_chain._plan.planner import Decision
-from tightfit_chain._plan.visits import resized
+from tightfit_chain._run.foreseeing import Refused, grown
 from tightfit_chain._run.job import Job, Unfit
 from tightfit_remat import BudgetError, format_size
 
@@ -36,20 +35,31 @@ def too_much_uncompiled(peak: int, most: int) -> BudgetError:
     return BudgetError(peak, most, causes=(cause,))
 
 
-def grown(step: Situation, sides: Sequence[int], larger: Mapping[int, int]) -> Situation:
-    """Returns a whole step as it would begin if each side in `larger` had its value there."""
-    values = {side: side for side in sides} | dict(larger)
-    growth = math.prod(new / old for old, new in larger.items())
-    return replace(step, visits=tuple(resized(step.visits, values, growth)), ran=())
+def note_refused(job: Job, step: Situation, sides: tuple[int, ...], fixed: int, most: int) -> None:
+    """Keeps a step that does not fit, so that remedies can be planned if nothing else does."""
+    is_complete = bool(step.history.paths) or step.visits[len(step.ran)].place[0] in ("head", "end")
+    running, batch = job.tracker.running, job.tracker.batch
+    is_training = running is None or running.is_training
+    job.refused = Refused(job.planner, step, sides, batch, most, fixed, is_complete, is_training)
 
 
-def check_largest(job: Job, step: Situation, room: int) -> None:
-    """Raises unless a step that is yet to come would fit. It compiles nothing."""
-    if (most := job.target.most) is None or job.planner.has_room(step, most, room):
-        return
-    least, sure = job.planner.floor(step, room)
-    if least > most:
+def check_largest(
+    job: Job, step: Situation, sides: tuple[int, ...], largest: Mapping[int, int], room: int
+) -> None:
+    """Raises unless the step would fit once its sides have grown. It compiles nothing."""
+    tracker = job.tracker
+    with tracker.for_largest():
+        step = replace(grown(step, sides, largest), adds=tracker.room.use.adds)
+        if (most := job.target.most) is None or job.planner.has_room(step, most, room):
+            return
+        least, sure = job.planner.floor(step, room)
+        if least <= most:
+            return
+        sides = tuple(largest.get(side, side) for side in sides)
+        refused = Refused(job.planner, step, sides, tracker.batch, most, 0, True, True)
         try:
-            job.tracker.refuse_largest(too_large(sure, least, most))
+            error = too_large(sure, least, most)
+            tracker.refuse_largest(error, lambda: refused.fitting(tracker.figures()))
         except BudgetError as error:
+            job.refused = refused
             raise Unfit(error) from None
