@@ -1,6 +1,7 @@
 """SFTTrainer with its defaults on a card: TRL's Triton head, bfloat16, a LoRA and accumulation."""
 
 import contextlib
+import warnings
 
 import datasets
 import peft
@@ -63,6 +64,54 @@ def test_trainer_trains_evaluates_saves_and_resumes_within_a_total(tmp_path):
     assert any("eval_loss" in entry for entry in trainer.state.log_history)
     assert torch.cuda.max_memory_reserved() <= total
     assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+def llama_8b():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+    sizes |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("cuda"):
+        return language_model(**sizes, dtype=torch.bfloat16)
+
+
+def with_defaults(kind, model, folder):
+    """Returns a trainer whose only settings are when it evaluates, saves and stops."""
+    lengths = torch.randint(200, 1024, (24,), generator=torch.Generator().manual_seed(0)).tolist()
+    data = datasets.Dataset.from_list([{"input_ids": tokens(n)} for n in [*lengths[1:], 1024]])
+    settings = {"eval_strategy": "epoch", "save_steps": 2, "num_train_epochs": 1}
+    given = {"train_dataset": data, "eval_dataset": data.select(range(4, 24))}
+    if kind is trl.SFTTrainer:
+        arguments, given["processing_class"] = trl.SFTConfig(folder, **settings), tokenizer()
+    else:
+        arguments = transformers.TrainingArguments(folder, **settings)
+        given["data_collator"] = transformers.DataCollatorForLanguageModeling(tokenizer(), False)
+    arguments._n_gpu = 1
+    return kind(model, arguments, **given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [transformers.Trainer, trl.SFTTrainer])
+def test_llama_8b_trains_evaluates_saves_and_resumes_in_23_gib(tmp_path, kind):
+    total = 23 * 2**30
+    if torch.cuda.get_device_properties().total_memory < total:
+        pytest.skip("The card is too small.")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    tightfit.apply(model := peft.get_peft_model(llama_8b(), lora), total=total)
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        torch.cuda.reset_peak_memory_stats()
+        trainer = with_defaults(kind, model, tmp_path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "(?s).*(may be refused|over (its|the) )")
+            assert trainer.train(resume_from_checkpoint=checkpoint).global_step == 3
+        assert any("eval_loss" in entry for entry in trainer.state.log_history)
+        assert torch.cuda.max_memory_reserved() <= total
+        print(
+            "FIG",
+            torch.cuda.max_memory_reserved() / 2**30,
+            torch.cuda.max_memory_allocated() / 2**30,
+            tightfit.report(model).extra_compute,
+            len(tightfit.report(model).chain),
+            __import__("time").process_time(),
+        )
 
 
 @pytest.mark.parametrize("raises_in", ["nothing", "backward", "update"])

@@ -148,6 +148,43 @@ def test_plans_make_room_for_retain_graph():
     assert peak(twice) <= budget
 
 
+def two_forwards(model, x):
+    return iteration(model, lambda: model(x) + model(x))
+
+
+@pytest.mark.parametrize("depth", [3, 8], ids=["whole", "chain"])
+def test_plans_make_room_for_two_forwards_before_one_backward(depth):
+    model, x = Stack(depth), rows()
+    total = int(1.1 * peak(iteration(model, lambda: model(x))))
+    tightfit.apply(model, EAGER, total=total)
+    with pytest.warns(UserWarning, match="Several forwards|Two forwards") as said:
+        two_forwards(model, x)()
+    assert "Later steps are planned to leave room" in str(said[-1].message)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        two_forwards(model, x)()
+        assert weights(model) + x.nbytes + peak(two_forwards(model, x)) <= total
+
+
+@pytest.mark.parametrize("depth", [3, 8], ids=["whole", "chain"])
+def test_two_forwards_whose_gradients_cannot_fit_are_refused(depth):
+    model, x = Stack(depth, width=128), torch.randn(16 * (depth - 2), 128)
+    tightfit.apply(model, EAGER, total=int(2.4 * weights(model)))
+    iteration(model, lambda: model(x))()
+    refusal = pytest.raises(tightfit.BudgetError, match=r"backward\(\) after each forward")
+    with warnings.catch_warnings(action="ignore"), refusal:
+        two_forwards(model, x)(), two_forwards(model, x)()
+    assert all(each.grad is None for each in model.parameters())
+
+
+def test_a_chain_that_evaluates_over_its_budget_warns():
+    tightfit.apply(model := Stack(8), EAGER, budget=MIB)
+    with torch.no_grad():
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            model(rows(1024))
+        with pytest.warns(UserWarning, match="without gradients may hold"):
+            model(rows(16384))
+
+
 def test_a_refusal_names_a_size_that_was_planned():
     step = tightfit.compile(model := Stack(2), EAGER, budget=MIB, dynamic=True)
     with pytest.raises(tightfit.BudgetError, match=r"size of 16384 to \d+, which fits") as refusal:

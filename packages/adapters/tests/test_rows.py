@@ -26,7 +26,9 @@ STORED = datasets.Dataset.from_list(ROWS)
 )
 def test_the_longest_batch(data, rows, settings, expected):
     usual = {"max_steps": -1, "num_train_epochs": 1, "dataloader_drop_last": False}
+    usual["gradient_accumulation_steps"] = 1
     arguments = SimpleNamespace(per_device_train_batch_size=2, **usual | settings)
     collator = transformers.DefaultDataCollator()
     trainer = SimpleNamespace(args=arguments, data_collator=collator, train_dataset=data)
-    assert longest_batch(trainer, rows) == expected
+    found = longest_batch(trainer, rows)
+    assert (found and found[:2]) == expected

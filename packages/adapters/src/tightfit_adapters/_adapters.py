@@ -1,10 +1,12 @@
 """Attaches to a model the adapters that it needs, and detaches them again."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from tightfit_adapters._checkpointing import Checkpointing, give_back
+from tightfit_adapters._evaluation import Evaluation, coming_evaluation
 from tightfit_adapters._library import Adapter
 from tightfit_adapters._liger import Liger
 from tightfit_adapters._peft import Peft
@@ -15,6 +17,14 @@ from tightfit_adapters._trl import Trl
 from tightfit_step import release_patches
 
 KINDS: tuple[type[Adapter], ...] = Transformers, Peft, Checkpointing, Trl, Liger
+
+
+class Coming(NamedTuple):
+    """What a trainer's run holds in store."""
+
+    longest: Longest | None
+    evaluation: Evaluation | None
+    optimizer: object
 
 
 class Adapters:
@@ -28,6 +38,7 @@ class Adapters:
         self._model = model
         self._waiting: list[type[Adapter]] | None = None
         self._attached: list[Adapter] = []
+        self._checked: Callable[[], object] = lambda: None
 
     def before_call(self, arguments: Mapping[str, Any], is_planned: bool) -> None:
         """Readies the model for a call with these keywords, which `is_planned` under a budget."""
@@ -41,12 +52,22 @@ class Adapters:
         for adapter in self._attached:
             adapter.before_call(arguments, is_planned)
 
-    def longest_batch(self, arguments: Mapping[str, Any]) -> Longest | None:
-        """Returns how long `input_ids` will get, if a Trainer calls with these keywords."""
+    def coming(self, arguments: Mapping[str, Any]) -> Coming | None:
+        """Returns what a Trainer that calls with these keywords will do later in its run.
+
+        It returns None once that run has been `checked`.
+        """
         shape: tuple[int, ...] = getattr(arguments.get("input_ids"), "shape", ())
-        if len(shape) != 2 or shape[1] < 2 or (trainer := running_trainer()) is None:
+        if len(shape) != 2 or (trainer := running_trainer()) is None:
             return None
-        return longest_batch(trainer, shape[0])
+        if self._checked() is trainer.state:
+            return None
+        longest = longest_batch(trainer, shape[0]) if shape[1] > 1 else None
+        return Coming(longest, coming_evaluation(trainer, self._model), trainer.optimizer)
+
+    def checked(self) -> None:
+        """Notes that all that is coming in the running Trainer's run has been checked."""
+        self._checked = weakref.ref(running_trainer().state)
 
     def detach(self) -> None:
         """Leaves the model as it was, and the libraries too unless another model needs them."""

@@ -8,11 +8,13 @@ import torch
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend
+from tightfit._backend.evaluation import check_evaluation
 from tightfit._backend.max_sizes import declare, declare_for_trainer
 from tightfit._backend.router import Router
 from tightfit._spec.model import SpecError
 from tightfit_adapters import BUDGETED, Adapters
 from tightfit_remat import BudgetError, ScheduleError
+from tightfit_step import with_planned
 
 OWNER = "tightfit_backend"
 """The attribute of a step that holds its backend."""
@@ -45,20 +47,19 @@ def as_step(
     def own_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal is_checked
         is_training, largest = torch.is_grad_enabled(), None
+        coming = adapters.coming(kwargs) if has_budget and is_training else None
+        if coming:
+            owner.tracker.expect(coming.optimizer)
         if max_sizes and is_training and not owner.tracker.has_stepped:
             largest = declare(max_sizes, original, args, kwargs)
-        elif has_budget and is_training and not owner.tracker.has_stepped:
-            largest = declare_for_trainer(adapters, kwargs)
+        elif coming and coming.longest and not max_sizes:
+            largest = declare_for_trainer(coming.longest, kwargs)
         adapters.before_call(kwargs, is_planned=has_budget and is_training)
-        BUDGETED.set(owner if has_budget else None)
-        try:
-            result = run(args, kwargs, largest)
-        except _torch.BackendCompilerFailed as failure:
-            if isinstance(failure.inner_exception, _OURS):
-                raise failure.inner_exception.with_traceback(None) from None
-            raise
-        finally:
-            BUDGETED.set(None)
+        result = _with_remedies(owner, functools.partial(run, args, kwargs, largest))
+        if coming:
+            if coming.evaluation:
+                check_evaluation(owner, coming.evaluation)
+            adapters.checked()
         if is_training:
             owner.progress.conclude(owner.summary)
         if is_training and not is_checked:
@@ -80,3 +81,26 @@ def as_step(
 
     setattr(step, OWNER, owner)
     return _torch.untraced(step)
+
+
+def _with_remedies(owner: Backend, call: Callable[[], Any]) -> Any:
+    """Makes the call. A refusal comes out bare, with the remedies that the chain can plan."""
+    job, refusal = owner.chain.job, None
+    BUDGETED.set(owner if owner.spec.remat.limit is not None else None)
+    try:
+        return call()
+    except _torch.BackendCompilerFailed as failure:
+        if not isinstance(failure.inner_exception, _OURS):
+            raise
+        refusal = failure.inner_exception.with_traceback(None)
+    except BudgetError as error:
+        refusal = error
+    finally:
+        BUDGETED.set(None)
+        refused, job.refused = job.refused, None
+    try:
+        if refused and isinstance(refusal, BudgetError):
+            raise with_planned(refusal, refused.fitting(owner.tracker.figures()))
+        raise refusal
+    finally:
+        del refusal  # Or the error and this frame are a cycle, which holds the step's tensors.

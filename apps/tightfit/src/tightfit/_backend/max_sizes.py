@@ -11,7 +11,7 @@ import torch
 
 from tightfit import _torch
 from tightfit._spec.model import SpecError
-from tightfit_adapters import Adapters
+from tightfit_adapters import Longest
 from tightfit_step import Largest
 
 
@@ -47,11 +47,9 @@ def declare(
     return Largest(largest, "That is for a batch as large as remat.max_sizes allows.")
 
 
-def declare_for_trainer(adapters: Adapters, kwargs: Mapping[str, Any]) -> Largest | None:
-    """Like `declare`, for the longest batch of the trainer that makes this call, if one does."""
-    if (longest := adapters.longest_batch(kwargs)) is None:
-        return None
+def declare_for_trainer(longest: Longest, kwargs: Mapping[str, Any]) -> Largest | None:
+    """Like `declare`, for the longest batch of the trainer that makes this call."""
     sides = declare({"input_ids": [None, longest.length]}, lambda: None, (), kwargs)
     which = "longest" if longest.is_certain else "longest possible"
     cause = f"That is for the trainer's {which} batch, with rows of {longest.length} tokens."
-    return Largest(sides, cause, longest.is_certain) if sides else None
+    return Largest(sides, cause, longest.is_certain, longest.accumulates) if sides else None
