@@ -56,6 +56,17 @@ def test_a_call_without_gradients_is_tiled_at_every_length(mode):
             assert weights(model) + peak(lambda ids=ids: model(ids, ids)) <= 3 * MIB
 
 
+@pytest.mark.parametrize("depth", [1, 4], ids=["whole", "chain"])
+def test_a_planned_call_without_gradients_updates_its_buffers(depth):
+    plain, ids = Words(), words()
+    blocks = (nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)) for _ in range(depth))
+    plain.table = nn.Sequential(plain.table, nn.Sequential(*blocks))
+    tightfit.apply(model := copy.deepcopy(plain), EAGER, total=3 * MIB)
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids, ids), plain(ids, ids))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 def test_logits_that_cannot_fit_are_refused_under_a_total_and_warned_of_under_a_budget():
     tightfit.apply(model := Words(), EAGER, total=3 * MIB)
     with torch.no_grad(), pytest.raises(tightfit.BudgetError, match=r"read no logits.*about 3\d\d"):

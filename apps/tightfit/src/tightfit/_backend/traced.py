@@ -104,6 +104,7 @@ class Traced:
 
         def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
             adopt_kernels(graph.graph)
+            _torch.forget_sides(graph)
             return build_inference(graph, inputs)
 
         def compile_side(role: str, side: GraphModule, inputs: Sequence[Any]) -> Any:
