@@ -37,9 +37,15 @@ def test_sharded_and_replicated_training(tmp_path, subtests):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module", ["gather_checks", "engine_checks"])
+@pytest.mark.parametrize("module", ["gather_checks", "engine_checks", "parallel_checks"])
 def test_the_longer_checks(module, tmp_path, subtests):
     run([check for check in checks_in(module) if check not in QUICK], tmp_path, subtests, 900)
+
+
+@pytest.mark.slow
+@pytest.mark.card
+def test_context_parallelism(tmp_path, subtests):
+    run(checks_in("context_checks"), tmp_path, subtests, seconds=900)
 
 
 @pytest.mark.deepspeed

@@ -40,6 +40,7 @@ from ._problem import Problem as Problem
 from ._problem import Schedule as Schedule
 from ._problem import Storage as Storage
 from ._problem import Transfer as Transfer
+from ._rewrites.variants import tile_gathered_heads as tile_gathered_heads
 from ._rewrites.variants import tiled as tiled
 from ._rewrites.variants import without_square_masks as without_square_masks
 from ._runs.masks import KnownMasks as KnownMasks

@@ -331,14 +331,26 @@ def outside_tracing() -> Iterator[None]:
 
 
 def plain_op(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], exact: bool = True
+    name: str,
+    schema: str,
+    run: Callable[..., Any] | None,
+    fake: Callable[..., Any],
+    exact: bool = True,
+    capturable: bool = True,
 ) -> Any:
     """Defines the op `tightfit.name`. With `exact`, compilers keep its operands' traced strides."""
     tags = [torch.Tag.needs_exact_strides] if exact else []
+    tags += [] if capturable else [torch.Tag.cudagraph_unsafe]
     torch.library.define(f"tightfit::{name}", schema, tags=tags)
-    torch.library.impl(f"tightfit::{name}", "default", run)
+    if run:
+        torch.library.impl(f"tightfit::{name}", "default", run)
     torch.library.register_fake(f"tightfit::{name}", fake)
     return getattr(torch.ops.tightfit, name).default
+
+
+def collective(name: str) -> Any:
+    """Returns a functional collective, which only a torch with distributed support has."""
+    return getattr(torch.ops._c10d_functional, name).default
 
 
 def wrapping_op(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

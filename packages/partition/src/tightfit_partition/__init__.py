@@ -11,3 +11,4 @@ from tightfit_partition._partition import partition as partition
 from tightfit_partition._partition import plan_as_traced as plan_as_traced
 from tightfit_partition._resizing import Replanner as Replanner
 from tightfit_partition._settings import Settings as Settings
+from tightfit_partition._variants import split_head_gathers as split_head_gathers

@@ -7,7 +7,16 @@ from itertools import count, islice
 
 from torch.fx import GraphModule
 
-from tightfit_graph import Problem, Schedule, emit, extract, tiled, without_square_masks
+from tightfit_graph import (
+    Problem,
+    Schedule,
+    emit,
+    extract,
+    tile_gathered_heads,
+    tiled,
+    without_square_masks,
+)
+from tightfit_partition import _torch
 from tightfit_partition._settings import Settings
 from tightfit_remat import Peak
 
@@ -16,6 +25,21 @@ from tightfit_remat import Peak
 class JointVariant:
     joint: GraphModule
     problem: Problem
+
+
+def split_head_gathers(graph: GraphModule, settings: Settings, outputs: int) -> list[str]:
+    """Tiles the loss heads that gather their logits, in place. Returns why any stays whole."""
+    refusals: list[str] = []
+    if settings.tile and settings.split_loss and isinstance(settings.policy, Peak):
+        env = _torch.shape_env(graph)
+        tile_gathered_heads(
+            graph,
+            num_fwd_outputs=outputs,
+            fusion=settings.compiler.fusion,
+            unguarded=_torch.declared_symbols(env) if env else (),
+            on_refusal=refusals.append,
+        )
+    return refusals
 
 
 class JointVariants:
@@ -29,10 +53,10 @@ class JointVariants:
         may_wait = settings.arena is None  # A recording cannot wait for a value from the device.
         if may_tile:
             without_square_masks(joint, may_wait=may_wait)
+        self._refusals = split_head_gathers(joint, settings, outputs)
         self.traced = self._extracted(joint)
         self.is_captured = not may_wait and self.traced.problem.device == "cuda"
         """True if it will run in a CUDA graph, where random ops need their graph-safe form."""
-        self._refusals: list[str] = []
         self._built = [self.traced]
         rewrites = partial(
             tiled,

@@ -10,7 +10,6 @@ from torch.fx import GraphModule
 
 from tightfit._backend.stages import Stages
 from tightfit._progress import PLANNING
-from tightfit_graph import Collectives
 from tightfit_partition import (
     Planned,
     Replanner,
@@ -46,8 +45,7 @@ class Inference:
         with stages.progress.waiting(PLANNING):
             request = Request(self._unlimited, self._ceiling, sizes)
             planned = plan_as_traced(graph, self._settings, request)
-            # Other ranks could not follow a refusal, and a dry run has no values to measure on.
-            may_plan = not (stages.stand_ins.build or Collectives(graph).group)
+            may_plan = not stages.stand_ins.build  # A dry run has no values to measure on.
             fits = _COMPILERS_ERROR * planned.plan.peak <= self._ceiling()
             if may_plan and not fits:
                 planned = self._planned(graph, sizes)

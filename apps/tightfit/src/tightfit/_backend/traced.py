@@ -26,7 +26,7 @@ from tightfit_graph import (
     note_rereadable,
     written_through_data,
 )
-from tightfit_partition import Planned, Request, Settings, analyse, partition
+from tightfit_partition import Planned, Request, Settings, analyse, partition, split_head_gathers
 from tightfit_step import checking_data_writes, gated
 
 _Call = Callable[..., Any]
@@ -105,7 +105,9 @@ class Traced:
         def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
             adopt_kernels(graph.graph)
             _torch.forget_sides(graph)
-            return build_inference(graph, inputs)
+            # Before planning, since one rank may run the graph as it is while another plans it.
+            split_head_gathers(graph, self.settings, len(graph.graph.output_node().args[0]))  # type: ignore[arg-type]
+            return agreeing(graph, inputs, build_inference, Collectives(graph), is_backward=False)
 
         def compile_side(role: str, side: GraphModule, inputs: Sequence[Any]) -> Any:
             own = collectives[0] if collectives else Collectives(self._graph)

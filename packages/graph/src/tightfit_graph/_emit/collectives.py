@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from tightfit_graph import _torch
 from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import program_of
 
 _OTHER = -1
 
@@ -24,15 +25,16 @@ class Collectives:
 
     def __init__(self, joint: GraphModule) -> None:
         self._recipes = _gathers.noted(joint.graph)
-        self.group = _nodes.group_name(self._recipes[0][-1]) if self._recipes else None
-        """The name of the process group on which plans may add or move gathers, if there is one."""
+        of_head: str | None = joint.graph.output_node().meta.get(_gathers.HEAD_GROUP)
+        self.group = _nodes.group_name(self._recipes[0][-1]) if self._recipes else of_head
+        """The name of the process group on which gathers may be added, moved or split, if any."""
 
     def outline(self, graph: GraphModule) -> str:
         """Returns a summary of the collectives that must be equal on all ranks of the group."""
         results = (_nodes.value(steps[-1]) for steps in self._recipes)
         gathers = [(tuple(result.shape), result.dtype) for result in results]
         others = [
-            (_nodes.name(node.target), _nodes.group_name(node) == self.group)
+            (_nodes.name(node.target), _nodes.group_name(node) == self.group, _in_each_tile(node))
             for node in filter(_nodes.is_launch, graph.graph.nodes)
             if _gathers.number(node) is None
         ]
@@ -89,6 +91,13 @@ class Collectives:
 
 def _number(launch: Node) -> int:
     return _OTHER if (number := _gathers.number(launch)) is None else number
+
+
+def _in_each_tile(launch: Node) -> list[object]:
+    """Returns the shape and dtype of each collective's result in a loop's body."""
+    body = program.body if (program := program_of(launch)) else None
+    results = map(_nodes.value, filter(_nodes.is_launch, body.graph.nodes if body else ()))
+    return [(tuple(result.shape), result.dtype) for result in results]
 
 
 def _comes_later(number: int, queues: Sequence[deque[int]]) -> bool:

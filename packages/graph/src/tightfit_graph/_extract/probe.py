@@ -21,6 +21,7 @@ from tightfit_graph._extract import workspace as _workspace
 from tightfit_graph._extract.extract import extract
 from tightfit_graph._extract.readings import Readings
 from tightfit_graph._extract.trial import Dummy, Reading, Trial
+from tightfit_graph._fx import gathers as _gathers
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.programs import ADD_PRODUCT, Program, program_of
@@ -139,7 +140,8 @@ class Probe:
                 kept = self._known.bodies if is_fixed else self._bodies
                 kept[key] = self._body_peak(program.body)
             peak = self._known.bodies.get(key) or self._bodies.get(key, 0)
-            return Reading(peak + self._integer(program.workspace), (), None)
+            for_gathers = self._integer(_gathers.workspace(node) or 0)
+            return Reading(max(peak + self._integer(program.workspace), for_gathers), (), None)
         # A dummy mask always takes the tiled path, so the causal and block paths are forced too.
         settings, forms = program.settings, [program]
         if settings.get("has_spans"):

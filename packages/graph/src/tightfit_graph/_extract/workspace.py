@@ -46,7 +46,8 @@ _MOST_SPLIT_ROWS = 12 * 400 * 64
 
 def estimate(node: Node, card: Card | None) -> Any:
     """Returns an op's workspace without running the op, as an integer or a SymPy expression."""
-    if (of_collective := _gathers.workspace(node)) is not None:
+    of_collective = _gathers.workspace(node)
+    if of_collective is not None and not program_of(node):
         return of_collective
     if node.target in TRANSFERS:
         return 0
@@ -55,7 +56,8 @@ def estimate(node: Node, card: Card | None) -> Any:
         return _work.result_bytes(node) if restores else 0
     if program := program_of(node):
         of_body = _all_results(program.body, card) if program.body and program.name == "loop" else 0
-        return program.workspace + of_body + split_keys(node)
+        own = program.workspace + of_body + split_keys(node)
+        return own if of_collective is None else _work.largest(own, of_collective)
     if modules := _nodes.subgraphs(node):
         bodies = (_all_results(module, card) for module in modules)
         return _work.largest(*bodies) + _scores(node)

@@ -14,10 +14,13 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import rereading as _rereading
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.programs import program_of
 
 _NUMBER = "tightfit_gather"
 """The key in `Node.meta` for a gather's number, which is the same on every rank."""
 _WORKSPACE = "tightfit_workspace"
+HEAD_GROUP = "tightfit_head_group"
+"""The key in an output's `meta` for the process group over which a loss head gathers its logits."""
 
 
 def find(graph: Graph, may_repeat: Callable[[Node], bool]) -> dict[Node, list[Node]]:
@@ -58,9 +61,8 @@ def note(graph: Graph, gathers: Mapping[Node, list[Node]]) -> None:
     numbers = {node: index for index, node in enumerate(gathers)}
     for node in filter(_nodes.is_launch, graph.nodes):
         node.meta[_NUMBER] = numbers.get(node)
-        results = _work.result_bytes(node)
-        is_backward = _torch.traced_side(node) == "backward"
-        node.meta[_WORKSPACE] = _work.largest(_staging(node), room - results * is_backward)
+        results = _work.result_bytes(node) if _torch.traced_side(node) == "backward" else 0
+        node.meta[_WORKSPACE] = _work.largest(_staging(node), room - results)
 
 
 def noted(joint: Graph) -> list[list[Node]]:
@@ -90,7 +92,7 @@ def room_for_one(gathers: Mapping[Node, list[Node]]) -> int:
 def _staging(launch: Node) -> Any:
     """Returns what gloo copies: the result, and a reduction's operand. NCCL copies nothing."""
     operands, results = _work.operands(launch), _work.tensors(_nodes.value(launch))
-    if not all(tensor.is_cpu for tensor in operands):
+    if program_of(launch) or not all(tensor.is_cpu for tensor in operands):  # A body has its own.
         return 0
     copied = results if "all_gather" in _nodes.name(launch.target) else [*operands, *results]
     return sum(map(_work.storage_bytes, copied))

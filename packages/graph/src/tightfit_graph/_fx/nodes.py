@@ -23,6 +23,7 @@ DOUBT = "tightfit_doubt"
 """The key in `Node.meta` for why a second run of a call might not be like the first, or None."""
 _CHECKPOINTED = "tightfit_checkpointed"
 
+_COLLECTIVES = "_c10d_functional", "c10d", "_dtensor.", "tightfit.collective_loop"
 _UNDECLARED_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.lift_fresh"})
 _SIZE_QUERIES = frozenset(
     {"aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset"}
@@ -115,7 +116,7 @@ def is_random(node: Node) -> bool:
 
 
 def is_collective(node: Node) -> bool:
-    return name(node.target).startswith(("_c10d_functional", "c10d", "_dtensor."))
+    return name(node.target).startswith(_COLLECTIVES)
 
 
 def is_wait(node: Node) -> bool:

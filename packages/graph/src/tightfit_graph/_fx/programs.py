@@ -42,10 +42,12 @@ class Program:
     launches: Any
     workspace: Any
     """For a loop, the bytes held beside its body's. For attention, a generous total estimate."""
+    communicates: bool = False
+    """True for a loop whose body has a collective. The loop then counts as a collective itself."""
 
     @property
     def op(self) -> Any:
-        return _OPS[self.name]
+        return _COLLECTIVE_LOOP if self.communicates else _OPS[self.name]
 
     @property
     def run(self) -> Callable[..., Any]:
@@ -75,7 +77,7 @@ def compile_loops(
     `compile_body` returns a callable that takes one list. `salt` identifies that compiler.
     """
     keys: dict[Any, str] = {}
-    for node in graph.graph.find_nodes(op="call_function", target=_OPS["loop"]):
+    for node in (n for n in graph.graph.nodes if n.target in (_OPS["loop"], _COLLECTIVE_LOOP)):
         program: Any = program_of(node)
         if node.args[0] not in keys:
             inputs = [each.meta["val"] for each in program.body.graph.find_nodes(op="placeholder")]
@@ -108,6 +110,9 @@ def _results(name: str, key: str, tensors: Sequence[torch.Tensor], sizes: Sequen
 
 _SCHEMA = "(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]"
 _OPS = {n: _torch.plain_op(n, _SCHEMA, partial(_run, n), partial(_results, n)) for n in _RUNS}
+_COLLECTIVE_LOOP = _torch.plain_op(
+    "collective_loop", _SCHEMA, partial(_run, "loop"), partial(_results, "loop"), capturable=False
+)
 
 _ADDS = "(Tensor(a!) total, Tensor left, Tensor right) -> ()"
 ADD_PRODUCT = _torch.plain_op("add_product", _ADDS, loop.add_product, lambda *_: None, exact=False)

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,18 +12,22 @@ from torch.fx import Graph, GraphModule, Node
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
+from tightfit_graph._fx.gathers import HEAD_GROUP
 from tightfit_graph._fx.simplify import simplify
 from tightfit_graph._rewrites import attention
-from tightfit_graph._rewrites.regions import sizing, wide
-from tightfit_graph._rewrites.regions.early import scale_afterwards
+from tightfit_graph._rewrites.regions import columns, sizing, wide
+from tightfit_graph._rewrites.regions.early import scale_afterwards, separate_returned
 from tightfit_graph._rewrites.regions.loop import Fusion, Looper
 from tightfit_graph._rewrites.regions.narrow import narrow_regions
 from tightfit_graph._rewrites.regions.primitives import spell_out
-from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, traced
+from tightfit_graph._rewrites.regions.region import Region
+from tightfit_graph._rewrites.regions.row_ops import dims, kind_of, shape, traced
 from tightfit_graph._rewrites.regions.sparse_sums import sum_in_place
 from tightfit_graph._rewrites.writer import UnsuitableError, changing, place_of
 
 Telling = Callable[[str], None]
+_Sizing = Callable[[Region, bool], int]
+"""Returns the rows in a head's tile, or 0 to leave it whole. It is told if the form is early."""
 
 _MOST_HEADS = 8
 """The most loss heads to try, largest first. Each costs a copy of the graph."""
@@ -70,6 +74,49 @@ def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:
         attention.unmask(joint.graph, may_wait)
 
 
+def tile_gathered_heads(
+    joint: GraphModule,
+    *,
+    num_fwd_outputs: int,
+    fusion: Fusion = lambda _: {},
+    unguarded: Collection[str] = (),
+    on_refusal: Telling = lambda _: None,
+) -> None:
+    """Tiles, in place, each loss head whose logits are gathered from the ranks that split it.
+
+    Each tile has its own gather, and all ranks must run the same gathers whatever their budgets.
+    So this is not a variant, and nothing in it depends on the sizes that a rank happened to trace.
+    A head whose rows fit in one tile stays whole, and a guard has Dynamo trace again when that
+    changes. If its rows depend on one of the `unguarded` symbols, it is always tiled.
+    """
+    is_decided = HEAD_GROUP in joint.graph.output_node().meta
+    if is_decided or not any(map(wide.is_head, columns.joins(joint.graph))):
+        return
+    tiler = _Tiler(joint, num_fwd_outputs, fusion, on_refusal)
+    graph = merged = tiler.copy(joint.graph)
+    roots = [columns.as_one_op(join) for join in columns.joins(graph) if wide.is_head(join)]
+    for root in roots[:_MOST_HEADS]:
+        graph = tiler.head(graph, root, partial(_gathered_tile, unguarded))
+    if graph is not merged:
+        columns.spell_out_gathers(graph)
+        simplify(graph)
+        joint.graph = graph
+    joint.graph.output_node().meta[HEAD_GROUP] = _nodes.group_name(roots[0])
+
+
+def _gathered_tile(unguarded: Collection[str], head: Region, _: bool) -> int:
+    if _torch.traced_size(head.rows) is None:
+        raise UnsuitableError("the data decides its rows")
+    tile, symbols = sizing.rows_for_gathered(head), _torch.symbols_in([head.rows])
+    return tile if tile and (any(s.name in unguarded for s in symbols) or head.rows > tile) else 0
+
+
+def _own_tile(is_fine: bool, head: Region, is_early: bool) -> int:
+    if is_early and is_fine and sizing.is_smaller_late(head):
+        raise UnsuitableError("the small form would hold its weight's gradient twice")
+    return head.tile_for(sizing.for_head(head.root, is_fine))
+
+
 @dataclass(frozen=True)
 class _Tiler:
     joint: GraphModule
@@ -85,20 +132,31 @@ class _Tiler:
 
     def heads(self) -> Iterator[Graph]:
         roots = [*filter(wide.is_head, wide.widening(self.joint.graph, self.outputs))]
+        if gathered := columns.joins(self.joint.graph):  # A variant may change no collective.
+            roots = [root for root in roots if wide.before_products(root).isdisjoint(gathered)]
         for is_fine in (False, True):
             graph = self.joint.graph
             for root in roots[:_MOST_HEADS]:
-                try:
-                    graph = self._early_or_late(graph, root.name, is_fine)
-                except UnsuitableError as reason:
-                    self.on_refusal(f"The loss head at {place_of(root)} stays whole: {reason}.")
+                graph = self.head(graph, root, partial(_own_tile, is_fine))
             if graph is self.joint.graph:
                 return
             yield graph
 
+    def head(self, whole: Graph, root: Node, size: _Sizing) -> Graph:
+        """Returns a copy with one head tiled, in the early form if it has one, or else `whole`."""
+        with contextlib.suppress(UnsuitableError):
+            return self._split(whole, root.name, size, is_early=True)
+        try:
+            return self._split(whole, root.name, size, is_early=False)
+        except UnsuitableError as reason:
+            self.on_refusal(f"The loss head at {place_of(root)} stays whole: {reason}.")
+            return whole
+
     def tile_wide(self, graph: Graph, is_fine: bool) -> bool:
         roots = wide.widening(graph, self.outputs)
         roots = [root for root in roots if sizing.for_mlp(root, is_fine) and not wide.is_head(root)]
+        # A layer that is split by rows seems to widen them, but its result goes to a collective.
+        roots = [x for x in roots if not any(map(_nodes.is_collective, wide.before_products(x)))]
         if not roots:
             return False
         spell_out(graph, set().union(*map(wide.before_products, roots)))
@@ -107,7 +165,8 @@ class _Tiler:
         is_done = False
         for root in (root for root in roots if not _torch.is_erased(root)):
             try:
-                looper.replace(wide.follow(root), sizing.for_mlp(root, is_fine), forward)
+                region = wide.follow(root)
+                looper.replace(region, region.tile_for(sizing.for_mlp(root, is_fine)), forward)
                 is_done = True
             except UnsuitableError as reason:
                 if not sizing.is_adapter(root):
@@ -128,7 +187,7 @@ class _Tiler:
         for region, side in narrow_regions(graph, rows, skipped=logits):
             if tiles := sizing.for_narrow(region, fused):
                 with contextlib.suppress(UnsuitableError):  # Its ops stay as they are.
-                    looper.loop(region, [region.root, *region.ends], tiles, side)
+                    looper.loop(region, [region.root, *region.ends], region.tile_for(tiles), side)
                     is_done = True
         return is_done
 
@@ -141,13 +200,7 @@ class _Tiler:
     def _looper(self, graph: Graph) -> Looper:
         return Looper(self.fusion, changing(graph))
 
-    def _early_or_late(self, whole: Graph, name: str, is_fine: bool) -> Graph:
-        split = partial(self._split, whole, name, is_fine=is_fine)
-        with contextlib.suppress(UnsuitableError):
-            return split(is_early=True)
-        return split(is_early=False)
-
-    def _split(self, whole: Graph, name: str, is_early: bool, is_fine: bool) -> Graph:
+    def _split(self, whole: Graph, name: str, size: _Sizing, is_early: bool) -> Graph:
         """Returns a copy with one head tiled, or `whole` if an earlier head covers it."""
         graph = self.copy(whole)
         root = next((node for node in graph.nodes if node.name == name), None)
@@ -155,14 +208,18 @@ class _Tiler:
             return whole
         near = _nodes.with_descendants([root])
         losses = {node for node in near if "nll_loss" in _nodes.name(node.target)}
-        spell_out(graph, losses | wide.before_products(root))
+        spell_out(graph, losses | wide.before_products(root) | _into_shards(root, near))
         simplify(graph)
         if not root.users:
             return whole
         head, forward = wide.follow(root), wide.needed_by_forward(graph, self.outputs)
+        if not (tile := size(head, is_early)):
+            return whole
         if is_early:
-            if is_fine and sizing.is_smaller_late(head):
-                raise UnsuitableError("the small form would hold its weight's gradient twice")
+            if kind_of(root) == "ranks":
+                separate_returned(head)
+                simplify(graph)
+                head = wide.follow(root)
             scale_afterwards(head, forward)
             simplify(graph)
             head = wide.follow(root)
@@ -170,8 +227,14 @@ class _Tiler:
             for node in forward:
                 if _torch.traced_side(node) == "backward":
                     node.meta["partitioner_tag"] = "is_forward"
-        self._looper(graph).replace(head, sizing.for_head(root, is_fine), forward)
+        self._looper(graph).replace(head, tile, forward)
         return graph
+
+
+def _into_shards(root: Node, near: set[Node]) -> set[Node]:
+    """Returns the splits that may take a rank's columns from the gradient of gathered logits."""
+    splits = (node for node in near if "split" in _nodes.name(node.target))
+    return {node for node in splits if kind_of(root) == "ranks" and dims(node) == {-1}}
 
 
 def _width(node: Node) -> Any:

@@ -76,6 +76,13 @@ class Writer:
         while self.added:
             self.graph.erase_node(self.added.pop())
 
+    def erase(self, node: Node) -> None:
+        """Erases a node of which only sizes are still read. Those then come from the inputs."""
+        for query in list(node.users):
+            query.replace_all_uses_with(self.size(_nodes.value(query)))  # type: ignore[arg-type]
+            self.graph.erase_node(query)
+        self.graph.erase_node(node)
+
     def like(self, node: Node, before: Node | None = None, **meta: Any) -> None:
         """Makes later nodes inherit the source location and tags of `node`, and go `before`."""
         self._meta = {key: node.meta[key] for key in _INHERITED if key in node.meta} | meta

@@ -11,6 +11,7 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx.programs import ADD_PRODUCT
 from tightfit_graph._rewrites.regions import row_ops as ops
+from tightfit_graph._rewrites.regions.columns import write_gather
 from tightfit_graph._rewrites.regions.region import Region
 from tightfit_graph._rewrites.regions.row_ops import Frame, kind_of, shape
 from tightfit_graph._rewrites.regions.rows import Cuts, Rows
@@ -87,6 +88,9 @@ class Body:
             return self._rows_of_transposed(node, frame)
         if kind == "join":
             return write(aten.cat.default, [self.pieces[part] for part in first], 1)
+        if kind == "ranks":
+            settings: Any = node.args[1:]
+            return write_gather(write, self.pieces[first], *settings)
         if ops.short_name(node) == "expand":
             return write(aten.expand.default, self._operand(node, first), self._sides(node))
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._operand(node, x))

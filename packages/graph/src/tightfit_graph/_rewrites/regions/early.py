@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.regions import row_ops as ops
@@ -50,6 +50,33 @@ def scale_afterwards(head: Region, forward: set[Node]) -> None:
             _rewrite(head, scale, inner, exits)
             return
     raise UnsuitableError("its backward is not linear in one scalar")
+
+
+def separate_returned(head: Region) -> None:
+    """Takes the gradient of returned logits out of the head, so that the loss's can come early.
+
+    It goes through a copy of the linear ops that follow it, and is added to their results. The
+    caller must then find the region again.
+    """
+    write, members = Writer(head.root.graph), head.members
+    for total in (node for node in members if node.target is aten.add.Tensor and not node.kwargs):
+        terms = sorted(total.all_input_nodes, key=lambda term: term in head.frames)
+        if not _nodes.is_backward_input(_nodes.base_of(terms[0])) or terms[-1] not in head.frames:
+            continue
+        scaled = _nodes.reachable([total], lambda x: (u for u in x.users if head.reads_tile(u, x)))
+        after = sorted(scaled - {total})
+        if not all(_scales(node, scaled) for node in after):
+            raise UnsuitableError("its backward is not linear in the gradient of its logits")
+        copies, readers = {total: terms[0]}, {node: head.outside_users(node) for node in after}
+        for node in after:
+            write.like(node, before=node.next)
+            args, kwargs = map_arg((node.args, node.kwargs), lambda arg: copies.get(arg, arg))  # noqa: B023
+            copies[node] = write(node.target, *args, **kwargs)
+            both = write(aten.add.Tensor, node, copies[node]) if readers[node] else node
+            for user in readers[node]:
+                user.replace_input_with(node, both)
+        total.replace_all_uses_with(terms[-1])
+        return
 
 
 def _rewrite(head: Region, scale: Node, inner: list[Node], exits: list[Node]) -> None:

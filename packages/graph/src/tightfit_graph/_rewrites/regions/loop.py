@@ -32,17 +32,20 @@ class Looper:
     changing: Collection[Node]
     """The tensors that are mutated, which no loop may read."""
 
-    def replace(self, region: Region, tiles: int, forward: Collection[Node]) -> None:
-        """Replaces the members in `forward` by one loop, and the others by a second."""
+    def replace(self, region: Region, tile: int, forward: Collection[Node]) -> None:
+        """Replaces the members in `forward` by one loop, and the others by a second.
+
+        `tile` is the number of rows in a tile.
+        """
         _keep_products_whole(region)
         for side in ("backward", "forward"):
             exits = [node for node in region.exits if (node in forward) == (side == "forward")]
             if exits:
-                self.loop(region, exits, tiles, side)
+                self.loop(region, exits, tile, side)
 
-    def loop(self, region: Region, results: Sequence[Node], tiles: int, side: str) -> None:
+    def loop(self, region: Region, results: Sequence[Node], tile: int, side: str) -> None:
         """Adds one loop that computes `results`. If this raises, the graph is unchanged."""
-        outer, tile = Writer(region.root.graph), -(-_torch.traced_size(region.rows) // tiles)
+        outer = Writer(region.root.graph)
         outer.like(region.root, partitioner_tag=f"is_{side}")
         readers = {node: region.outside_users(node) for node in results}
         try:
@@ -118,6 +121,7 @@ class Looper:
             scalar_ops=runs * sum(map(_work.scalar_ops, calls)),
             traffic=runs * traffic,
             launches=runs * (len(kernels) + _LAUNCHES),
+            communicates=any(map(_nodes.is_collective, calls)),
             workspace=sum(_work.copy_bytes(_nodes.value(node)) for node in copied),
         )
 
@@ -139,10 +143,7 @@ def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[G
 def _erase_unread(region: Region, outer: Writer) -> None:
     for node in reversed(region.members):
         if all(map(_nodes.is_size_query, node.users)):
-            for query in list(node.users):
-                query.replace_all_uses_with(outer.size(_nodes.value(query)))  # type: ignore[arg-type]
-                outer.graph.erase_node(query)
-            outer.graph.erase_node(node)
+            outer.erase(node)
 
 
 def _keep_products_whole(region: Region) -> None:

@@ -25,6 +25,10 @@ class Region:
     def rows(self) -> Any:
         return math.prod(shape(self.root)[:-1])
 
+    def tile_for(self, tiles: int) -> int:
+        """Returns the rows in a tile, if the traced rows are to make this many tiles."""
+        return -(-ops.traced(self.rows) // tiles)
+
     @property
     def members(self) -> list[Node]:
         return sorted(node for node in (*self.frames, *self.ends) if not _torch.is_erased(node))

@@ -9,10 +9,11 @@ from torch.fx import Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._rewrites.regions.columns import GATHER_COLUMNS
 from tightfit_graph._rewrites.writer import UnsuitableError, same_shape
 
 Kind = Literal[
-    "map", "reshape", "permute", "along", "reduce", "slice", "unslice", "join", "product"
+    "map", "reshape", "permute", "along", "reduce", "slice", "unslice", "join", "product", "ranks"
 ]
 
 _KINDS: dict[Kind, str] = {
@@ -56,6 +57,8 @@ def short_name(node: Node) -> str:
 
 
 def kind_of(node: Node) -> Kind | None:
+    if node.target is GATHER_COLUMNS:
+        return "ranks"
     if not short_name(node) or not _nodes.is_tensor(node):
         return None
     if _torch.written(node) or _nodes.is_random(node):

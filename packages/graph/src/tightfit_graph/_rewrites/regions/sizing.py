@@ -9,6 +9,7 @@ from torch.fx import Node
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.regions.region import Region
 from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, traced
+from tightfit_graph._rewrites.regions.wide import WIDENING
 from tightfit_graph._rewrites.writer import UnsuitableError
 
 _FINER = 4
@@ -38,6 +39,16 @@ def for_head(root: Node, is_fine: bool) -> int:
     if tiles < 2:
         raise UnsuitableError("it has too few rows")
     return max(tiles, _tiles(root, narrow, width // narrow, is_fine))
+
+
+def rows_for_gathered(head: Region) -> int:
+    """Returns the rows in a tile of a head whose root gathers its logits, or 0 if it is no head.
+
+    Every rank must arrive at the same number. So it depends neither on the rows nor on the shard.
+    """
+    narrow = max((_sides(node)[1] for node in head.frames if kind_of(node) == "product"), default=0)
+    is_wide = 0 < WIDENING * narrow <= traced(shape(head.root)[-1])
+    return _power(math.ceil(_least_rows(head.root, narrow))) if is_wide else 0
 
 
 def for_mlp(root: Node, is_fine: bool) -> int:
@@ -80,12 +91,15 @@ def is_smaller_late(head: Region) -> bool:
 
 
 def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
-    *rows, width = map(traced, shape(wide))
-    row_bytes = max(width * _nodes.value(wide).element_size(), 1)
-    least = max(narrow * _ROWS_PER_WIDTH, _LEAST_BYTES / row_bytes, _LEAST_ROWS)
-    most = _power(int(math.prod(rows) / least) + 1) // 2
+    rows = math.prod(map(traced, shape(wide)[:-1]))
+    most = _power(int(rows / _least_rows(wide, narrow)) + 1) // 2
     tiles = min(_power(wanted) * _FINER, most) if is_fine else min(_power(wanted), most)
     return tiles if tiles > 1 else 0
+
+
+def _least_rows(wide: Node, narrow: int) -> float:
+    row_bytes: int = max(traced(shape(wide)[-1]) * _nodes.value(wide).element_size(), 1)
+    return max(narrow * _ROWS_PER_WIDTH, _LEAST_BYTES / row_bytes, _LEAST_ROWS)
 
 
 def _sides(product: Node) -> tuple[int, int, int]:

@@ -20,7 +20,7 @@ from tightfit_graph._rewrites.regions.region import Region
 from tightfit_graph._rewrites.regions.row_ops import Frame, kind_of, shape
 from tightfit_graph._rewrites.writer import UnsuitableError, same_shape
 
-_WIDENING = 2
+WIDENING = 2
 """The least factor of widening. Tiles leave the narrow input whole, so less would save little."""
 
 
@@ -33,7 +33,7 @@ def widening(graph: Graph, num_fwd_outputs: int) -> list[Node]:
     for node in needed_by_forward(graph, num_fwd_outputs):
         if kind_of(node) == "product" and ops.is_matrix(node.args[-1]):
             sizes = [_torch.traced_size(side) for side in (shape(node.args[-1])[-2], *shape(node))]
-            if None not in sizes and sizes[-1] >= _WIDENING * sizes[0]:
+            if None not in sizes and sizes[-1] >= WIDENING * sizes[0]:
                 found.append((math.prod(sizes[1:]), sizes[0], node.name, node))
     return [node for *_, node in sorted(found, reverse=True)]
 
@@ -113,6 +113,8 @@ def _wide_operands(region: Region, node: Node) -> Iterator[tuple[Node, Frame]]:
         yield first, ops.sliced(frame, node, towards_part=False)
     elif kind == "unslice":
         yield ops.part_of(node), ops.sliced(frame, node, towards_part=True)
+    elif kind == "ranks" and frame.axis == -1:
+        yield first, frame
     elif kind == "join" and _joins_along(node, frame):
         yield from ((part, frame) for part in tensor_operands(node))
     elif kind == "map" or (kind == "along" and _is_along(node, frame)):
@@ -143,13 +145,15 @@ def _readers(region: Region, node: Node) -> Iterator[tuple[Node, Frame]]:
             yield user, ops.permuted(frame, user, downstream=True)
         elif kind in ("slice", "unslice"):
             yield user, ops.sliced(frame, user, towards_part=kind == "slice")
-        elif kind == "join" and _joins_along(user, frame):
+        elif (kind == "join" and _joins_along(user, frame)) or (kind, frame.axis) == ("ranks", -1):
             yield user, frame
         elif kind == "along" and _is_along(user, frame):
             yield user, replace(frame, axis=None) if ops.short_name(user) == "gather" else frame
         elif kind == "reduce" and ops.dims(user) == {frame.axis}:
             yield user, replace(frame, axis=None)
         elif user.op == "output":
+            if kind_of(region.root) == "ranks":  # Such logits cannot be left out and made later.
+                continue
             raise UnsuitableError(
                 'its logits are returned; if they are not needed, pass outputs=["loss"]'
                 if is_head(region.root)
