@@ -1,5 +1,6 @@
 """Tensor and sequence parallelism. Each function runs on both ranks at once."""
 
+import contextlib
 import tempfile
 
 import pytest
@@ -17,6 +18,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.distributed import DistributedConfig
 
 import tightfit
@@ -24,6 +26,7 @@ from tightfit_measure import heap_peak
 from tightfit_remat import ScheduleError
 
 LENGTH = 512
+_LAUNCHES = "_c10d_functional::all_", "_c10d_functional::reduce_"
 TILE = 128 * 1024
 """Gloo's thread may still hold the last tile's gather when the next begins."""
 
@@ -48,7 +51,7 @@ def _collectives(run):
     """The name of each collective, in order, with its operand's number of elements."""
     with profile(record_shapes=True) as recording:
         run()
-    found = (each for each in recording.events() if each.name.startswith("_c10d_functional::all_"))
+    found = (each for each in recording.events() if each.name.startswith(_LAUNCHES))
     return [(each.name.split("::")[1], torch.Size(each.input_shapes[0]).numel()) for each in found]
 
 
@@ -230,7 +233,7 @@ def _llama(**settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 512, "vocab_size": 2048}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = tf.LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes, **heads, **settings)
+    config = tf.LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes | heads | settings)
     return tf.LlamaForCausalLM(config).train()
 
 
@@ -246,7 +249,7 @@ def _with_tp_plan(**settings):
     return model.train()
 
 
-def _with_sequence_parallelism():
+def _with_sequence_parallelism(**settings):
     """The norms and the residuals have half of the positions on each rank."""
     halves, whole = Shard(1), Replicate()
     gathers = {"input_kwarg_layouts": {"hidden_states": halves}, "use_local_output": True}
@@ -265,7 +268,14 @@ def _with_sequence_parallelism():
         "model.norm": SequenceParallel(use_local_output=True),
         "lm_head": ColwiseParallel(input_layouts=halves, output_layouts=whole),
     }
-    return parallelize_module(_llama(), mesh(), plan)
+    return parallelize_module(_llama(**settings), mesh(), plan)
+
+
+class OpByOp(TorchDispatchMode):
+    """Brings the ops of an eager backward into Python, where the meter sees them."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return NotImplemented if DTensor in types else func(*args, **kwargs or {})
 
 
 class Job:
@@ -273,7 +283,8 @@ class Job:
 
     def __init__(self, model):
         self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), foreach=False)
-        self.tokens = torch.randint(2048, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+        seeded = torch.Generator().manual_seed(0)
+        self.tokens = torch.randint(model.config.vocab_size, (2, LENGTH), generator=seeded)
 
     def backward(self):
         result = self.model(input_ids=self.tokens, labels=self.tokens)
@@ -290,16 +301,17 @@ class Job:
         states = [value for each in self.optimizer.state.values() for value in each.values()]
         return [sum(_local(x).nbytes for x in each) for each in (self.model.parameters(), states)]
 
-    def peak(self):
+    def peak(self, is_eager=False):
         self.iterate()
         self.iterate()
-        return heap_peak(self.iterate).peak + sum(self.local_bytes())
+        with OpByOp() if is_eager else contextlib.nullcontext():
+            return heap_peak(self.iterate).peak + sum(self.local_bytes())
 
 
 def _keeps_its_total(rank, make, share, **options):
     """Rank 0 has ample memory, and rank 1 a `share` of what plain checkpointing takes."""
     (checkpointed := make()).activation_checkpointing_enable()
-    total = int([2, share][rank] * Job(checkpointed).peak())
+    total = int([2, share][rank] * Job(checkpointed).peak(is_eager=True))
     ours, eager = Job(make()), Job(make())
     tightfit.apply(ours.model, spec(), total=total, optimizer=ours.optimizer, **options)
     _assert_alike(ours.model, eager.model, [ours.backward(), eager.backward()], 1e-4)
@@ -320,3 +332,16 @@ def without_its_logits_it_needs_less_than_checkpointing(rank):
 
 def sequence_parallelism_keeps_its_total(rank):
     _keeps_its_total(rank, _with_sequence_parallelism, 0.55, outputs=["loss"])
+
+
+def the_models_own_checkpoints_repeat_their_collectives(rank):
+    """With small logits, keeping what the collectives give would take more than checkpointing."""
+    ours, eager = (Job(_with_sequence_parallelism(vocab_size=256)) for _ in range(2))
+    for each in ours, eager:
+        each.model.activation_checkpointing_enable()
+    tightfit.apply(ours.model, spec(budget=["1GiB", "min"][rank]))
+    _assert_alike(ours.model, eager.model, [ours.backward(), eager.backward()], 1e-4)
+    peak, checkpointed = ours.peak(), eager.peak(is_eager=True)
+    one, other = on_each_rank(_collectives(ours.backward))
+    assert one == other
+    assert rank == 0 or peak < checkpointed

@@ -19,6 +19,7 @@ from ._extract.offloading import offloading as offloading
 from ._extract.probe import Probe as Probe
 from ._extract.readings import Readings as Readings
 from ._extract.reckoner import Reckoner as Reckoner
+from ._fx.checkpoints import restore_checkpoints as restore_checkpoints
 from ._fx.draws import Tape as Tape
 from ._fx.kernels import adopt_kernels as adopt_kernels
 from ._fx.nodes import keep_unread_calls as keep_unread_calls

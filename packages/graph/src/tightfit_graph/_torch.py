@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["BackwardState", "TorchDispatchMode", "tree_leaves", "tree_map"]
 
@@ -120,6 +121,12 @@ def checkpoint_tag(node: Node) -> str:
 def checkpoint_region(node: Node) -> int | None:
     region: int | None = node.meta.get("ac_graph_id")
     return region
+
+
+def put_in_checkpoint(nodes: Iterable[Node], region: int) -> None:
+    """Tags the nodes as tracing `torch.utils.checkpoint` would have."""
+    for node in nodes:
+        node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": region}
 
 
 def input_position(placeholder: Node) -> int | None:

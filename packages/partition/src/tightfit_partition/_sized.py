@@ -33,7 +33,10 @@ class Sized:
             if index == len(self._problems):
                 problem = self.probe.refine(variant.joint, variant.problem)
                 problem = _drawing_at_most_twice(problem) if self.variants.is_captured else problem
-                self._problems.append(self.constrain(variant.joint, problem))
+                problem = self.constrain(variant.joint, problem)
+                if index and _collectives(problem) != _collectives(self._problems[0]):
+                    return  # Another rank may run the graph as it was traced.
+                self._problems.append(problem)
             yield JointVariant(variant.joint, self._problems[index])
 
     def __getitem__(self, index: int) -> JointVariant:
@@ -103,6 +106,11 @@ def body_peak(
     )
     is_read = account and all(name != UNREAD for name, _ in account)
     return max(size for _, size in account) if account and is_read else None
+
+
+def _collectives(problem: Problem) -> list[str]:
+    """Returns, in order, the collectives that no plan may move."""
+    return [op.name for op in problem.ops if op.collective and not op.gathers]
 
 
 def _drawing_at_most_twice(problem: Problem) -> Problem:

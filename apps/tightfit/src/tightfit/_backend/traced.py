@@ -24,6 +24,7 @@ from tightfit_graph import (
     note_checkpointed,
     note_held_by_caller,
     note_rereadable,
+    restore_checkpoints,
     written_through_data,
 )
 from tightfit_partition import Planned, Request, Settings, analyse, partition, split_head_gathers
@@ -78,7 +79,8 @@ class Traced:
         checkpointed = self._checkpointed.union(rereadable)
         note_rereadable(joint, parameters=self.parameters, checkpointed=checkpointed)
         self.unsaved = not_saved_by_eager(joint) - self._checkpointed
-        note_checkpointed(from_checkpoints(joint.graph))
+        note_checkpointed(taken_over := from_checkpoints(joint.graph))
+        restore_checkpoints(taken_over)
         note_held_by_caller(joint := self._stages.compiler.prepare(joint), self._held)
         return joint
 

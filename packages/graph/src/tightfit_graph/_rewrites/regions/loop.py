@@ -137,6 +137,8 @@ def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[G
             sizes.remove(node)
             graph.erase_node(node)
     _nodes.move_to_front(graph, [*inputs, *sizes])
+    for node in graph.nodes:  # A body saves nothing, so only its loop is in a checkpoint.
+        node.meta.pop("recompute", None)
     return GraphModule({}, graph), [_nodes.value(node) for node in sizes]
 
 
