@@ -41,13 +41,4 @@ def test_it_fits_where_checkpointing_does_and_recomputes_no_more(fresh, name):
         assert_same_gradients(model, theirs)
     for batch in batches[2:]:  # Nothing compiles now, so the profiler sees only the step's ops.
         ours, peer = (step(each, batch, measure.read) for each in (model, theirs))
-        report = tightfit.report(model)
-        print(
-            name,
-            budget,
-            ours.peak,
-            report.predicted_peak,
-            ours.flops / peer.flops,
-            len(report.graphs),
-        )
         assert ours.flops <= peer.flops

@@ -102,13 +102,13 @@ class Backend:
     def note_chain(self, has_tried_largest: bool) -> None:
         self._stages.has_tried_largest |= has_tried_largest
 
-    def report(self) -> Report:
+    def report(self, is_brief: bool = False) -> Report:
         step, reports, job = self.tracker.figures(), self._stages.reports, self.chain.job
         calls = Counter(x for x in step.calls if x.needs_gradient and x.key is not job)
         graphs = tuple(replace(reports[graph], calls=count) for graph, count in calls.items())
         links, uncompiled = tuple[LinkReport, ...](), step.uncompiled
         if job.latest and any(graph.key is job for graph in step.calls):
-            (graphs, links), uncompiled = explained(job.latest), job.latest.uncompiled
+            (graphs, links), uncompiled = explained(job.latest, is_brief), job.latest.uncompiled
         return Report(
             budget=step.budget,
             predicted_peak=step.peak - max((graph.waste for graph in step.calls), default=0),
@@ -126,7 +126,7 @@ class Backend:
         )
 
     def summary(self) -> str:
-        report = self.report()
+        report = self.report(is_brief=True)
         budget = "no budget" if report.budget is None else f"budget {format_size(report.budget)}"
         peak = format_size(report.predicted_peak)
         parked = sum(graph.offload.parked_bytes for graph in report.graphs if graph.offload)

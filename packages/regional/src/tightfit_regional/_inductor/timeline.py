@@ -18,6 +18,7 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit_regional import _torch
 from tightfit_regional._compiler import BOUNDARY, UNREAD, Role, Workspace
@@ -43,6 +44,8 @@ _CUDA = torch.device("cuda")
 _CUDA_BLOCK = 512
 """Torch's CUDA allocator rounds every request up to a multiple of this."""
 _PASS_THROUGH = ("reinterpret_tensor", "copy_misaligned", "copy_if_misaligned")
+_RESTRIDED = WeakIdKeyDictionary()
+"""By Inductor's buffer. A plan is followed again at each new size, and symbolic fakes are slow."""
 
 
 @dataclass(eq=False)
@@ -375,6 +378,13 @@ def _is_tensor(node: Any) -> bool:
 
 def _restrided(fake: Any, buffer: Any) -> Any:
     """Returns `fake` with the strides that Inductor chose for `buffer`, if their shapes agree."""
+    known = _RESTRIDED.setdefault(buffer, {})
+    if fake not in known:
+        known[fake] = _with_strides_of(buffer, fake)
+    return known[fake]
+
+
+def _with_strides_of(buffer: Any, fake: Any) -> Any:
     strides = buffer.maybe_get_stride() if buffer.has_tensor_output() else None
     shape = [side.node.expr if isinstance(side, torch.SymInt) else side for side in fake.shape]
     if strides is None or list(buffer.get_size()) != shape:

@@ -40,7 +40,8 @@ class LinkGraph:
         self.unsaved = self.reread = self.written = frozenset[int]()
         self._menu: Menu
         self._lowered, self._compiled = list[Candidate](), dict[Hashable, Compiled]()
-        self._priced = lru_cache(_PRICED)(self._price)
+        self._offers = lru_cache(_PRICED)(lambda _: dict[Candidate, Offer]())
+        """Returns the offers that have been priced at some sizes."""
 
     def compile(self, inputs: Sequence[Any]) -> _Call:
         def choose(graph: GraphModule, outputs: int, static: frozenset[int]) -> Candidate:
@@ -65,7 +66,7 @@ class LinkGraph:
 
     def ready(self, sizes: Sizes, is_sure: bool) -> list[Offer]:
         plans = self._lowered if self._may_compile else list(map(_candidate, self._compiled))
-        return self._priced(tuple(plans), sizes)
+        return self._priced(plans, sizes)
 
     def is_ready(self, plan: Hashable) -> bool:
         return plan in self._lowered
@@ -75,7 +76,7 @@ class LinkGraph:
             return []
         with self._planning(is_long=not self._menu.has_candidates(dict(sizes))):
             candidates = self._menu.candidates(dict(sizes), room)
-        return self._priced(tuple(x for x in candidates if x not in self._lowered), sizes)
+        return self._priced([x for x in candidates if x not in self._lowered], sizes)
 
     def widen(self, sizes: Sizes, room: int, with_tiles: bool) -> bool:
         is_far = self._menu.is_far(dict(sizes))
@@ -92,7 +93,8 @@ class LinkGraph:
     def lower(self, plan: Hashable, sizes: Sizes, room: int) -> None:
         with self._planning():
             self._menu.lower(candidate := _candidate(plan))
-            self._price((candidate,), sizes)
+            self._offers.cache_clear()  # The compiler's figures now stand for the simulated ones.
+            self._priced([candidate], sizes)
         self._lowered.append(candidate)
 
     def compiled(self, plan: Hashable, inputs: Sequence[Any]) -> Compiled | None:
@@ -129,17 +131,15 @@ class LinkGraph:
             self._is_spent |= not isinstance(error, Exception) or bool(self._compiled)
             raise
 
-    def _price(self, candidates: tuple[Candidate, ...], sizes: Sizes) -> list[Offer]:
-        if not candidates:
-            return []
-        step, given = self._running, dict(sizes)
-        with self._traced.trace.resumed(), self._stages.compiler.tracing():
-            needs = self._menu.needs(candidates, given, _room(step))
-        plain = self._menu.plain_flops(given)
-        return [
-            Offer(x, own, max(own.flops - plain, 0))
-            for x, own in zip(candidates, needs, strict=True)
-        ]
+    def _priced(self, candidates: Sequence[Candidate], sizes: Sizes) -> list[Offer]:
+        known = self._offers(sizes)
+        if new := [each for each in candidates if each not in known]:
+            with self._traced.trace.resumed(), self._stages.compiler.tracing():
+                needs = self._menu.needs(new, dict(sizes), _room(self._running))
+            plain = self._menu.plain_flops(dict(sizes))
+            for each, own in zip(new, needs, strict=True):
+                known[each] = Offer(each, own, max(own.flops - plain, 0))
+        return [known[each] for each in candidates]
 
     def _read(
         self, graph: GraphModule, outputs: int, static: frozenset[int], inputs: Sequence[Any]
