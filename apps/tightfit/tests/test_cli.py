@@ -245,7 +245,7 @@ def test_with_dropout_gradients_are_compared_with_it_off(tightfit):
 
 
 def test_other_gradients_than_eagers_exit_with_1(tightfit):
-    result = tightfit("run net.py:unfaithful --spec eager.yaml --budget 100% --steps 1")
+    result = tightfit("run net.py:unfaithful --spec whole.yaml --budget 100% --steps 1")
     assert result.exit_code == 1
     assert "Gradients differ" in result.stderr
 
@@ -267,7 +267,7 @@ def test_a_peak_over_the_budget_exits_with_1(tightfit, monkeypatch):
 
 
 def test_a_step_that_eager_cannot_fit_still_runs(tightfit):
-    result = tightfit("run net.py:too_big --spec eager.yaml --budget 100% --steps 1")
+    result = tightfit("run net.py:too_big --spec whole.yaml --budget 100% --steps 1")
     assert result.exit_code == 0
     assert "not compared: eager is out of memory" in result.stdout
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from tightfit import _torch
@@ -41,8 +42,8 @@ def compile(
 
     A step is one call of the result and its backward. `total` bounds all that the job holds on the
     device, for which an `optimizer` or a list of them may be named; `budget` bounds the step alone.
-    A call raises `BudgetError`, before it runs, if the step cannot fit. While training, only the
-    fields named in `outputs` are returned.
+    A call raises `BudgetError` if the step cannot fit, before any gradient changes. While
+    training, only the fields named in `outputs` are returned.
     """
     recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
     return recipe.compile(model, optimizer=optimizer)
@@ -66,12 +67,12 @@ def apply(
         )
     recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
     refuse_data_parallel(model)
-    Applied(model, recipe, optimizer)
+    Applied(_without_ddp(model), recipe, optimizer)
 
 
 def remove(model: torch.nn.Module) -> None:
     """Undoes `apply`, for the model and any LoRA wrapper, and its hooks and patches of torch."""
-    if not (isinstance(model, torch.nn.Module) and undo(model)):
+    if not (isinstance(model, torch.nn.Module) and undo(_without_ddp(model))):
         raise ValueError(
             f"This {type(model).__name__} was not given to tightfit.apply, so there is nothing to "
             "remove. After tightfit.compile, call the original model, which is unchanged."
@@ -80,7 +81,7 @@ def remove(model: torch.nn.Module) -> None:
 
 def report(step: Any) -> Report:
     """Returns the plan of the latest step of a compiled function, an applied model or a backend."""
-    for holder in (_torch.compiled_call(step), getattr(step, "forward", None), step):
+    for holder in (_torch.compiled_call(_without_ddp(step)), getattr(step, "forward", None), step):
         owner = getattr(holder, OWNER, holder)
         if isinstance(owner, Backend):
             return owner.report()
@@ -88,6 +89,11 @@ def report(step: Any) -> Report:
         f"This {type(step).__name__} was not compiled by tightfit. Pass the result of "
         "tightfit.compile or tightfit.backend, or a model given to tightfit.apply."
     )
+
+
+def _without_ddp(model: Any) -> Any:
+    """Returns the module inside a DDP wrapper, so that the order of the two does not matter."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
 
 
 def by_name(

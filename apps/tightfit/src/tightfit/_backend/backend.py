@@ -106,9 +106,10 @@ class Backend:
         step, reports, job = self.tracker.figures(), self._stages.reports, self.chain.job
         calls = Counter(x for x in step.calls if x.needs_gradient and x.key is not job)
         graphs = tuple(replace(reports[graph], calls=count) for graph, count in calls.items())
-        links, uncompiled = tuple[LinkReport, ...](), step.uncompiled
+        links, uncompiled, engine = tuple[LinkReport, ...](), step.uncompiled, step.engine
         if job.latest and any(graph.key is job for graph in step.calls):
             (graphs, links), uncompiled = explained(job.latest, is_brief), job.latest.uncompiled
+            engine += job.latest.engine
         return Report(
             budget=step.budget,
             predicted_peak=step.peak - max((graph.waste for graph in step.calls), default=0),
@@ -116,7 +117,7 @@ class Backend:
             chain=links,
             uncompiled_bytes=uncompiled,
             replays=self._stages.runtime.replays,
-            engine_bytes=step.engine,
+            engine_bytes=engine,
             parameter_bytes=step.parameters,
             trained_bytes=step.trained,
             allocator=step.allocator,

@@ -20,6 +20,8 @@ class Compilations:
         self._budgeted, self._progress = budgeted, progress
         self._limit = max((most or _MOST) * budgeted, _torch.recompile_limit())
         self._counts, self._has_graph = Counter[CodeType](), False
+        self._causes: dict[CodeType, str] = {}
+        """Why each function was last traced."""
         self.strict: CodeType | None = None
         """The function that must be one graph. A break in it raises before any of it has run."""
 
@@ -28,7 +30,7 @@ class Compilations:
         """Applies tightfit's settings while Dynamo has a frame. Yields False to have it skipped."""
         is_spent = self._counts[code] >= self._limit
         if is_spent and self._budgeted:
-            self._give_up(code, cause())
+            self._give_up(code, self._causes.get(code, ""))
             yield False
             return
         undo = _torch.like_eager_in_dynamo(self._budgeted, lifted=not is_spent)
@@ -42,6 +44,7 @@ class Compilations:
                 yield True
         finally:
             self._counts[code] += self._has_graph
+            self._causes[code] = cause()
             undo()
 
     def count(self) -> None:

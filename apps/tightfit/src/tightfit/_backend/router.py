@@ -2,14 +2,14 @@
 
 The chain starts sooner, and takes any model. The whole graph can go lower, since it plans across
 blocks. So that comes first only under `min` or for a model of few equal blocks, and otherwise only
-once the chain has not fitted. Either way the model must trace without a graph break.
+once the chain has not fitted. It needs a model that traces without a graph break. DDP and FSDP2
+would cut it up, so under them a model with blocks always runs as a chain.
 """
 
 import gc
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from torch.utils import checkpoint
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend, EffectsError
-from tightfit._backend.chain.rewind import Rewind
+from tightfit._backend.chain.call import ChainedCall
+from tightfit._backend.engines import Engines, Replicas
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames
 from tightfit_adapters import (
@@ -25,15 +26,13 @@ from tightfit_adapters import (
     keeps_cache,
     offers_checkpoint,
     pretrained_parts,
-    without_caches,
 )
-from tightfit_chain import Stacks, Step, Unfit, find_stacks, modules_of, named_by
-from tightfit_step import COMPILING, packs_saved_tensors, plain_tensors
+from tightfit_chain import Stacks, Unfit, find_stacks, modules_of, named_by
+from tightfit_step import packs_saved_tensors, plain_tensors, runs_collectives
 
 _Call = Callable[..., Any]
 _Sides = tuple[int, ...]
 _CHECKPOINTS = checkpoint.checkpoint, checkpoint.checkpoint_sequential
-_REMEMBERED = 4096
 _MORE = 1.05
 """With this many times the room, a chain that did not fit is tried again."""
 _BROKEN = (
@@ -76,38 +75,58 @@ class Router:
         self._strict: _Call | None = None
         self._stacks: Stacks | None = None
         self._pretrained: list[Any] = []
-        self._is_off = False
+        self._is_off = self._had_engine = False
         self._has_breaks = set[bool]()
         """The values of `is_grad_enabled` under which the model does not trace whole."""
-        self._peaks, self._refused = dict[object, int](), list[_Refused]()
-        """The peak of each kind of call that has run as a chain, and the calls that did not fit."""
+        self._refused, self._replicas = list[_Refused](), Replicas()
+        self._has_called_blocks = False
 
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], largest: Mapping[int, int] | None
     ) -> Any:
-        owner = self._owner
-        if not (stacks := self._find(args, kwargs)):
-            return owner.tracker.run(self._compiled, args, kwargs, largest)
-        tensors, mode = plain_tensors((args, kwargs)), torch.is_grad_enabled()
+        roots = modules_of(self._model, args, kwargs)
+        engines = Engines.of(roots.values())
+        with self._replicas.together(engines.ddp):
+            if stacks := self._find(roots, engines, args, kwargs):
+                return self._with_blocks(stacks, engines, args, kwargs, largest)
+            return self._owner.tracker.run(self._compiled, args, kwargs, largest)
+
+    def _with_blocks(
+        self,
+        stacks: Stacks,
+        engines: Engines,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        largest: Mapping[int, int] | None,
+    ) -> Any:
+        owner, tensors, mode = self._owner, plain_tensors((args, kwargs)), torch.is_grad_enabled()
         sides = tuple(side for tensor in tensors for side in tensor.shape)
         if self._may_be_whole(stacks, mode) and self._prefers_whole(stacks, mode, sides):
             try:
                 return self._whole(args, kwargs, largest, is_repeat=False)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
-        rewinds = list[Rewind]()
+        # Among ranks, a forward that began again might repeat a collective of the script's.
+        may_rewind = self._may_be_whole(stacks, mode) and not _torch.is_one_of_several_ranks()
+        call = ChainedCall(
+            owner, self._function, stacks, engines, self._pretrained, sides, largest, may_rewind
+        )
         try:
-            return owner.tracker.run(
-                partial(self._chain, stacks, sides, rewinds, largest), args, kwargs, largest
-            )
+            result = call.run(args, kwargs)
         except Unfit as unfit:
             refusal = unfit.error
-        gc.collect()  # The frames of the abandoned forward still hold its tensors.
+        else:
+            assert call.step is not None
+            self._has_called_blocks |= call.step.has_called_blocks
+            is_useless = call.step.is_hindered or not self._has_called_blocks
+            self._is_off = is_useless and not engines.groups
+            return result
         self._refused.append(_Refused(mode, sides, refusal.limit or math.inf))
         if self._may_be_whole(stacks, mode):
             try:
-                if not (rewinds and rewinds.pop().restore()):
+                if not call.rewind():
                     raise EffectsError
+                gc.collect()  # The frames of the abandoned forward still hold its tensors.
                 return self._whole(args, kwargs, largest, is_repeat=True)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
@@ -115,17 +134,27 @@ class Router:
                 refusal = replace(refusal, causes=(*refusal.causes, _REPEAT))
         if mode in self._has_breaks:
             refusal = replace(refusal, causes=(*refusal.causes, _BROKEN))
-        raise owner.tracker.restated(refusal)
+        del call
+        gc.collect()
+        raise owner.tracker.restated(refusal, is_evaluation=not mode)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stacks | None:
+    def _find(
+        self,
+        roots: Mapping[str, torch.nn.Module],
+        engines: Engines,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Stacks | None:
         """Returns the blocks that this call may run as a chain."""
-        if self._is_off or packs_saved_tensors() or _torch.is_one_of_several_ranks():
+        if self._had_engine < engines.has_any:  # The model has been wrapped or sharded since.
+            self._stacks, self._is_off, self._had_engine = None, False, True
+        if self._is_off or packs_saved_tensors():
             return None
-        roots = modules_of(self._model, args, kwargs)
         if self._stacks is None or not self._stacks.are_of(roots):
-            self._stacks = stacks = _stacks_of(roots, self._owner.spec.remat.blocks)
+            given = self._owner.spec.remat.blocks
+            self._stacks = stacks = _stacks_of(roots, given)
             self._pretrained = [x for root in roots.values() for x in pretrained_parts(root)]
-            self._is_off = not _is_worth_a_chain(stacks, self._owner.spec.remat.blocks)
+            self._is_off = not _is_worth_a_chain(stacks, given != "auto" or self._had_engine)
             self._is_off = self._is_off or self._has_own_checkpoints(stacks, args, kwargs)
         has_cache = self._keeps_cache or keeps_cache(self._model, args, kwargs)
         return None if self._is_off or has_cache else self._stacks
@@ -142,7 +171,8 @@ class Router:
 
     def _may_be_whole(self, stacks: Stacks, mode: bool) -> bool:
         is_chain = stacks.repeat_often or self._owner.spec.remat.blocks != "auto"
-        return mode not in self._has_breaks and not (is_chain and self._owner.chain.is_preferred)
+        is_chain = self._had_engine or (is_chain and self._owner.chain.is_preferred)
+        return mode not in self._has_breaks and not is_chain
 
     def _prefers_whole(self, stacks: Stacks, mode: bool, sides: _Sides) -> bool:
         remat, most = self._owner.spec.remat, self._owner.tracker.room.most or 0
@@ -169,36 +199,6 @@ class Router:
         with owner.strictly(code, is_repeat):
             return owner.tracker.run(strict, args, kwargs, largest)
 
-    def _chain(
-        self,
-        stacks: Stacks,
-        sides: _Sides,
-        rewinds: list[Rewind],
-        largest: Mapping[int, int] | None,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        owner, backend = self._owner, self._owner.chain
-        device = next(stacks.blocks[0].module.parameters()).device
-        taken = backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
-        mode, room = torch.is_grad_enabled(), owner.tracker.room
-        peak = self._peaks.get(key := (mode, sides, room.use))
-        if self._may_be_whole(stacks, mode) and (peak is None or peak > (room.most or peak)):
-            rewinds.append(Rewind(stacks.roots.values(), plain_tensors((args, kwargs)), device))
-            taken += rewinds[0].bytes
-        backend.running = step = Step(backend.job, stacks, sides, device, taken)
-        try:
-            with without_caches(self._pretrained):
-                result = step.run(partial(self._function, *args, **kwargs), largest)
-        finally:
-            backend.running = None
-        if len(self._peaks) < _REMEMBERED:
-            self._peaks[key] = step.peak
-        owner.note_chain(has_tried_largest=bool(largest))
-        self._is_off = not step.suits_a_chain
-        return result
-
 
 def _stacks_of(roots: Mapping[str, torch.nn.Module], given: str | tuple[str, ...]) -> Stacks:
     patterns = () if isinstance(given, str) else given
@@ -214,15 +214,9 @@ def _stacks_of(roots: Mapping[str, torch.nn.Module], given: str | tuple[str, ...
     return stacks
 
 
-def _is_worth_a_chain(stacks: Stacks, given: object) -> bool:
+def _is_worth_a_chain(stacks: Stacks, is_asked_for: bool) -> bool:
     """True if the chain would start sooner, or may be needed to match plain checkpointing."""
     has_checkpoints = any(offers_checkpoint(x.module, x.parents, ()) for x in stacks.blocks)
-    is_wanted = given != "auto" or stacks.repeat_often or has_checkpoints
-    return bool(stacks.lists) and is_wanted and not _is_sharded(stacks)
-
-
-def _is_sharded(stacks: Stacks) -> bool:
-    """True if an engine gathers the blocks' weights, or they lie on several devices."""
-    weights = [each for block in stacks.blocks for each in block.module.parameters()]
-    is_managed = any(hasattr(x, "device_mesh") or hasattr(x, "ds_tensor") for x in weights)
-    return is_managed or len({each.device for each in weights}) != 1
+    devices = {each.device for block in stacks.blocks for each in block.module.parameters()}
+    is_wanted = is_asked_for or stacks.repeat_often or has_checkpoints
+    return is_wanted and len(devices) == 1 and not runs_collectives(stacks.roots.values())

@@ -321,6 +321,10 @@ def beside_the_graph() -> Any:
     return torch._guards.TracingContext.report_output_strides()
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -95,12 +95,15 @@ def without_graph_breaks(is_wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def for_a_link(varying: Sequence[str], untraced: type) -> Iterator[None]:
-    """Makes sizes in the `varying` arguments symbolic, and keeps a subclass out of the graph."""
+    """Makes sizes in the `varying` arguments symbolic, and keeps a subclass out of the graph.
+
+    A link is not cut at DDP's buckets, since its gradients reach DDP as soon as its backward ends.
+    """
     sources = [torch.compiler.config.dynamic_sources, *(rf"L\['{name}'\]" for name in varying)]
     subclasses = {untraced, *dynamo_config.nontraceable_tensor_subclasses}
     with (
         torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
-        dynamo_config.patch(nontraceable_tensor_subclasses=subclasses),
+        dynamo_config.patch(nontraceable_tensor_subclasses=subclasses, optimize_ddp=False),
     ):
         yield
 

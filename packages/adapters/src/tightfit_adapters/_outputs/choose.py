@@ -27,7 +27,7 @@ def with_fewer_outputs(
         return None
     step = compile_call(call)
     if is_budgeted and is_pretrained(model):
-        step = deferring_unread(step, call, compile_call, in_training=outputs is None)
+        step = deferring_unread(step, call, model, compile_call, in_training=outputs is None)
     if outputs is not None:
         step = returning_only(outputs, step, call, model, compile_call)
 

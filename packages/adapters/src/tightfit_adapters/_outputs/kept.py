@@ -17,7 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit_adapters import _torch
-from tightfit_step import install_patch
+from tightfit_step import install_patch, is_gathered
 
 _COLUMNS = 251
 """A prime, so that rows which trade places change the checksum."""
@@ -37,6 +37,7 @@ class Kept:
         self.checksum = _checksum(_span(tensor))
         self.copy: torch.Tensor | None = None
         """A copy of its memory, off the device."""
+        self.is_gathered, self._weight = is_gathered(tensor), weakref.ref(tensor)
         if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
             install_patch(_watch_optimizers, user, _watch_optimizers)
             _WEIGHTS.setdefault(tensor, _Weight()).holders.add(self)
@@ -45,6 +46,10 @@ class Kept:
                 node = torch.autograd.graph.get_gradient_edge(tensor).node
             handle = node.register_prehook(partial(_before_gradient, weakref.ref(tensor)))
             weakref.finalize(self, handle.remove)
+
+    def copy_out(self) -> None:
+        """Copies a weight off the device now."""
+        _WEIGHTS[self._weight()].copy_out()
 
     def value(self) -> torch.Tensor | None:
         """Returns the tensor as it was, or None if that is lost."""
@@ -143,6 +148,7 @@ def _off_device(span: torch.Tensor) -> torch.Tensor:
     if not span.is_cpu:
         return span.to("cpu", non_blocking=span.is_cuda)
     with tempfile.TemporaryFile() as file:
-        file.write((array := span.numpy()).data)
+        # `numpy()` would forbid resizing the storage, as FSDP2 does.
+        file.write((array := np.from_dlpack(span)).data)
         file.flush()
         return torch.from_numpy(np.memmap(file, array.dtype, mode="c"))

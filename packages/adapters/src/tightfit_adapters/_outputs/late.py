@@ -1,9 +1,11 @@
 """Makes a field that a call left out, from the values that were kept for it."""
 
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -34,6 +36,11 @@ def _refuse_second_backward(_: object) -> NoReturn:
     )
 
 
+def _copy_out(weights: list[weakref.ref[Kept]], *_: object) -> None:
+    for kept in filter(None, (each() for each in weights)):
+        kept.copy_out()
+
+
 def no_room_for(name: str) -> str:
     return f"The script reads {name}, for which there is no room. The step fits without it."
 
@@ -57,7 +64,19 @@ class Late:
         self.backward = _Backward()
         if made := [each for each in values if getattr(each, "grad_fn", None)]:
             made[0].grad_fn.register_prehook(self.backward.begin)
+        self._hooks = list[Callable[[torch.Tensor], object]]()
+        self.requires_grad = bool(made)
+        gathered = [x for x in self._sources if isinstance(x, Kept) and x.is_gathered]
+        spare = partial(_copy_out, list(map(weakref.ref, gathered)))
+        if gathered and made:  # FSDP2 empties the weight in backward, or at once if there is none.
+            made[0].grad_fn.register_prehook(spare)
+        else:
+            spare()
         self._tracker.note_held([values[i] for i in field.sources if i not in field.exposed])
+
+    def register_hook(self, hook: Callable[[torch.Tensor], object]) -> None:
+        """Has the field hooked like a tensor, once it is made."""
+        self._hooks.append(hook)
 
     @_torch.untraced
     def make(self) -> torch.Tensor:
@@ -78,6 +97,8 @@ class Late:
                     f"and there is no copy from before. Read it before the change. {self._remedy}"
                 )
             made: torch.Tensor = self._field.tail.run(*sources)
+        for hook in self._hooks * (made.requires_grad and not self.backward.has_freed):
+            made.register_hook(hook)
         guard((made, each) for each in self._dependents)
         self._tracker.note_held(made)
         return made

@@ -28,6 +28,7 @@ from tightfit_adapters._trainers import (
 from tightfit_adapters._transformers import CACHES
 from tightfit_graph import unread
 from tightfit_remat import BudgetError
+from tightfit_step import around_finishing, running_ddp, runs_collectives
 
 _Call = Callable[..., Any]
 _MAKE = "_tightfit_make"
@@ -37,7 +38,7 @@ _READING_ALL = "values", "copy", "popitem", "__repr__", "__eq__", "__reduce_ex__
 
 
 def deferring_unread(
-    whole: _Call, call: _Call, compile_call: Callable[[_Call], _Call], in_training: bool
+    whole: _Call, call: _Call, model: Any, compile_call: Callable[[_Call], _Call], in_training: bool
 ) -> _Call:
     """Returns a step whose result makes its wide fields when read. `whole` leaves nothing out.
 
@@ -50,23 +51,20 @@ def deferring_unread(
         # A checkpoint or an outer step cannot follow if a read changes the graph.
         if BUDGETED.get() or _torch.in_backward() or _torch.packs_saved_tensors():
             return whole(*args, **kwargs)
+        # A late field must need no collective, since one rank may read it alone.
+        is_local = not runs_collectives([model])
         if torch.is_grad_enabled():
-            return (training.run if in_training and _is_alone() else whole)(*args, **kwargs)
-        return (evaluation.run if _may_evaluate_without() else whole)(*args, **kwargs)
+            return (training.run if in_training and is_local else whole)(*args, **kwargs)
+        return (evaluation.run if _may_evaluate_without(is_local) else whole)(*args, **kwargs)
 
     return choose
 
 
-def _is_alone() -> bool:
-    """False among ranks, which cannot follow if one of them reads a field."""
-    return not (torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1)
-
-
-def _may_evaluate_without() -> bool:
+def _may_evaluate_without(is_local: bool) -> bool:
     """True if a call without gradients may leave fields out. Trainer says if it will read them."""
     if (frame := evaluating_trainer()) is None:
-        return _is_alone()
-    return wants_only_loss(frame) and (_is_alone() or not has_own_loss(frame))
+        return is_local
+    return wants_only_loss(frame) and (is_local or not has_own_loss(frame))
 
 
 class _Fields:
@@ -95,6 +93,8 @@ class _Fields:
                 del vars(result)[key]
             vars(result)[_MAKE] = functools.partial(self._make, absent)
             result.__class__ = _waiting(kind, tuple(absent))
+            if (ddp := running_ddp()) is not None:
+                around_finishing(ddp, _without_late_fields)
         return result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,6 +119,16 @@ class _Fields:
         if not late.backward.has_begun:
             self._read.add(key)
         return made
+
+
+def _without_late_fields(finish: _Call, result: Any) -> Any:
+    """Hides them from DDP's search for unused parameters, which finds theirs behind the loss."""
+    if _MAKE not in getattr(result, "__dict__", ()):
+        return finish(result)
+    present = {key: each for key, each in OrderedDict.items(result) if each is not _Absent}
+    for key, each in finish(present).items():
+        result[key] = each
+    return result
 
 
 def _is_named_by_a_caller(key: str) -> bool:

@@ -9,7 +9,7 @@ That code runs as written, once. Two kinds of op give a `Deferred` tensor in pla
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -35,6 +35,9 @@ class Listener(Protocol):
 
     def before_backward(self, roots: object) -> None: ...
 
+    def note_effect(self) -> None:
+        """Comes before a custom op or another library's function, which may have effects."""
+
     def before_unknown(self) -> None:
         """Comes before code whose memory nothing foretells, such as an autograd function's."""
 
@@ -50,7 +53,28 @@ class Recorder(TorchFunctionMode):
         """The deferred tensors that the script still holds."""
         self.expects_head = False
         """True once a block has run. A wide product before that is not taken for a head."""
-        self._intercepts = False
+        self._intercepts, self._widened = False, set[int]()
+
+    def follows(self, values: object) -> bool:
+        return any(x in self._followed for x in _torch.tree_leaves(values) if _torch.is_dense(x))
+
+    def has_widened(self, weights: Iterable[torch.Tensor]) -> bool:
+        """True if a wide product of one of these weights has been recorded, as a head's is."""
+        return not self._widened.isdisjoint(
+            map(_torch.storage_id, filter(_torch.is_dense, weights))
+        )
+
+    def readers(self, tensors: Iterable[torch.Tensor]) -> list[Value]:
+        """Returns the waiting values that are still to be made from these tensors' memory."""
+        if not (waiting := [each for each in self.waiting if not is_real(each)]):
+            return []
+        storages = set(map(_torch.storage_id, filter(_torch.is_dense, tensors)))
+
+        def reads_them(value: Value) -> bool:
+            given = (x.real for x in ancestors([value], is_real) if _torch.is_dense(x.real))
+            return not storages.isdisjoint(map(_torch.storage_id, given))
+
+        return list(filter(reads_them, waiting))
 
     def follow(self, results: object) -> None:
         """Has the ops that read these real tensors recorded."""
@@ -93,6 +117,8 @@ class Recorder(TorchFunctionMode):
         is_inside = self.expects_head and _torch.autograd_state() != self.state
         if is_inside or (is_tail and calls.is_foreign(func)):
             self._listener.before_unknown()
+        if calls.is_foreign(func):
+            self._listener.note_effect()
         if deferred:
             self._listener.resolve([each.value for each in deferred])
             args, kwargs = resolved((args, kwargs))
@@ -106,13 +132,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _before_write(self, tensor: torch.Tensor) -> None:
-        storage = _torch.storage_id(tensor)
-
-        def reads_it(value: Value) -> bool:
-            given = filter(is_real, ancestors([value], is_real))
-            return any(_torch.storage_id(each.real) == storage for each in given)
-
-        if readers := [x for x in self.waiting if not is_real(x) and reads_it(x)]:
+        if readers := self.readers([tensor]):
             self._listener.resolve(readers)
         self._listener.before_write(tensor)
 
@@ -183,6 +203,9 @@ class Recorder(TorchFunctionMode):
         if any(_torch.storage_id(each) in real for each in results):  # A view costs nothing.
             return None
         op, made = Op(target, *given, list(reads.values()), context), []
+        if calls.widens(name, args):
+            weights = (x for x in tensors.values() if isinstance(x, torch.nn.Parameter))
+            self._widened.update(map(_torch.storage_id, weights))
         wide = max((each.form.numel() for each in op.reads if each.is_wide), default=0)
         for index, form in enumerate(results):
             value = Value(form, op, index if type(result) is tuple else None, is_mask=is_mask)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from tightfit_chain._plan.engine import Beside, Engine
 from tightfit_chain._plan.visits import History, Offer, Sizes, Subject, Visit
 from tightfit_remat import Chain, ChainLink, LinkOption, Rerun
 
@@ -45,12 +47,19 @@ class Situation:
     """True if gradients are added to earlier ones, and so do not stay."""
     stepped: Collection[int] = ()
     """The parameters that are updated in backward, whose gradients do not stay either."""
+    engine: Engine = field(default_factory=Engine)
+    has_backward: bool = True
+
+    @cached_property
+    def beside(self) -> list[Beside]:
+        """What FSDP2 holds at each visit."""
+        return self.engine.beside(self.visits, self.has_backward)
 
     def chain(self, offers: Offers, is_sure: bool = False) -> Chain:
         """Returns the step with these offers. If `is_sure`, it counts nothing that is estimated."""
-        gradients, links, plain = self._gradients(), [], 0
+        gradients, rebuilding, links, plain = self._gradients, self._rebuilding, [], 0
         known: dict[object, tuple[tuple[LinkOption, ...], int]] = {}
-        for i, visit in enumerate(self.visits):
+        for i, (visit, engine) in enumerate(zip(self.visits, self.beside, strict=True)):
             ran = self.ran[i] if i < len(self.ran) else None
             is_source = i + 1 < len(self.ran) and self.ran[i + 1].is_dropped
             key = visit.subject, visit.sizes, visit.input, visit.copies, ran, is_source
@@ -63,19 +72,24 @@ class Situation:
                 ChainLink(
                     options,
                     input=visit.input,
-                    outputs=visit.volume,
-                    beside_forward=visit.other,
-                    beside_backward=visit.other + late + gradients[2 * i + 1],
+                    outputs=visit.volume + (rebuilding[i] or 0),
+                    beside_forward=visit.other + engine.forward,
+                    beside_backward=visit.other + late + gradients[2 * i + 1] + engine.backward,
                     before=self._before(
-                        visit, late + gradients[2 * i], i < len(self.ran) + 1, is_sure
+                        visit, engine, late + gradients[2 * i], i < len(self.ran) + 1, is_sure
                     ),
-                    follows=visit.follows and visit.input > 0,
+                    follows=visit.follows and visit.input > 0 and rebuilding[i] is not None,
                     has_run=ran is not None,
                     is_dropped=bool(ran and ran.is_dropped),
                 )
             )
         return Chain(tuple(links), self.host.room, (self.most_recompute - 1) * plain)
 
+    @cached_property
+    def _rebuilding(self) -> list[int | None]:
+        return self.engine.rebuilding(self.visits)
+
+    @cached_property
     def _gradients(self) -> list[int]:
         """Returns the gradients of later parts, during each stretch's and each link's backward."""
         first, last, sizes = dict[int, int](), dict[int, int](), dict[int, int]()
@@ -86,12 +100,15 @@ class Situation:
         for position, weights in reversed(list(enumerate(parts))):
             first |= dict.fromkeys(weights, position)
         changes = [0] * (len(parts) + 1)
-        for key, size in sizes.items():  # Autograd keeps a gradient until all its terms have come.
+        for key in sizes.keys() - self.engine.owners.keys():
+            size = sizes[key]  # Autograd keeps a gradient until all its terms have come.
             changes[first[key] if self.adds or key in self.stepped else 0] += size
             changes[last[key]] -= size
         return list(accumulate(changes))
 
-    def _before(self, visit: Visit, later: int, has_run: bool, is_sure: bool) -> int:
+    def _before(
+        self, visit: Visit, engine: Beside, later: int, has_run: bool, is_sure: bool
+    ) -> int:
         """Returns the peak of the stretch before a link, and of taking the link's gradients."""
         forward, backward = (
             x.get(visit.place) for x in (self.history.forward, self.history.backward)
@@ -100,13 +117,17 @@ class Situation:
             scratch = backward.least(visit.volume) if backward else 0
         else:
             scratch = backward.most(visit.volume) if backward else visit.before.scratch
-        passing = sum(n for key, n in visit.weights.items() if self.adds or key in self.stepped)
+        weights = ((key, n) for key, n in visit.weights.items() if key not in self.engine.owners)
+        passing = sum(n for key, n in weights if self.adds or key in self.stepped)
         own = max(scratch + sum(visit.before.weights.values()), passing + visit.taking)
+        own = max(own + engine.before_backward, engine.reducing)
         peak = later + own + (0 if is_sure else visit.other + visit.volume * bool(visit.subject))
-        if forward and not (has_run or is_sure):
-            peak = max(peak, visit.other + visit.input + forward.most(visit.volume))
+        if not has_run:
+            code = forward.most(visit.volume) if forward and not is_sure else 0
+            if own := max(code + engine.before_forward, engine.gathering):
+                peak = max(peak, visit.other + visit.input + own)
         if not (visit.subject or is_sure):
-            peak = max(peak, visit.other + self.history.gap.most(visit.volume))
+            peak = max(peak, visit.other + engine.forward + self.history.gap.most(visit.volume))
         return peak
 
     def _options(

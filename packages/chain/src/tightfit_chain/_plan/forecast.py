@@ -8,15 +8,17 @@ import torch
 from torch import nn
 
 from tightfit_chain._find.blocks import Block, Stacks
-from tightfit_chain._plan.visits import History, Stretch, Visit
+from tightfit_chain._plan.visits import History, Stretch, Visit, Weigh
 
 END = "end", 0
 _HEAD = 6
 """A tiled head is taken to need this many times its input, beside its weight's gradient."""
+_LOSS = 2
+"""The same for what follows the blocks of a model that has no weights for a head."""
 
 
 def forecast(
-    seen: Sequence[Visit], history: History, sides: tuple[int, ...], stacks: Stacks
+    seen: Sequence[Visit], history: History, sides: tuple[int, ...], stacks: Stacks, weigh: Weigh
 ) -> list[Visit]:
     """Returns the whole step, given its links so far. `sides` are those of its arguments."""
     *past, visit = seen
@@ -32,9 +34,9 @@ def forecast(
         blocks = _blocks_after(visit.place[0], stacks, all_stacks=not earlier)
         between = history.forward[visit.place].most(visit.volume) * bool(past)
         unknown = [block for block in blocks if block.name not in known]
-        later[:0] = _repeating([*past, visit], unknown, stacks, Stretch(scratch=between))
+        later[:0] = _repeating([*past, visit], unknown, stacks, Stretch(scratch=between), weigh)
     whole = [*past, visit, *later]
-    return whole if earlier else [*whole, _ending(whole, stacks)]
+    return whole if earlier else [*whole, _ending(whole, stacks, weigh)]
 
 
 def with_history(visit: Visit, earlier: Visit) -> Visit:
@@ -44,10 +46,6 @@ def with_history(visit: Visit, earlier: Visit) -> Visit:
     return replace(
         visit, before=earlier.before, late=earlier.late, doubt=earlier.doubt, follows=follows
     )
-
-
-def _trained(module: nn.Module) -> dict[int, int]:
-    return {id(each): each.nbytes for each in module.parameters() if each.requires_grad}
 
 
 def _blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
@@ -60,7 +58,7 @@ def _blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
 
 
 def _repeating(
-    seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks, before: Stretch
+    seen: Sequence[Visit], blocks: Sequence[Block], stacks: Stacks, before: Stretch, weigh: Weigh
 ) -> list[Visit]:
     """Returns visits for these blocks, each like the latest of its kind or else the latest one."""
     kinds = {block.name: block.kind for block in stacks.blocks}
@@ -87,23 +85,28 @@ def _repeating(
                     input=min(visit.volume, visit.input)
                     or visit.volume * (len(seen) == 1 and bool(visit.weights)),
                     follows=True,
-                    weights={} if number else _trained(block.module),
+                    weights={}
+                    if number
+                    else weigh(x for x in block.module.parameters() if x.requires_grad),
                     before=before,
                 )
             )
     return found
 
 
-def _ending(visits: Sequence[Visit], stacks: Stacks) -> Visit:
+def _ending(visits: Sequence[Visit], stacks: Stacks, weigh: Weigh) -> Visit:
     """Returns a last visit that leaves room for a head, with the weights that nothing has read."""
     modules = {module for root in stacks.roots.values() for module in root.modules()}
     uses = Counter[torch.Tensor](x for module in modules for x in module.parameters(recurse=False))
     looked_up = (each.weight for each in modules if isinstance(each, nn.Embedding))
     known = {key for visit in visits for key in visit.weights}
-    known.update(id(weight) for weight in looked_up if uses[weight] == 1)
-    weights = {id(x): x.nbytes for x in uses if x.requires_grad and id(x) not in known}
+    known.update(weigh(weight for weight in looked_up if uses[weight] == 1))
+    trained = weigh(each for each in uses if each.requires_grad)
+    weights = {key: size for key, size in trained.items() if key not in known}
     last = visits[-1]
     if last.place[0] not in {block.name for block in stacks.blocks}:  # It is the head itself.
         return Visit(END, None, volume=last.volume, other=last.other)
-    scratch = _HEAD * last.volume + max(weights.values(), default=0)
+    in_blocks = {each for block in stacks.blocks for each in block.module.parameters()}
+    has_head = any(each.dim() > 1 for each in uses if each not in in_blocks)
+    scratch = (_HEAD if has_head else _LOSS) * last.volume + max(weights.values(), default=0)
     return Visit(END, None, volume=last.volume, other=last.other, before=Stretch(weights, scratch))

@@ -2,17 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tightfit_chain._plan.anchors import Anchors
 from tightfit_remat import Needs
 
 Sizes = tuple[tuple[str, int], ...]
 Weights = Mapping[int, int]
-"""The bytes of each trained parameter, by its `id`."""
+"""The bytes of each trained parameter's gradient, by a key of the parameter."""
+Weigh = Callable[[Iterable[Any]], Weights]
 
 _PATHS = 4
 """How many different paths through the model are remembered."""

@@ -40,7 +40,7 @@ class Blocks:
 
     def __init__(self, job: Job) -> None:
         self._job, self._traced_in_a_row = job, Counter[_Call]()
-        self.has_given_up = False
+        self.has_run_uncompiled = self.has_given_up = False
         """True if blocks that Dynamo could trace one by one run uncompiled, with no checkpoint."""
 
     def call(
@@ -72,6 +72,7 @@ class Blocks:
                 else:
                     kind.why_uncompiled = error.why
         args, kwargs = resolved((args, kwargs))
+        self.has_run_uncompiled = True
         with ledger.unmetered():
             return self._uncompiled(ledger, kind, block, forward, args, kwargs, may_checkpoint())
 

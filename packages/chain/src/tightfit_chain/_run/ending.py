@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tightfit_chain import _torch
 from tightfit_chain._plan.anchors import Anchors
 from tightfit_chain._plan.forecast import with_history
-from tightfit_chain._plan.visits import History, Stretch, Visit
+from tightfit_chain._plan.visits import History, Stretch, Visit, Weigh
 from tightfit_chain._run.job import Job
 from tightfit_chain._run.refusals import too_much_uncompiled
 from tightfit_chain._run.walk import Walk
@@ -36,7 +36,7 @@ def from_an_equal_step(visits: Sequence[Visit], history: History) -> list[Visit]
 
 
 def from_the_graph(
-    visits: Sequence[Visit], history: History, walk: Walk, lasting: Counter[int]
+    visits: Sequence[Visit], history: History, walk: Walk, lasting: Counter[int], weigh: Weigh
 ) -> tuple[list[Visit], dict[int, Measurement]]:
     """Returns the completed visits, and the stretches to measure by position.
 
@@ -45,7 +45,7 @@ def from_the_graph(
     completed, measurements = [], {}
     for index, visit in enumerate(visits):
         stretch, link = 2 * index, min(2 * index + 1, 2 * len(visits) - 2)
-        before = Stretch(walk.weights[stretch], walk.scratch[stretch])
+        before = Stretch(weigh(walk.leaves[stretch]), walk.scratch[stretch])
         late = walk.passing[link] + sum(size for born, size in lasting.items() if born > index)
         completed.append(replace(visit, before=before, late=late, doubt=walk.doubtful[link]))
         if walk.nodes[stretch] and not history.backward[visit.place].covers(visit.volume):

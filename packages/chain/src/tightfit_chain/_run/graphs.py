@@ -28,6 +28,8 @@ class Graph(Subject, Protocol):
     """A traced graph. Sets hold positions among its inputs."""
 
     has_backward: bool
+    has_effects: bool
+    """True if its forward may do more than write to its inputs and draw torch's numbers."""
     written: frozenset[int]
     unsaved: frozenset[int]
     """What eager would not save, so that the script may change it before backward."""
@@ -60,8 +62,9 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
         choice = ledger.choose(call)
         if compiled := graph.compiled(choice.option.plan, inputs):
             boxes = ledger.enter(call, choice)
-            exposed = [i for i in graph.unsaved if i not in boxes]
-            forward = Forward(compiled.bare, inputs, boxes, exposed)
+            exposed = graph.unsaved - boxes.keys() - step.sharded.gathered(inputs)
+            forward = Forward(compiled.bare, inputs, boxes, exposed, step.sharded.readying(inputs))
+            step.has_effects |= graph.has_effects
             with forward.tape:
                 outputs, node = with_node(compiled.run, inputs)
             if node:
@@ -76,6 +79,6 @@ def _call(step: Step, graph: Graph, inputs: Sequence[Any]) -> Call:
     ledger, has_backward = step.ledger, graph.has_backward
     tensors = (each for each in inputs if isinstance(each, torch.Tensor))
     leaves = [each for each in tensors if each.requires_grad and each.is_leaf and has_backward]
-    exposed = (inputs[i] for i in graph.unsaved if i not in graph.reread)
+    exposed = (inputs[i] for i in graph.unsaved - graph.reread - step.sharded.gathered(inputs))
     copies = sum(each.nbytes for each in exposed if not ledger.is_fresh(each))
     return Call(step.name, graph, graph.sizes(inputs), inputs, leaves, has_backward, copies)

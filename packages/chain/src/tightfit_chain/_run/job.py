@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,6 +13,7 @@ from tightfit_chain._plan.describe import Host
 from tightfit_chain._plan.planner import Decision, Planner, Target
 from tightfit_chain._plan.visits import History
 from tightfit_chain._run.foreseeing import Refused
+from tightfit_chain._run.peers import Peers
 from tightfit_graph import Schedule
 from tightfit_remat import BudgetError, Option, Plan
 from tightfit_step import PlannedGraph, Tracker
@@ -71,6 +72,16 @@ class Finished(NamedTuple):
     uncompiled: int
     """What the code outside the links keeps for backward."""
 
+    @property
+    def engine(self) -> int:
+        """The most that FSDP2's gathers and reductions hold, beside the gradients that stay."""
+        now = self.decision.situation
+        groups = [
+            x._replace(sizes=x.sizes._replace(left=0, unreduced=0)) for x in now.engine.groups
+        ]
+        passing = replace(now.engine, groups=groups, has_buffers=True)
+        return max(map(max, passing.beside(now.visits, now.has_backward)))
+
     def as_one_graph(self, key: Hashable, held: int) -> PlannedGraph:
         """Returns the step as a tracker counts it.
 
@@ -87,7 +98,10 @@ class Finished(NamedTuple):
         weights = {
             key: n for x in visits for key, n in (*x.weights.items(), *x.before.weights.items())
         }
-        gradients = 0 if decision.situation.adds else sum(weights.values())
+        engine = decision.situation.engine
+        own = sum(size for key, size in weights.items() if key not in engine.owners)
+        gradients = own * (not decision.situation.adds)
+        gradients += max(sum(x.sizes.left + x.sizes.unreduced for x in engine.groups), 0)
         left = gradients + visits[0].late
         return PlannedGraph(key, plan, is_whole=True, gradients=gradients, left=left)
 
@@ -105,6 +119,7 @@ class Job:
     """True if costs are FLOPs, and not seconds."""
     host: Callable[[torch.device], Host] = lambda _: Host()
     planner: Planner = field(default_factory=Planner)
+    peers: Peers = field(default_factory=Peers)
     histories: defaultdict[bool, History] = field(default_factory=lambda: defaultdict(History))
     """By whether the steps have gradients."""
     kinds: dict[Hashable, Any] = field(default_factory=dict)

@@ -30,7 +30,14 @@ from tightfit_chain._run.ending import (
     measure_gap,
 )
 from tightfit_chain._run.job import Finished, Job, Unfit
-from tightfit_chain._run.refusals import check_largest, note_refused, too_large, too_much_uncompiled
+from tightfit_chain._run.refusals import (
+    check_largest,
+    note_refused,
+    too_large,
+    too_much_gathered,
+    too_much_uncompiled,
+)
+from tightfit_chain._run.sharded import Sharded
 from tightfit_chain._run.walk import Walk
 from tightfit_chain._saved.boxes import Box
 from tightfit_chain._saved.hold import Hold
@@ -66,8 +73,15 @@ class Ledger:
     """One forward. `sides` are those of the step's arguments. `taken` bytes count against it."""
 
     def __init__(
-        self, job: Job, stacks: Stacks, sides: tuple[int, ...], device: torch.device, taken: int
+        self,
+        job: Job,
+        stacks: Stacks,
+        sides: tuple[int, ...],
+        device: torch.device,
+        taken: int,
+        sharded: Sharded,
     ) -> None:
+        self._sharded = sharded
         self._job, self._stacks, self._sides, self._taken = job, stacks, sides, taken
         self._is_training = torch.is_grad_enabled()
         self._history, self._host = job.histories[self._is_training], job.host(device)
@@ -91,8 +105,9 @@ class Ledger:
         """For a link that follows another, where its inputs are among that one's outputs."""
 
     @property
-    def has_links(self) -> bool:
-        return bool(self._visits)
+    def links(self) -> int:
+        """How many links have begun."""
+        return len(self._visits)
 
     @property
     def held(self) -> int:
@@ -135,6 +150,18 @@ class Ledger:
             emptiest = self._job.planner.emptiest(self._situation(self._visits))
             if emptiest.plan.peak <= (self._job.target.most or math.inf):
                 self._apply(emptiest)
+
+    def check_gather(self) -> None:
+        """Raises if a gather has no room. From the first link on, the plan has seen to that."""
+        if self._visits or (most := self._job.target.most) is None:
+            return
+        engine = self._sharded.engine()
+        begun = replace(engine, groups=[x for x in engine.groups if x.start is not None])
+        (beside,) = begun.beside([Visit(END, None)], has_backward=False)
+        if (peak := self.held + max(beside)) > most:
+            places = [*((block.name, 0) for block in self._stacks.blocks), END]
+            whole = engine.beside([Visit(place, None) for place in places], self._is_training)
+            raise Unfit(too_much_gathered(max(peak, self.held + max(map(max, whole))), most))
 
     def choose(self, call: Call) -> Choice:
         """Returns what a link is to run. It changes no tensor, so it may be asked while tracing."""
@@ -243,7 +270,7 @@ class Ledger:
             input=carried,
             follows=bool(new and self._holds) and new.keys() <= self._holds[-1].outputs.keys(),
             copies=call.copies,
-            weights={id(each): each.nbytes for each in call.leaves},
+            weights=self._sharded.weigh(call.leaves),
             taking=self._job.tracker.taking(call.leaves),
         )
 
@@ -283,7 +310,9 @@ class Ledger:
             same = with_history(visit, expected[index])
             if self._is_as_expected(same, expected[index], decision):
                 return same, decision
-        whole = forecast([*self._visits, visit], self._history, self._sides, self._stacks)
+        whole = forecast(
+            [*self._visits, visit], self._history, self._sides, self._stacks, self._sharded.weigh
+        )
         self._decision = self._decide(whole, index + 1)
         return whole[index], self._decision
 
@@ -338,7 +367,9 @@ class Ledger:
     def _situation(self, visits: Sequence[Visit]) -> Situation:
         job, adds = self._job, self._job.tracker.room.use.adds
         settings = self._history, self._host, job.most_recompute, adds, self._stepped
-        return Situation(tuple(visits), tuple(self._ran), *settings)
+        return Situation(
+            tuple(visits), tuple(self._ran), *settings, self._sharded.engine(), self._is_training
+        )
 
     def _apply(self, decision: Decision) -> None:
         """Has the links that have run let go of all that the decision says."""
@@ -376,7 +407,9 @@ class Ledger:
             return
         walk = Walk(self._marks, results, filter(None, (hold.node() for hold in self._holds)))
         lasting = self._lasting(results, walk)
-        self._visits, stretches = from_the_graph(self._visits, self._history, walk, lasting)
+        self._visits, stretches = from_the_graph(
+            self._visits, self._history, walk, lasting, self._sharded.weigh
+        )
         measure_backward(self._job, walk, self._measured | stretches)
         last, is_loss = self._visits[-1], all(x.dim() == 0 for x in results if x.requires_grad)
         if last.before.scratch and self._last_node and not is_loss:

@@ -24,10 +24,20 @@ def too_large(sure: Decision, floor: int, most: int) -> BudgetError:
     }
     reasons = dict.fromkeys(visit.subject.why for visit in visits if visit.subject)
     causes = [f"A block runs uncompiled, and so has no tiles: {why}." for why in reasons if why]
+    if unreduced := sum(group.sizes.unreduced for group in sure.situation.engine.groups):
+        causes.append(
+            f"Without gradient sync, FSDP2 keeps {format_size(unreduced)} of whole gradients. Sync "
+            "in every micro-batch, as accelerate does with sync_each_batch=True."
+        )
     if visits[-1].subject:
         causes.append(f"The step stopped at {visits[-1].place[0]}. What comes later may need more.")
     parts = sorted(((what, size) for what, size in live.items() if size), key=lambda x: -x[1])
     return BudgetError(floor, most, tuple(parts), tuple(causes))
+
+
+def too_much_gathered(peak: int, most: int) -> BudgetError:
+    cause = "That is for FSDP2's gathers and reductions alone. The blocks will need more."
+    return BudgetError(peak, most, causes=(cause,), remedies=("shard in smaller groups",))
 
 
 def too_much_uncompiled(peak: int, most: int) -> BudgetError:

@@ -20,6 +20,7 @@ from tightfit_chain._find.blocks import Block, Stacks
 from tightfit_chain._run.blocks import Blocks
 from tightfit_chain._run.job import Job, Unfit
 from tightfit_chain._run.ledger import Ledger
+from tightfit_chain._run.sharded import Sharded
 from tightfit_graph import KnownMasks, unread
 from tightfit_step import in_backward, packs_saved_tensors
 
@@ -37,16 +38,27 @@ class Step:
     """One call of a model or function, as a chain. `taken` bytes count against its limit."""
 
     def __init__(
-        self, job: Job, stacks: Stacks, sides: tuple[int, ...], device: torch.device, taken: int
+        self,
+        job: Job,
+        stacks: Stacks,
+        sides: tuple[int, ...],
+        device: torch.device,
+        taken: int,
+        sharded: Sharded,
     ) -> None:
+        self.sharded = sharded
         self._job, self._stacks, self._blocks = job, stacks, Blocks(job)
         self._masks = KnownMasks()
-        self._new_ledger = partial(Ledger, job, stacks, sides, device, taken)
-        self.ledger, self._recorder = self._new_ledger(), Recorder(self)
-        self.peak = 0
+        self._new_ledger = partial(Ledger, job, stacks, sides, device, taken, sharded)
+        self.ledger, self.recorder = self._new_ledger(), Recorder(self)
+        self.peak, self.has_recomputed = 0, False
+        self.written = set[int]()
+        """The memory that the step has changed, and had not made."""
+        self.has_effects = False
+        """True once code has run that may do more than make tensors or write to them."""
         self.name = ""
         """The name of the link that is running, if one is."""
-        self._has_called_blocks = self._has_met_checkpoint = False
+        self.has_called_blocks = self._has_met_checkpoint = False
         self._thread, self._latest, self._is_open = threading.get_ident(), "the input", True
         self._is_training = torch.is_grad_enabled()
         self._unfit: Unfit | None = None
@@ -54,57 +66,85 @@ class Step:
         """For a wide value that is still deferred, the tensors that have been made through it."""
 
     @property
-    def suits_a_chain(self) -> bool:
-        """False if the step has shown that Dynamo would do better by tracing all of it."""
-        is_hindered = self._has_met_checkpoint or self._blocks.has_given_up
-        return self._has_called_blocks and not is_hindered
+    def is_hindered(self) -> bool:
+        """True if the step has shown that Dynamo would do better by tracing all of it."""
+        return self._has_met_checkpoint or self._blocks.has_given_up
+
+    @property
+    def links(self) -> int:
+        return self.ledger.links
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Has no op recorded or measured, for an engine's own work."""
+        with self.recorder.paused(), self.ledger.unmetered():
+            yield
+
+    def before_gather(self) -> None:
+        self.ledger.check_gather()
+        self._job.peers.meet()
 
     def run(self, call: Callable[[], Any], largest: Mapping[int, int] | None) -> Any:
         self.ledger.meter.start()
         try:
-            planning = self._job.tools.planning(self._stacks.blocks)
-            with planning, self._catching(), self._masks, self._recorder:
-                result = call()
-                if self._unfit:  # The script has swallowed it.
-                    raise self._unfit
-                self._drop_garbage()
-                self.resolve(list(self._recorder.waiting))
-            self.ledger.meter.stop()
-            self._fed.clear()
-            self._end(result := _with_late_fields(result), largest)
+            with self.sharded.following(self):
+                planning = self._job.tools.planning(self._stacks.blocks)
+                with planning, self._catching(), self._masks, self.recorder:
+                    result = call()
+                    if self._unfit:  # The script has swallowed it.
+                        raise self._unfit
+                    self._drop_garbage()
+                    self.resolve(list(self.recorder.waiting))
+                self.ledger.meter.stop()
+                self._fed.clear()
+                self._end(result := _with_late_fields(result), largest)
+                self._job.peers.meet(is_last=True)
         finally:
             self._is_open, self._unfit = False, None
             self.ledger.close()
         return result
 
     def resolve(self, values: Sequence[Value]) -> None:
-        waiting = self._recorder.waiting
-        with self._recorder.paused() if self._is_open else nullcontext():
+        waiting = self.recorder.waiting
+        with self.recorder.paused() if self._is_open else nullcontext():
             for group in stages(values, waiting):
                 program, made = program_for(group), list(ancestors(group, is_real))
+                unmade = [{x for x in ancestors([y], is_real) if not is_real(x)} for y in group]
                 has_grad = any(x.op and x.op.context.has_grad for x in made if not is_real(x))
                 with (
                     _torch.without_saved_tensor_hooks(),
                     _torch.without_autocast(),
                     torch.set_grad_enabled(has_grad),
                 ):
-                    for value, real in zip(group, self._run(program, made), strict=True):
+                    results = self._run(program, made)
+                    for value, real, through in zip(group, results, unmade, strict=True):
                         self._settle(value, real)
+                        self.sharded.note_made(through, value.real)
                 trained = [x.real for x in group if getattr(x.real, "requires_grad", False)]
                 for value in (x for x in made if x.is_wide and x in waiting):
                     self._fed[value] += map(weakref.ref, trained)
+        if self._is_open:
+            self.sharded.release()
 
     def before_write(self, tensor: torch.Tensor) -> None:
         self._masks.clear()
+        if not self.ledger.is_fresh(tensor):
+            self.written.add(_torch.storage_id(tensor))
         self.ledger.before_write(tensor)
 
     def before_unknown(self) -> None:
-        with self._recorder.paused():
+        with self.recorder.paused():
             self.ledger.make_room()
+
+    def note_effect(self) -> None:
+        self.has_effects = True
 
     def before_backward(self, roots: object) -> None:
         """The step calls backward itself. What it runs afterwards is a new forward."""
-        if self.ledger.has_links and self.ledger.meter.stop():
+        self.has_effects = True
+        if self.sharded:  # Backward empties the weights that they are made from.
+            self.resolve(list(self.recorder.waiting))
+        if self.ledger.links and self.ledger.meter.stop():
             self._end(roots, None)
             self.ledger.close()
             self.ledger = self._new_ledger()
@@ -113,14 +153,14 @@ class Step:
     def _drop_garbage(self) -> None:
         """Makes sure that the script itself holds a wide value, before that is made whole."""
         wide = [
-            x for x in self._recorder.waiting if x.is_wide and x.op and x.op.target is not unread
+            x for x in self.recorder.waiting if x.is_wide and x.op and x.op.target is not unread
         ]
         if wide and self._job.has_garbage:
             gc.collect()
         self._job.has_garbage = False
 
     def _settle(self, value: Value, real: Any) -> None:
-        held = self._recorder.waiting.pop(value, None)
+        held = self.recorder.waiting.pop(value, None)
         if held is not None and isinstance(real, torch.Tensor):
             is_real_now = _torch.trade_places(held, real) or _torch.trade_places(
                 held, real.view_as(real)
@@ -128,7 +168,7 @@ class Step:
             real = held if is_real_now else real
         value.settle(real)
         if isinstance(real, torch.Tensor) and not value.is_mask:
-            self._recorder.follow(real)
+            self.recorder.follow(real)
             fed = (each() for each in self._fed.pop(value, ()))
             self._job.tools.guard((real, each) for each in fed if each is not None)
 
@@ -207,16 +247,17 @@ class Step:
     ) -> Any:
         if self.name or not self._is_open or threading.get_ident() != self._thread or in_backward():
             return forward(*args, **kwargs)
-        if packs_saved_tensors() or _torch.autograd_state() != self._recorder.state:
+        if packs_saved_tensors() or _torch.autograd_state() != self.recorder.state:
             self._has_met_checkpoint = True  # It will run again, and must then save the same.
             return forward(*args, **kwargs)
-        recorder = self._recorder
+        recorder = self.recorder
         with recorder.paused():
             given = (x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, Deferred))
             self.resolve([each.value for each in given if not each.value.is_mask])
             with self._link(block.name):
                 result = self._blocks.call(self.ledger, block, forward, args, kwargs)
-        self._latest, self._has_called_blocks, recorder.expects_head = block.name, True, True
+        self.has_effects |= self._blocks.has_run_uncompiled
+        self._latest, self.has_called_blocks, recorder.expects_head = block.name, True, True
         if is_last:
             recorder.follow(result)
         return result
@@ -224,7 +265,7 @@ class Step:
     def _end(self, results: object, largest: Mapping[int, int] | None) -> None:
         with torch.set_grad_enabled(self._is_training):
             finished, node = self.ledger.end(results, largest)
-        self.peak = finished.peak
+        self.peak, self.has_recomputed = finished.peak, finished.decision.plan.recomputed > 0
         if self._is_training:
             self._job.latest = finished
         self._job.tracker.count_chain(finished.as_one_graph(self._job, self.ledger.held), node)

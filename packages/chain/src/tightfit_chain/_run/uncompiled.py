@@ -50,6 +50,8 @@ class Uncompiled:
         rate = _RATES.get(example.device.type, _RATES["cuda"])
         self._of_a_flop, self._of_a_second = (1.0, rate) if counts_flops else (1 / rate, 1.0)
         self._states = _GENERATOR_STATES if example.is_cpu else 0
+        self._communicates = False
+        """True if it runs collectives. Every rank must then repeat them, or none."""
         self._bytes = defaultdict[Hashable, Anchors](partial(Anchors, 2))
 
     def ready(self, sizes: Sizes, is_sure: bool) -> list[Offer]:
@@ -83,7 +85,8 @@ class Uncompiled:
             )
 
         offers = [offer(self._lean, int(factor * forward), once * (self._lean == CHECKPOINT))]
-        if self._lean == CHECKPOINT and self._bytes[AS_IT_IS, "saved"] and self._bytes["backward"]:
+        is_known = self._bytes[AS_IT_IS, "saved"] and self._bytes["backward"]
+        if self._lean == CHECKPOINT and is_known and not self._communicates:
             offers.append(offer(AS_IT_IS, max(backward, forward), 0))
         return offers
 
@@ -129,6 +132,7 @@ class Uncompiled:
                     args, {_torch.storage_id(call.inputs[i]): x for i, x in boxes.items()}
                 )
         if is_measured:
+            self._communicates |= meter.has_seen_collectives
             made = {_torch.storage_id(x): x.untyped_storage() for x in plain_tensors(result)}
             outputs = sum(each.nbytes() for each in made.values() if each in meter.storages)
             saved = meter.live - outputs
@@ -151,10 +155,11 @@ class Uncompiled:
 class _Counting(Meter):
     """A meter that also adds up all that was made, whether or not it has been freed."""
 
-    made = 0
+    made, has_seen_collectives = 0, False
 
     def saw(self, op: Any, given: Any, result: Any) -> None:
         before = self.live
+        self.has_seen_collectives |= "c10d" in getattr(op, "namespace", "")
         super().saw(op, given, result)
         self.made += max(self.live - before, 0)
 

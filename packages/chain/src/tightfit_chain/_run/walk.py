@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tightfit_chain import _torch
-from tightfit_step import saved_slots
+from tightfit_step import is_reducing, saved_slots
 
 
 class Walk:
@@ -24,7 +24,7 @@ class Walk:
     ) -> None:
         self._marks = marks
         self.nodes = defaultdict[int, list[Any]](list)
-        self.weights = defaultdict[int, dict[int, int]](dict)
+        self.leaves = defaultdict[int, list[torch.Tensor]](list)
         """The leaves that each position reads."""
         self.scratch = defaultdict[int, int](int)
         """An estimate of the temporaries of each stretch's backward."""
@@ -49,12 +49,13 @@ class Walk:
         for node in pending:
             if (position := self._position(node)) < 0:  # It was made before the step.
                 continue
-            is_idle = position % 2 or _torch.is_alias(node)
-            self.nodes[position] += [node] * (not _torch.is_alias(node))
+            only_passes_on = _torch.is_alias(node) or is_reducing(node)
+            is_idle = position % 2 or only_passes_on
+            self.nodes[position] += [node] * (not only_passes_on)
             made = 0
             for parent, output in node.next_functions:
                 if hasattr(parent, "variable"):
-                    self.weights[position][id(parent.variable)] = parent.variable.nbytes
+                    self.leaves[position].append(parent.variable)
                 elif parent is not None:
                     if self._position(parent) != position:
                         self._flows[parent, output] = max(

@@ -17,7 +17,8 @@ class Forward:
     """A call of a compiled graph that can be made again. No code of the user's runs in it.
 
     `boxes` hold the inputs that the step has made, by position. `exposed` are the positions of
-    those other inputs that the script may change before backward.
+    those other inputs that the script may change before backward. `readying` brings back its
+    weights, where an engine would do that only for its own backward.
     """
 
     def __init__(
@@ -26,8 +27,9 @@ class Forward:
         inputs: Sequence[Any],
         boxes: Mapping[int, Box],
         exposed: Collection[int],
+        readying: Sequence[Callable[[], None]] = (),
     ) -> None:
-        self._run, self._exposed, self.tape = run, exposed, Tape()
+        self._run, self._exposed, self._readying, self.tape = run, exposed, readying, Tape()
         self._inputs: list[Any] = [
             View.of(boxes[i], x) if i in boxes else x for i, x in enumerate(inputs)
         ]
@@ -58,6 +60,8 @@ class Forward:
             return self._run(*inputs)
 
     def output(self, position: int) -> torch.Tensor:
+        for ready in self._readying:
+            ready()
         made: torch.Tensor = self.again(lambda _: None)[position]
         return made
 

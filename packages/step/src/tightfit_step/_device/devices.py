@@ -13,7 +13,10 @@ from tightfit_step._device.allocator import LEAST_MARGIN, Allocator, card_margin
 from tightfit_step._device.free_memory import card_size, for_libraries, usable_bytes
 from tightfit_step._device.libraries import start_cublas, warn_of_cudnn_benchmark
 from tightfit_step._divide.limit import Limit, Margin
+from tightfit_step._torch.ddp import uses_nccl
 
+NCCL_MARGIN = 2**30
+"""Room for NCCL's own buffers, which lie outside torch's allocator. It has not been measured."""
 _EXACT = Allocator(expands=True)
 
 
@@ -63,8 +66,9 @@ class Devices:
 
         The job has `held` bytes on `device`, which `is_card` if its tensors are real.
         """
+        for_nccl = NCCL_MARGIN * (device.type == "cuda" and uses_nccl())
         if limit.is_auto:
-            free = max(self.usable() - reserve, 0)
+            free = max(self.usable() - reserve - for_nccl, 0)
             step, factor = min(free, limit.step or free), self.allocator.fragmentation
             # `usable` has allowed for fragmentation, which does not apply to what comes to stay.
             total, margin = held + int(factor * step), Margin(fragmentation=factor)
@@ -78,7 +82,8 @@ class Devices:
         if device.type != "cuda":
             return limit
         total = min(limit.total, card_size(device)) if is_card else limit.total
-        return replace(limit, total=total, margin=card_margin(self.allocator, device))
+        margin = card_margin(self.allocator, device)
+        return replace(limit, total=total, margin=margin._replace(bytes=margin.bytes + for_nccl))
 
     def in_blocks(self, problem: Problem) -> Problem:
         """Returns the problem with each size as the most that the allocator may hand out for it."""

@@ -67,6 +67,7 @@ class JobMemory:
         """Takes in a graph's inputs, and those of them that outlast the step."""
         model = self._model()
         self.parameters.note(at_rest(inputs, model))
+        self.engines.note_ddp(model)
         own = [*model.parameters(), *model.buffers()] if model is not None else []
         lasting = (x for x in lasting if not self._is_argument(x))
         tensors = [x for x in at_rest([*own, *lasting]) if isinstance(x, torch.Tensor)]
@@ -97,6 +98,7 @@ class JobMemory:
                 self.batch = Batch(each.shape[0], each.shape[1] if has_tokens else None)
                 most = each.numel()
         self.argument_bytes = size
+        self.engines.read(self.parameters)
 
     def note_results(self, values: object) -> list[torch.Tensor]:
         """Counts a call's results for as long as the script holds them, and returns those."""
@@ -175,6 +177,8 @@ class JobMemory:
             self._recount()
         trained = self.parameters.trained_count
         use, gradients, existing = self.parameters.read()
+        if self.engines.holds_gradients:
+            use, existing = use._replace(adds=True), gradients
         if trained != self.parameters.trained_count:
             self._needs = None
         needs = self._needs = self._needs or self._optimizers.needs(self.parameters.trained, device)

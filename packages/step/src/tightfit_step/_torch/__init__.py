@@ -1,4 +1,4 @@
-"""Every private torch name that this package uses."""
+"""Every private torch name that this package uses is here, or with its engine beside this."""
 
 import copy
 import functools
@@ -9,7 +9,6 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +17,6 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     _default_to_fused_or_foreach,
@@ -31,6 +29,8 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
 )
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
+
+from tightfit_step._torch.ddp import is_distributed
 
 __all__ = ["FakeTensor", "is_fake", "tree_leaves"]
 
@@ -283,56 +283,6 @@ def allocator_settings() -> dict[str, Any]:
 
 def set_allocator_settings(text: str) -> None:
     torch._C._accelerator_setAllocatorSettings(text)
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def running_ddp() -> torch.nn.Module | None:
-    running: torch.nn.Module | None = DistributedDataParallel._get_active_ddp_module()
-    return running
-
-
-@dataclass(frozen=True)
-class FsdpGroup:
-    """The parameters that `fully_shard` gathers together."""
-
-    pairs: list[tuple[torch.Tensor, torch.Tensor]]
-    """Each parameter as gathered and as sharded. Empty before the first gather."""
-    bytes: int
-    reshards: bool
-    root: int
-    """The same for all the groups of one model."""
-
-
-def fsdp_groups(model: torch.nn.Module | None = None) -> list[FsdpGroup]:
-    """Returns the groups of every model. Raises if a module is sharded and none is found."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if not (fsdp and fsdp.FSDPModule.__subclasses__()):  # `fully_shard` makes one for each class.
-        return []
-    from torch.distributed._composable_state import _module_state_mapping as registry
-
-    found = []
-    for state in {ref() for ref in registry.values()}:
-        # Before 2.12 a module has one group.
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
-            gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
-            pairs = [(each._unsharded_param, each.sharded_param) for each in gathered]
-            size = sum(
-                each._orig_size.numel() * (each.param_dtype or each.orig_dtype).itemsize
-                for each in group.fsdp_params
-            )
-            found.append(FsdpGroup(pairs, size, group._reshard_after_forward, id(group.comm_ctx)))
-    for module in () if found else [*registry, *(model.modules() if model is not None else ())]:
-        if isinstance(module, fsdp.FSDPModule) and [*module.parameters()]:
-            raise RuntimeError(
-                f"{type(module).__name__} is sharded with fully_shard, but tightfit cannot find "
-                f"its parameter groups in torch {torch.__version__}, and so cannot count their "
-                "memory. Upgrade tightfit, or use a torch that it supports."
-            )
-    return found
 
 
 def plain_tensors(nest: object) -> list[torch.Tensor]:

@@ -120,6 +120,16 @@ class Tracker:
         room = accounts.division.room if is_whole else accounts.division.shares.planned_for.room
         return read_inputs(inputs, room.use)
 
+    def note_chained(self, roots: Collection[torch.nn.Module]) -> None:
+        """Takes in the modules of a chain, which counts FSDP2's passing memory by itself."""
+        memory = self._accounts.memory
+        tensors = [each for root in roots for each in (*root.parameters(), *root.buffers())]
+        memory.note_inputs(tensors, tensors)
+        memory.engines.is_planned = True
+        for root in roots:
+            memory.engines.note_ddp(root)
+        memory.engines.read(memory.parameters)
+
     def note_held(self, tensors: object) -> None:
         """Counts tensors that the script may still hold in the next step."""
         self._accounts.memory.note_results(tensors)

@@ -23,6 +23,7 @@ class UpdateChecks:
         if memory.note_optimizer(optimizer) and is_due and not _torch.in_backward():
             if memory.is_card:
                 memory.read_card()
+            memory.engines.read(memory.parameters)
             self._accounts.reading = memory.read()
             self._accounts.check_update()
             self._is_check_due = False

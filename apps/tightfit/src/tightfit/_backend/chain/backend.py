@@ -69,10 +69,7 @@ class ChainBackend:
         stages, started = self._stages, 0
         stages.tracker.adopt()
         if self._noted.get(mode := torch.is_grad_enabled()) is not stacks:
-            roots = stacks.roots.values()
-            stages.tracker.note(
-                [x for root in roots for x in (*root.parameters(), *root.buffers())], True
-            )
+            stages.tracker.note_chained(stacks.roots.values())
             is_absent = stages.settings.card is not None
             devices = replace(Devices.readied({device}, True, has_bias=True), is_absent=is_absent)
             started = 0 if stages.settings.is_total else devices.started

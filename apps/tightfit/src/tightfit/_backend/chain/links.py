@@ -36,7 +36,7 @@ class LinkGraph:
     ) -> None:
         self._stages, self._traced, self._running = stages, traced, running
         self.trace_again, self._is_spent = trace_again, False
-        self.has_backward = self.can_rerun = False
+        self.has_backward = self.can_rerun = self.has_effects = False
         self.unsaved = self.reread = self.written = frozenset[int]()
         self._menu: Menu
         self._lowered, self._compiled = list[Candidate](), dict[Hashable, Compiled]()
@@ -157,9 +157,10 @@ class LinkGraph:
             made = {i for i in batch if ledger.is_fresh(inputs[i]) or i == first} - self.written
             graph = traced.prepared(graph, made)
             self.unsaved, self.reread = traced.unsaved, traced.unsaved & made
-            self.can_rerun = not self.written and can_run_twice(graph, traced.settings.run_once)
         else:
             graph = stages.compiler.prepare(graph)
+        self.has_effects = not can_run_twice(graph, traced.settings.run_once)
+        self.can_rerun = self.has_backward and not (self.written or self.has_effects)
         stages.compiler.expect_several_plans(graph)
         settings = replace(traced.settings, offload=False)
         self._menu = Menu(

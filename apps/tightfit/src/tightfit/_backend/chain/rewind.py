@@ -1,10 +1,12 @@
 """Undoes the part of a forward that a chain has run, so that the whole graph can run it instead."""
 
+import random
 from collections.abc import Iterable
 
 import torch
 
 from tightfit import _torch
+from tightfit_chain import Step
 
 _SMALL = 2**16
 """Buffers of up to this many bytes, such as running statistics, are copied beforehand."""
@@ -26,19 +28,23 @@ class Rewind:
         others = (each for each in {*weights, *buffers, *arguments} if each not in self._copies)
         self._versions = [(x, _torch.version(x)) for x in others if not x.is_inference()]
         self._cards = [device] * (device.type == "cuda" and torch.cuda.is_initialized())
+        self._pythons = random.getstate()
         with _torch.real_tensors():
             self._states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._cards)]
 
     @property
     def bytes(self) -> int:
-        return sum(-(-each.nbytes // 512) * 512 for each in self._copies.values()) + self._states[
-            0
-        ].nbytes * (not self._cards)
+        copies = sum(-(-each.nbytes // 512) * 512 for each in self._copies.values())
+        return copies + self._states[0].nbytes * (not self._cards)
 
-    def restore(self) -> bool:
-        """Puts them back. Returns False, and changes nothing, if some tensor cannot be put back."""
+    def restore(self, step: Step) -> bool:
+        """Puts them back. Returns False, and changes nothing, if the step has done more."""
+        copied = set(map(_torch.storage_id, self._copies))
+        if step.has_effects or not step.written <= copied:
+            return False
         if any(_torch.version(tensor) != version for tensor, version in self._versions):
             return False
+        random.setstate(self._pythons)
         for buffer, copy in self._copies.items():
             buffer.data.copy_(copy)
         with _torch.real_tensors():
