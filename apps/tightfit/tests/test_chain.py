@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import weakref
 
 import pretrained
@@ -402,3 +403,29 @@ def test_a_pretrained_model_goes_on_as_a_whole_graph_where_the_chain_has_no_room
     model.zero_grad()
     tightfit.apply(model, spec(), budget=(floor := tightfit.report(model).budget))
     assert measure.peak(lambda: model(**batch).loss.backward()) <= floor
+
+
+@pytest.mark.parametrize("effect", ["attribute", "random"])
+def test_no_effect_of_a_refused_forward_happens_twice(effect):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layers = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(8))
+            self.blocks, self.scale = nn.Sequential(*layers), torch.ones(())
+
+        def forward(self, x):
+            scale = self.scale.add_(1) if effect == "attribute" else random.random()
+            return self.blocks(x * scale).sum()
+
+    plain, x = copy.deepcopy(model := Scaled()), torch.randn(ROWS, WIDTH)
+    tightfit.apply(model, spec(), budget=int(5.6 * X))
+    random.seed(0)
+    if effect == "attribute":
+        with pytest.raises(tightfit.BudgetError, match="Call it again"):
+            model(x)
+        assert model.scale == 2
+    else:
+        loss = model(x)
+        random.seed(0)
+        torch.testing.assert_close(loss, plain(x))
+        assert not tightfit.report(model).chain

@@ -98,7 +98,6 @@ def test_the_total_that_a_refusal_names_holds_and_is_nearly_used(name):
         except tightfit.BudgetError as error:
             total = error.floor
         gc.collect()
-    print("PEAK", name, peak / total, total, _)
     assert 0.9 * total <= peak <= total
 
 

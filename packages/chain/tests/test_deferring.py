@@ -164,10 +164,10 @@ def test_the_head_and_its_loss_are_one_program_that_does_not_return_the_logits(c
 
     def call(x):
         kinds.append(type(logits := net(x)))
-        assert logits.shape == (12, 64)
-        return F.cross_entropy(logits, LABELS)
+        assert logits.shape == (48, 64)
+        return F.cross_entropy(logits, LABELS.repeat(4))
 
-    (step := chained(net, call, budget=20_000))(torch.randn(12, 16))
+    (step := chained(net, call, budget=80_000))(torch.randn(48, 16))
     assert kinds == [Deferred]
     assert [[each.shape for each in made] for made in step.job.tools.programs] == [[()]]
 

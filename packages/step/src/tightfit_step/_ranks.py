@@ -38,12 +38,13 @@ class Ranks:
     """Some ranks that take part in the same rounds, in the same order."""
 
     def __init__(self, members: tuple[int, ...]) -> None:
-        self._count, self._round, self._store = len(members), 0, None
+        self._count, self._round = len(members), 0
+        self._store: Any = None
         self._heard: BaseException | None = None
         if len(members) > 1 and (store := default_store()) is not None:
             name = f"tightfit/{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
             start = store.add(f"{name}/starts/{dist.get_rank()}", 1)  # The store may be older.
-            self._store = dist.PrefixStore(f"{name}/{start}", store)
+            self._store = dist.PrefixStore(f"{name}/{start}", store)  # type: ignore[attr-defined]
 
     @staticmethod
     def of(members: Collection[int]) -> "Ranks":

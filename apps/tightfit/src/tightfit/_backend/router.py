@@ -17,7 +17,7 @@ from torch.utils import checkpoint
 
 from tightfit import _torch
 from tightfit._backend.backend import Backend, EffectsError
-from tightfit._backend.chain.call import ChainedCall
+from tightfit._backend.chained import ChainedCall
 from tightfit._backend.engines import Engines, Replicas
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames

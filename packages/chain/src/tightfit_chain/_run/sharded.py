@@ -178,13 +178,14 @@ class Sharded:
         if in_backward() or not group.is_in_forward:
             step.resolve(step.recorder.readers(weights))
             with step.aside():
-                return method()
+                method()
+            return
         if not torch.is_grad_enabled():
             self._kept.discard(group)
         elif self._head is None and step.recorder.has_widened(weights):
             self._head = group  # Its backward comes first. Until then, logits may be made from it.
         self._ending.append(group)
-        return self.release()
+        self.release()
 
     def on_output(self, hook: _Call, method: _Call, /, output: Any) -> Any:
         leaves = _torch.tree_leaves(output)

@@ -44,9 +44,9 @@ class Step:
         sides: tuple[int, ...],
         device: torch.device,
         taken: int,
-        sharded: Sharded,
+        sharded: Sharded | None = None,
     ) -> None:
-        self.sharded = sharded
+        self.sharded = sharded = Sharded((), stacks, False) if sharded is None else sharded
         self._job, self._stacks, self._blocks = job, stacks, Blocks(job)
         self._masks = KnownMasks()
         self._new_ledger = partial(Ledger, job, stacks, sides, device, taken, sharded)

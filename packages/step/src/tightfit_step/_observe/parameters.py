@@ -41,7 +41,7 @@ class Parameters:
         self.trained_count = 0
         """How many of them needed a gradient at the latest `read`."""
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
+    def __contains__(self, tensor: object) -> bool:
         return tensor in self._seen
 
     def note(self, inputs: Iterable[object]) -> None:

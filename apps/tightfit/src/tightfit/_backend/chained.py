@@ -58,7 +58,7 @@ class ChainedCall:
         taken = backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
         kind, room = budget.kind if budget else None, owner.tracker.room
         sharded = Sharded(groups, stacks, has_buffers=kind in ("total", "auto", "min"))
-        mode = self.function, torch.is_grad_enabled(), room.use, sharded.mode
+        mode = id(self.function), torch.is_grad_enabled(), room.use, sharded.mode
         spare = peers.spare(mode, self.sides, room.aim, room.most)
         may_keep = kind in ("total", "auto") and torch.is_grad_enabled()
         kept = sharded.keep(peers.begin(spare is not None, sharded.keepable(spare or 0) * may_keep))
