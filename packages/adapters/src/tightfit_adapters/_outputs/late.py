@@ -73,6 +73,8 @@ class Late:
         else:
             spare()
         self._tracker.note_held([values[i] for i in field.sources if i not in field.exposed])
+        self._held = sum(values[field.sources[i]].nbytes for i in field.tail.rows)
+        """The activations that the field is made from, which the call's room does not count."""
 
     def register_hook(self, hook: Callable[[torch.Tensor], object]) -> None:
         """Has the field hooked like a tensor, once it is made."""
@@ -113,7 +115,7 @@ class Late:
             return  # It depends on what the step needs.
         size, made = int(tail.bytes * self._growth), int(tail.made * self._growth)
         if self._room:
-            least, most = size, made
+            least, most = self._held + size, self._held + made
         elif self.backward.has_begun:
             least, most = size, sum(graph.left for graph in step.calls) + made
         else:  # The next steps will return it, with room for its gradient.
