@@ -48,7 +48,7 @@ BLOCKS = [
     "uncompiled",
 ]
 FIRST_CHAIN = 200
-"""The seeds below this have no `Deep` model. Tests name some of them for the faults they found."""
+"""The seeds below this keep their scripts, since tests name some for the faults that they found."""
 BETWEEN_BLOCKS = ["nothing", "nothing", "skip", "skip", "break", "scale", "long_skip", "twice"]
 BEFORE_A_STEP = [
     "nothing",
@@ -78,7 +78,7 @@ READS = [
 ]
 BEFORE_AN_UPDATE = ["clip_norm", "clip_value", "clamp", "rate", "decay", "step_hook"]
 NO_UPDATE = ["skip", "discard", "skip_nan"]
-OVERRUNS = ("over the budget", "So it may hold", "went over its budget")
+OVERRUNS = ("over the budget", "So it may hold", "went over its", "over its total")
 PLANNERS = ("tightfit_partition", "tightfit_graph", "tightfit_knapsack", "tightfit_remat")
 
 
@@ -170,9 +170,20 @@ def halve(module, args, output):
     return output * 0.5
 
 
-def unsaved(model, batch):
-    """The names of the tensors that eager's backward would not read, which are free to change."""
+def with_gradient(block, args):
+    if any(each.requires_grad for each in block.parameters()) and not args[0].requires_grad:
+        return args[0].detach().requires_grad_()
+    return None
+
+
+def unsaved(model, batch, may_chain):
+    """The names of the tensors that eager's backward would not read, which are free to change.
+
+    A chain's first trained block also reads the weights that its input's gradient would need.
+    """
     twin, saved = copy.deepcopy(model), set()
+    for block in twin.blocks if may_chain and len(twin.blocks) >= 4 else ():
+        block.register_forward_pre_hook(with_gradient)
     if getattr(twin.blocks, "between", None) == "skip":  # The step itself may run every block.
         twin.blocks.between = "nothing"
     note = lambda tensor: saved.add(tensor.untyped_storage()) or tensor  # noqa: E731
@@ -202,7 +213,9 @@ class Script:
         self.extras = random.Random(f"further {seed}")
         """Draws the depth and the evaluations."""
         depth = self.extras.choice([0, 0, 0, 4, 5, 8])
-        self.was_warned_of_total = False  # That warning comes once.
+        self.was_warned_of_total = self.was_warned_of_evaluation = False  # Each comes once.
+        self.pairs = random.Random(f"pairs {seed}").random() < 0.15
+        """True if most steps have two forwards. A budget is for one, and a total for both."""
         self.most = 0
         """The most that the job has held: its lasting tensors and the peak of any of its parts."""
         self.values, self.story, self.peaks, self.budgets = {}, [], [], []
@@ -268,7 +281,7 @@ class Script:
         labels[: self.rows if action == "ignore" else rng.randrange(self.rows)] = -100
         batch = ids, labels, self.weight
         if not self.eager:
-            self.writable.append(unsaved(model, batch))
+            self.writable.append(unsaved(model, batch, self.seed >= FIRST_CHAIN))
         count = min(rng.randint(0, 3), len(self.writable[index]))
         names, state = rng.sample(self.writable[index], count), model.state_dict(keep_vars=True)
         written = [state[k].data if rng.random() < 0.5 else state[k].detach() for k in names]
@@ -278,7 +291,11 @@ class Script:
         if self.in_backward and (work != "nothing" or not scale.isfinite()):
             self.before_conflict = self.before_conflict or dict(self.values)
 
+        is_pair = self.seed >= FIRST_CHAIN and self.pairs and self.extras.random() < 0.7
+        self.story += ["two forwards"] * is_pair
+
         def step():
+            other = getattr(other := model(*batch), "loss", other) if is_pair else 0
             result = loss = model(*batch)
             if isinstance(model, Pretrained):
                 self.held.append({"index": index, "result": result, "when": when, "field": field})
@@ -288,7 +305,7 @@ class Script:
                 self.unsettle()
                 tensor.mul_(HALF)
             self.read("before backward")
-            loss.backward(scale)
+            (loss + other if is_pair else loss).backward(scale)
             self.values[index, "loss"] = loss.detach()
 
         calls, error = int(10 ** rng.uniform(0, 4.5)), rng.choice([KeyboardInterrupt, MemoryError])
@@ -296,7 +313,7 @@ class Script:
             self.interrupt(batch, calls, error)
         torch.manual_seed(self.seed + index)
         reads_inside = isinstance(model, Pretrained) and when in READS[2:4]
-        self.measure(step, batch, is_bounded=not reads_inside)
+        self.measure(step, batch, not reads_inside and (not is_pair or "total" in self.options))
         self.read("after backward")
         if self.optimizer:
             self.within_total(lambda: self.update(work), batch)
@@ -327,8 +344,10 @@ class Script:
 
         model.eval()
         with mode():
-            self.within_total(call, batch)
+            held, _ = self.within_total(call, batch)
         model.train()
+        if isinstance(budget := self.options.get("budget"), int) and held > budget and not reads:
+            assert self.was_warned_of_evaluation, (held, budget)
 
     def change(self, action):
         rng, model = self.rng, self.model
@@ -465,7 +484,8 @@ class Script:
             held = peak(work)
         said = " ".join(str(each.message) for each in caught)
         self.most = max(self.most, before + held)
-        self.was_warned_of_total |= "over its total" in said
+        self.was_warned_of_total |= "over its total" in said and "Two forwards" not in said
+        self.was_warned_of_evaluation |= "without gradients may hold" in said
         if (
             is_bounded
             and not self.was_warned_of_total
@@ -489,6 +509,8 @@ def check(seed):
     """Raises if the seed's script goes wrong. Returns how many of its steps ran as a chain."""
     eager, rng = Script(seed).run(), random.Random(f"options {seed}")
     budget = rng.choice(["min", None, *(int(rng.uniform(0.3, 1.2) * eager.peaks[0]),) * 3])
+    if isinstance(eager.model.blocks, Deep) and rng.random() < 0.8:  # A chain needs a limit.
+        budget = int(rng.uniform(0.5, 1.2) * eager.peaks[0])
     options = {"dynamic": True} if rng.random() < 0.1 else {}
     kind = "total" if isinstance(budget, int) and rng.random() < 0.5 else "budget"
     if kind == "total":
