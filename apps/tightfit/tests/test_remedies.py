@@ -162,3 +162,13 @@ def test_the_longest_batch_is_checked_beside_the_state_and_earlier_gradients(tmp
     length = number(r"(?:size of 1024|shorten the rows) to (\d+)(?: tokens)?, which fits", text)
     trainer = trainer_of(model, tmp_path, [16, 16, 16, length], **settings)
     assert trainer.train().global_step == 2
+
+
+@pytest.mark.slow
+def test_an_evaluation_that_only_an_estimate_rules_out_is_warned_of(tmp_path):
+    model = language_model(num_hidden_layers=4, hidden_size=64)
+    tightfit.apply(model, EAGER, total=6 * MIB)
+    trainer = trainer_of(model, tmp_path, [64], [256] * 24, per_device_eval_batch_size=24)
+    with pytest.warns(UserWarning, match=r"(?s)Evaluation may be refused.*eval_batch_size to"):
+        refusal_of(trainer.train)
+    assert trainer.state.global_step == 1

@@ -187,6 +187,16 @@ def test_two_forwards_whose_gradients_cannot_fit_are_refused(depth):
     assert all(each.grad is None for each in model.parameters())
 
 
+def test_a_forward_that_no_backward_reaches_is_never_refused():
+    model, x = Stack(3, width=128), torch.randn(16, 128)
+    tightfit.apply(model, EAGER, total=int(2.4 * weights(model)))
+    with warnings.catch_warnings(action="ignore"):
+        validation = model(x)
+        for _ in range(3):
+            iteration(model, lambda: model(x))()
+    assert validation.requires_grad
+
+
 def test_a_chain_that_evaluates_over_its_budget_warns():
     tightfit.apply(model := Stack(8), EAGER, budget=MIB)
     with torch.no_grad():

@@ -14,7 +14,7 @@ from tightfit_chain._plan.planner import Planner as Planner
 from tightfit_chain._plan.planner import Target as Target
 from tightfit_chain._plan.visits import Offer as Offer
 from tightfit_chain._plan.visits import Sizes as Sizes
-from tightfit_chain._run.foreseeing import forward_peaks as forward_peaks
+from tightfit_chain._run.foreseeing import forward_peak as forward_peak
 from tightfit_chain._run.foreseeing import largest_below as largest_below
 from tightfit_chain._run.graphs import Compiled as Compiled
 from tightfit_chain._run.graphs import first_plan as first_plan

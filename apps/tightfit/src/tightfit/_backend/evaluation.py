@@ -9,13 +9,14 @@ from dataclasses import replace
 
 from tightfit._backend.backend import Backend
 from tightfit_adapters import Evaluation
-from tightfit_chain import forward_peaks, largest_below
+from tightfit_chain import forward_peak, largest_below
 from tightfit_remat import BudgetError, format_size
 
 _SHORT_OF = 0.9
 """A remedy is named only if it fits in this share of the room."""
-_BLOCK = 8
-"""Where there is no chain to ask, a remedy leaves a block this many times its input."""
+_USUAL, _GENEROUS = 5, 8
+"""Where there is no chain to ask: how many times its input a transformer's block needs in tiles,
+and how many a remedy leaves it."""
 _FUSED, _UNFUSED = 2, 6
 """The bytes for each logit that a loss takes beside the logits, with Inductor and without."""
 
@@ -25,12 +26,12 @@ def check_evaluation(owner: Backend, evaluation: Evaluation) -> None:
     if (room := owner.tracker.room_to_evaluate) is None:
         return
     least = _least(evaluation)
-    if (needed := max(least, _estimate(owner, evaluation, room))) <= room:
+    if (needed := max(least, _estimate(owner, evaluation, room, _USUAL))) <= room:
         return
 
     def fits(other: Evaluation) -> bool:
         most = int(_SHORT_OF * room)
-        return _least(other) <= most and _estimate(owner, other, most, _BLOCK) <= most
+        return _least(other) <= most and _estimate(owner, other, most, _GENEROUS) <= most
 
     causes = tuple(_causes(evaluation))
     error = BudgetError(needed, room, causes=causes, remedies=tuple(_remedies(evaluation, fits)))
@@ -43,7 +44,7 @@ def _least(evaluation: Evaluation) -> int:
     return max(2 * hidden, logits, evaluation.kept_bytes)
 
 
-def _estimate(owner: Backend, evaluation: Evaluation, room: int, guess: int = 0) -> int:
+def _estimate(owner: Backend, evaluation: Evaluation, room: int, guess: int) -> int:
     """Returns about what the lowest plan needs.
 
     If the model has not run as a chain, a block is taken to need `guess` times its input.
@@ -51,12 +52,12 @@ def _estimate(owner: Backend, evaluation: Evaluation, room: int, guess: int = 0)
     job, tracker, tokens = owner.chain.job, owner.tracker, evaluation.tokens
     logits = tokens * evaluation.logits
     earlier = max(evaluation.kept_bytes - logits, 0) // (1 + evaluation.concatenates)
-    peaks = list[int]()
+    planned = None
     if job.latest and any(graph.key is job for graph in tracker.figures().calls):
         step = job.latest.decision.situation
         sides = step.history.paths[0].sides
-        peaks = forward_peaks(step, sides, tracker.batch, evaluation.batch, room - earlier)
-    peaks = peaks or [guess * tokens * evaluation.hidden]
+        planned = forward_peak(step, sides, tracker.batch, evaluation.batch, room - earlier)
+    peaks = [planned or guess * tokens * evaluation.hidden]
     if logits:  # The head then has no tiles.
         each = _FUSED if owner.spec.compile.compiler == "inductor" else _UNFUSED
         whole = evaluation.logits + each * evaluation.words

@@ -99,26 +99,35 @@ def largest_below(size: int, fits: Callable[[int], bool]) -> int:
     return low
 
 
-def forward_peaks(
+def forward_peak(
     step: Situation, sides: Sequence[int], batch: Batch, other: Batch, enough: int
-) -> list[int]:
-    """Estimates each link's peak in a call without gradients, from a training step's forward.
+) -> int | None:
+    """Estimates the peak of a call without gradients, from the forward of a training step.
 
     The step had this `batch`, and the call has the `other`. A link is taken at its lowest plan,
     which saves nothing, and tiles are looked for only until it needs no more than `enough`.
+    Returns None if the step's rows cannot be told from its length.
     """
-    pairs = list(zip(batch, other, strict=True))
-    if batch.rows == batch.length or not all(old and new for old, new in pairs):
-        return []
-    larger = {old: new for old, new in pairs if old and new and old > 1}
-    copies = other.rows if batch.rows == 1 and other.rows else 1  # A trace has no symbol for 1.
-    visits, found = grown(step, sides, larger).visits, dict[object, int]()
-    for visit in visits:
-        beside = visits[0].other + visit.volume
+    (rows, length), (new_rows, new_length) = batch, other
+    if not (rows and length and new_rows and new_length) or length in (1, rows):
+        return None
+    if rows > 1:
+        return _forward_peak(grown(step, sides, {rows: new_rows, length: new_length}), enough)
+    # A trace has no symbol for a size of 1. Rows one by one count what is fixed too often, and
+    # one long row overstates what grows with the square of the length.
+    apart = new_rows * _forward_peak(grown(step, sides, {length: new_length}), enough // new_rows)
+    if apart <= enough:
+        return apart
+    return min(apart, _forward_peak(grown(step, sides, {length: new_rows * new_length}), enough))
+
+
+def _forward_peak(step: Situation, enough: int) -> int:
+    found = dict[object, int]()
+    for visit in step.visits:
+        beside = step.visits[0].other + visit.volume
         if visit.subject and (key := (visit.subject, visit.sizes)) not in found:
-            needed = _least_forward(visit.subject, visit.sizes, enough // copies - beside)
-            found[key] = copies * (beside + needed)
-    return list(found.values())
+            found[key] = beside + _least_forward(visit.subject, visit.sizes, enough - beside)
+    return max(found.values(), default=0)
 
 
 def _least_forward(subject: Subject, sizes: Sizes, enough: int) -> int:
