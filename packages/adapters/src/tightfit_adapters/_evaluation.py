@@ -14,7 +14,7 @@ from tightfit_step import Batch
 _METHODS = "evaluate", "get_eval_dataloader", "evaluation_loop", "prediction_step", "compute_loss"
 _KNOWN = "transformers.trainer", "trl.trainer.sft_trainer"
 """The modules whose versions of those methods are understood here."""
-_FLOAT = 4
+_HALF, _FLOAT = 2, 4
 
 
 @dataclass(frozen=True)
@@ -130,4 +130,5 @@ def _token_bytes(trainer: Any) -> tuple[int, int, int]:
     # Under mixed precision, accelerate turns the model's results into float32.
     each = _FLOAT if trainer.accelerator.native_amp else weight.element_size()
     words = 0 if parts[0].config.is_encoder_decoder else getattr(head, "out_features", 0)
-    return weight.shape[1] * weight.element_size(), words, each
+    narrowest = _HALF if trainer.is_fsdp_enabled else weight.element_size()  # It casts weights.
+    return weight.shape[1] * narrowest, words, each
