@@ -84,7 +84,7 @@ def check_program(program, slack, spec):
     assert peak(lambda: step(state).backward()) <= budget
 
 
-@pytest.mark.parametrize("seed", [*range(12), 25, 120, 202, 204, 310, 668])
+@pytest.mark.parametrize("seed", [*range(12), 25, 120, 202, 204, 310, 668, 1021])
 @pytest.mark.slow_after(6)
 def test_a_whole_training_script_matches_eager_and_holds_its_budget(seed):
     training_scripts.check(seed)

@@ -7,9 +7,10 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
-from tightfit_remat import BudgetError
+from tightfit_remat import BudgetError, format_size
 from tightfit_step import _torch
 from tightfit_step._backward.hooked_saving import sparing_weights
+from tightfit_step._device.allocator import held_bytes
 from tightfit_step._divide.graph import GraphCall, PlannedGraph, Slot
 from tightfit_step._observe.hooks import Hooks
 from tightfit_step._observe.parameters import (
@@ -88,6 +89,8 @@ class Calls:
             if not (graph.needs_gradient or is_part):
                 if gap := self._reviews.measurements.gap:
                     gap.note(graph.plan.peak)
+                if self.is_evaluating and not graph.is_whole and not _torch.is_compiling():
+                    self._check_beside_inputs(graph, inputs, on_refusal)
                 return compiled(*inputs)
             if graph not in self._latest_calls:
                 if _torch.is_compiling():  # DDP runs each bucket's graph to learn its shapes.
@@ -145,6 +148,25 @@ class Calls:
             return key, 0
         is_counting = self.running or self.has_calls
         return key, self.step.counts.get(key, 0) + 1 if is_counting else 1
+
+    def _check_beside_inputs(
+        self, graph: PlannedGraph, inputs: Sequence[Any], on_refusal: Callable[[BudgetError], None]
+    ) -> None:
+        """Checks one graph of a call without gradients, with what the call has made for it."""
+        accounts, memory, peak = self._accounts, self._accounts.memory, graph.plan.peak
+        given = [x for x in _torch.dense_parts(inputs) if not _torch.is_static(x)]
+        made = sum({x.untyped_storage(): x.nbytes for x in memory.note_outside([], given)}.values())
+        accounts.note_evaluation(peak + made)
+        most = accounts.room(is_training=False).most
+        if most is None or not peak <= most < peak + made:
+            return
+        if memory.is_card:  # What the card held before the call is counted already.
+            made = min(made, held_bytes(memory.device) - memory.existing_bytes())
+        if peak + made > most:
+            cause = f"After a graph break, a graph's inputs take {format_size(made)} beside it."
+            error = accounts.restated(BudgetError(peak + made, most, causes=(cause,)), False)
+            on_refusal(error)
+            raise error
 
     def _enter(
         self, graph: PlannedGraph, inputs: Sequence[Any], static: Collection[int], hooked: list[Any]
