@@ -429,3 +429,14 @@ def test_no_effect_of_a_refused_forward_happens_twice(effect):
         random.seed(0)
         torch.testing.assert_close(loss, plain(x))
         assert not tightfit.report(model).chain
+
+
+@pytest.mark.slow
+def test_late_logits_refuse_a_partial_gradient_though_the_loss_was_needed_earlier():
+    model = pretrained.language_model(num_hidden_layers=4)
+    model.register_forward_hook(lambda _, __, result: result.loss.isfinite().item() and None)
+    tightfit.apply(model, spec(), budget="1MiB")
+    result = model(**pretrained.labelled(1, 128))
+    result.logits.retain_grad()
+    with pytest.raises(RuntimeError, match="only a part"):
+        result.loss.backward()

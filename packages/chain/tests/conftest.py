@@ -31,7 +31,7 @@ class NoCompiler:
     def planning(self, blocks):
         return nullcontext()
 
-    def guard(self, pairs):
+    def guard(self, value, dependents):
         pass
 
 

@@ -53,7 +53,8 @@ class Late:
         self._sources = [
             Kept(values[i], tracker) if i in field.exposed else values[i] for i in field.sources
         ]
-        self._dependents = [values[i] for i in field.dependents]
+        self.dependents = [values[i] for i in field.dependents]
+        """The results that were computed from the field, past its gradient."""
         self._growth = field.tail.growth([values[i] for i in field.sources])
         self._casts = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -101,7 +102,7 @@ class Late:
             made: torch.Tensor = self._field.tail.run(*sources)
         for hook in self._hooks * (made.requires_grad and not self.backward.has_freed):
             made.register_hook(hook)
-        guard((made, each) for each in self._dependents)
+        guard((made, each) for each in self.dependents)
         self._tracker.note_held(made)
         return made
 

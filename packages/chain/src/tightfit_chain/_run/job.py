@@ -1,7 +1,7 @@
 """What a chain keeps from one step to the next, and what it needs from its backend."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
@@ -59,8 +59,8 @@ class Tools(Protocol):
     def planning(self, blocks: Sequence[Block]) -> AbstractContextManager[object]:
         """Returns a context in which these blocks' own checkpoints are skipped."""
 
-    def guard(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Watches the first of each pair, whose gradient lacks the part from the second."""
+    def guard(self, value: Any, dependents: Sequence[torch.Tensor]) -> None:
+        """Watches a tensor or a late field, whose gradient lacks the part from its dependents."""
 
 
 class Finished(NamedTuple):

@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
@@ -118,9 +118,8 @@ class Step:
                 ):
                     results = self._run(program, made)
                     for value, real, through in zip(group, results, unmade, strict=True):
-                        self._settle(value, real)
-                        self.sharded.note_made(through, value.real)
-                trained = [x.real for x in group if getattr(x.real, "requires_grad", False)]
+                        self._settle(value, real, through)
+                trained = [x.real for x in group if isinstance(x.real, torch.Tensor)]
                 for value in (x for x in made if x.is_wide and x in waiting):
                     self._fed[value] += map(weakref.ref, trained)
         if self._is_open:
@@ -159,7 +158,8 @@ class Step:
             gc.collect()
         self._job.has_garbage = False
 
-    def _settle(self, value: Value, real: Any) -> None:
+    def _settle(self, value: Value, real: Any, through: Collection[Value]) -> None:
+        """Takes in a value that has been made, `through` some that were deferred too."""
         held = self.recorder.waiting.pop(value, None)
         if held is not None and isinstance(real, torch.Tensor):
             is_real_now = _torch.trade_places(held, real) or _torch.trade_places(
@@ -167,10 +167,13 @@ class Step:
             )
             real = held if is_real_now else real
         value.settle(real)
-        if isinstance(real, torch.Tensor) and not value.is_mask:
-            self.recorder.follow(real)
-            fed = (each() for each in self._fed.pop(value, ()))
-            self._job.tools.guard((real, each) for each in fed if each is not None)
+        self.sharded.note_made(through, real)
+        if value.is_mask:
+            return
+        self.recorder.follow(real)
+        is_late = value.op is not None and value.op.target is unread
+        fed = (each() for x in (through if is_late else [value]) for each in self._fed.get(x, ()))
+        self._job.tools.guard(real, [each for each in fed if each is not None])
 
     def _run(self, program: Program, made: list[Value]) -> Sequence[Any]:
         programs = self._job.programs

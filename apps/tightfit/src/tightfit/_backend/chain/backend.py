@@ -1,7 +1,7 @@
 """The Dynamo backend for the links of a chain, and the other tools that a chain is given."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from types import CodeType, FunctionType
@@ -17,7 +17,7 @@ from tightfit._backend.stages import Stages
 from tightfit._backend.traced import Traced
 from tightfit._progress import DIFFERENTIATING
 from tightfit._torch import frames
-from tightfit_adapters import guard, offers_checkpoint, planning_layers, without_unread
+from tightfit_adapters import Late, guard, offers_checkpoint, planning_layers, without_unread
 from tightfit_chain import Block, Deferred, Host, Job, Stacks, Step, Unfit, Untraceable
 from tightfit_graph import break_at_sharing_functions, link_to_host
 from tightfit_step import Devices, host_room
@@ -122,8 +122,11 @@ class ChainBackend:
     def planning(self, blocks: Sequence[Block]) -> AbstractContextManager[object]:
         return planning_layers({block.module for block in blocks})
 
-    def guard(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        guard(pairs)
+    def guard(self, value: Any, dependents: Sequence[torch.Tensor]) -> None:
+        if isinstance(value, Late):
+            value.dependents += dependents
+        else:
+            guard((value, each) for each in dependents)
 
     def _step(self) -> Step:
         if self.running is None:
