@@ -49,6 +49,19 @@ def ranks_with_unlike_budgets_gather_alike(rank):
     assert ours == theirs
 
 
+def one_rank_may_rebuild_inputs_in_a_second_backward(rank):
+    def step(model, given):
+        losses = [model(**given).loss for _ in range(2)]
+        losses[0].backward(retain_graph=True)
+        for loss in losses:
+            loss.backward()
+        return losses[0].detach()
+
+    make = lambda: sharded(llama(num_hidden_layers=8))  # noqa: E731
+    model, _ = _compare(rank, make, step, lengths=(400,), budget=("min", "1GiB")[rank])
+    assert ("rebuilt" in {link.input for link in tightfit.report(model).chain}) == (rank == 0)
+
+
 def a_refusal_on_one_rank_reaches_both_and_the_job_goes_on(rank):
     def step(model, given):
         if any(hasattr(each, "_tightfit_applied") for each in model.modules()):

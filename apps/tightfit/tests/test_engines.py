@@ -136,3 +136,7 @@ def test_a_refusal_names_the_gradients_that_no_sync_keeps_whole():
         model(**batch(16))
     model.set_requires_gradient_sync(True)
     model(**batch(16)).loss.backward()
+    loss = model(**batch(16)).loss
+    model.set_requires_gradient_sync(False)
+    with pytest.raises(tightfit.BudgetError, match="changed after the forward"):
+        loss.backward()

@@ -37,6 +37,8 @@ class ChainedCall:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises `Unfit` if the chain has no room. Other ranks are told in the user's terms."""
         tracker, peers = self.owner.tracker, self.owner.chain.job.peers
+        for group in self.engines.groups:
+            group.stop_keeping()
         with peers.step(self.engines.sharding_ranks()):
             try:
                 return tracker.run(self._run, args, kwargs, self.largest)

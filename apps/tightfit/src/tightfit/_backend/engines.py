@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from tightfit import _torch
 from tightfit_adapters import MarkedError
 from tightfit_step import FsdpGroup, Ranks, fsdp_groups, running_ddp, waits_for_every_rank
 
@@ -18,22 +19,23 @@ class Engines(NamedTuple):
     groups: tuple[FsdpGroup, ...] = ()
     replicas: tuple[DistributedDataParallel, ...] = ()
     """The DDP wrappers that are called inside the step."""
-    around: DistributedDataParallel | None = None
+    is_inside_ddp: bool = False
+    ddp: DistributedDataParallel | None = None
+    """The wrapper whose every call is a step. Ranks may call a part of a model unevenly."""
 
     @staticmethod
     def of(roots: Collection[torch.nn.Module]) -> "Engines":
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return Engines()
         inside = tuple(each for each in roots if isinstance(each, DistributedDataParallel))
-        return Engines(tuple(fsdp_groups(roots)), inside, running_ddp())
-
-    @property
-    def ddp(self) -> DistributedDataParallel | None:
-        return self.around if self.around is not None else next(iter(self.replicas), None)
+        around = running_ddp()
+        is_direct = around is not None and _torch.uncompiled(around.module) in roots
+        ddp = around if is_direct else next(iter(inside), None)
+        return Engines(tuple(fsdp_groups(roots)), inside, around is not None, ddp)
 
     @property
     def has_any(self) -> bool:
-        return bool(self.groups) or self.ddp is not None
+        return bool(self.groups or self.replicas) or self.is_inside_ddp
 
     def sharding_ranks(self) -> Ranks | None:
         """Returns the ranks that must make this call too, since it will gather or reduce."""
@@ -51,7 +53,9 @@ class Replicas:
     @contextmanager
     def together(self, ddp: DistributedDataParallel | None) -> Iterator[None]:
         """Has an error of any rank's forward raised on all of them, before any backward waits."""
-        if ddp is None or not (torch.is_grad_enabled() and waits_for_every_rank(ddp)):
+        if ddp is None or not (
+            torch.is_grad_enabled() and ddp.training and waits_for_every_rank(ddp)
+        ):
             yield
             return
         ranks = Ranks.of(torch.distributed.get_process_group_ranks(ddp.process_group))

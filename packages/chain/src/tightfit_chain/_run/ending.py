@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 from tightfit_chain import _torch
 from tightfit_chain._plan.anchors import Anchors
 from tightfit_chain._plan.forecast import with_history
+from tightfit_chain._plan.planner import Decision
 from tightfit_chain._plan.visits import History, Stretch, Visit, Weigh
 from tightfit_chain._run.job import Job
 from tightfit_chain._run.refusals import too_much_uncompiled
+from tightfit_chain._run.sharded import Sharded
 from tightfit_chain._run.walk import Walk
+from tightfit_remat import BudgetError
 from tightfit_step import Meter
 
 
@@ -92,6 +95,25 @@ def measure_gap(job: Job, anchors: Anchors, volume: int, node: Any) -> None:
 
     node.register_prehook(close)
     weakref.finalize(close, gap.close)  # The backward may never come.
+
+
+def watch_sync(job: Job, sharded: Sharded, decision: Decision, node: Any) -> None:
+    """Refuses a backward that no longer fits, because gradient sync has been turned off since."""
+    mode, most = sharded.mode, job.target.most
+
+    def check(_: object) -> None:
+        if most is not None and sharded.mode != mode:
+            now = replace(
+                decision.situation, engine=sharded.as_it_now_reduces(decision.situation.engine)
+            )
+            if (peak := job.planner.peak_as_known(replace(decision, situation=now))) > most:
+                cause = (
+                    "Gradient sync was changed after the forward, which was planned without that."
+                )
+                remedies = ("call set_requires_gradient_sync before the forward",)
+                raise job.tracker.restated(BudgetError(peak, most, (), (cause,), remedies))
+
+    node.register_prehook(check)
 
 
 def _are_alike(one: Visit, other: Visit) -> bool:

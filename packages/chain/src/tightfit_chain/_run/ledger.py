@@ -28,6 +28,7 @@ from tightfit_chain._run.ending import (
     from_the_graph,
     measure_backward,
     measure_gap,
+    watch_sync,
 )
 from tightfit_chain._run.job import Finished, Job, Unfit
 from tightfit_chain._run.refusals import (
@@ -239,6 +240,8 @@ class Ledger:
             earlier.fetch_during(later or earlier)
         self._history.add(Path(tuple(self._visits), self._sides))
         self._job.planner.note_step(decision)
+        if self._sharded and self._last_node:
+            watch_sync(self._job, self._sharded, decision, self._last_node)
         if largest:
             check_largest(self._job, decision.situation, self._sides, largest, self.free)
         peak = max([decision.plan.peak, self._highest, *self._forward_peaks])

@@ -7,6 +7,8 @@ hooking the output with what gathers them again.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -53,6 +55,9 @@ class Sharded:
         self._was_gathered = {group for group in groups if group.is_gathered}
         self._kept, self._settled = set[FsdpGroup](), set[FsdpGroup]()
         self._head: FsdpGroup | None = None
+        self._ended = list[FsdpGroup]()
+        self._prefetch: _Call | None = None
+        """A hook for the output of the block that has just ended."""
         self._ending = list[FsdpGroup]()
         """The groups whose forward is over, but for deferred ops that read their weights."""
         self._unhooked = list[tuple[set[Value], _Call]]()
@@ -97,6 +102,14 @@ class Sharded:
             for group, x in self._placed.items()
         ]
         return Engine(groups, self._owners, self._has_buffers)
+
+    def as_it_now_reduces(self, engine: Engine) -> Engine:
+        """Returns a step's groups after the script has turned gradient sync on or off."""
+        groups = [
+            old._replace(sizes=new.bytes(owner_of)._replace(after_forward=old.sizes.after_forward))
+            for old, new in zip(engine.groups, self._groups, strict=True)
+        ]
+        return replace(engine, groups=groups)
 
     def weigh(self, parameters: Iterable[torch.Tensor]) -> Weights:
         """Returns the bytes of each one's gradient, by a key that gathering does not change."""
@@ -184,14 +197,23 @@ class Sharded:
             self._kept.discard(group)
         elif self._head is None and step.recorder.has_widened(weights):
             self._head = group  # Its backward comes first. Until then, logits may be made from it.
+        for earlier in self._ended[-1:] if self._blocks[group] else ():
+            if self._blocks[earlier]:  # On every rank, since any may rebuild an input from it.
+                self._prefetch = partial(earlier.prefetch_after, group)
+        self._ended.append(group)
         self._ending.append(group)
         self.release()
 
     def on_output(self, hook: _Call, method: _Call, /, output: Any) -> Any:
         leaves = _torch.tree_leaves(output)
         values = {x.value for x in leaves if isinstance(x, Deferred) and not is_real(x.value)}
+        prefetch, self._prefetch = self._prefetch, None
         if not values:
-            return method(output)
+            output = method(output)
+            for each in leaves if prefetch else ():
+                if isinstance(each, torch.Tensor) and each.grad_fn is not None:
+                    each.register_hook(prefetch)
+            return output
         if torch.is_grad_enabled():
             self._unhooked.append((values, hook))
         method([x for x in leaves if not (isinstance(x, Deferred) and x.value in values)])

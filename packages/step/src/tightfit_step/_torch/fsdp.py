@@ -173,13 +173,15 @@ class FsdpGroup:
             left=left - self._unreduced(),
         )
 
+    def stop_keeping(self) -> None:
+        """Frees the parameters if an earlier step has kept them, and its backward has not come."""
+        if vars(self._group).pop("unshard", None):
+            self._group._to_sharded()
+
     @contextmanager
     def followed(self, follower: Follower) -> Iterator[None]:
         """Has the follower called for one step. If that fails, FSDP2 is left ready for another."""
         group = self._group
-        if "unshard" in vars(group):  # An earlier step has kept it, and its backward has not come.
-            del vars(group)["unshard"]
-            group._to_sharded()
         order = getattr(group.comm_ctx, "post_forward_order", [])
         lengths = len(order), len(group._post_forward_indices)
         own = {
@@ -200,6 +202,11 @@ class FsdpGroup:
             raise
         if self._is_kept:
             vars(group)["unshard"] = self._gather_once
+
+    def prefetch_after(self, later: "FsdpGroup", _: object) -> None:
+        """Prefetches it in a later group's backward. FSDP2 does so only in the first backward."""
+        if not later._state._states_to_backward_prefetch:
+            self._group._prefetch_unshard(self._group, "backward")
 
     def finish_gather(self) -> None:
         """Waits for the parameters that backward has prefetched. It starts no collective."""
