@@ -34,6 +34,11 @@ def replicated(model, **settings):
     return wrapped
 
 
+class Mean(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).mean()
+
+
 def prefetching(model):
     layers = list(sharded(model).model.layers)
     for i, layer in enumerate(layers):
@@ -113,6 +118,17 @@ def test_blocks_are_traced_once_and_unread_logits_never_exist(wrap):
         model.zero_grad()
     assert counters["stats"]["unique_graphs"] == 2
     assert len(tightfit.report(model).chain) == 5
+
+
+@pytest.mark.slow
+def test_under_ddp_the_whole_graph_takes_over_from_a_chain_that_does_not_fit():
+    layers = (torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(8))
+    model, x = Mean(*layers), torch.randn(512, 32)
+    tightfit.apply(model, ATEN, budget=6 * x.nbytes)
+    wrapped = replicated(model)
+    wrapped(x).backward()
+    assert not tightfit.report(wrapped).chain
+    assert tightfit.report(wrapped).predicted_peak <= 6 * x.nbytes
 
 
 def test_blocks_stay_gathered_only_with_room_to_spare():

@@ -3,7 +3,7 @@
 The chain starts sooner, and takes any model. The whole graph can go lower, since it plans across
 blocks. So that comes first only under `min` or for a model of few equal blocks, and otherwise only
 once the chain has not fitted. It needs a model that traces without a graph break. DDP and FSDP2
-would cut it up, so under them a model with blocks always runs as a chain.
+would cut it up, so under DDP it never comes first, and under FSDP2 it is never used.
 """
 
 import gc
@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import checkpoint
 
-from tightfit import _torch
 from tightfit._backend.backend import Backend, EffectsError
 from tightfit._backend.chained import ChainedCall
 from tightfit._backend.engines import Engines, Replicas
@@ -101,13 +100,12 @@ class Router:
     ) -> Any:
         owner, tensors, mode = self._owner, plain_tensors((args, kwargs)), torch.is_grad_enabled()
         sides = tuple(side for tensor in tensors for side in tensor.shape)
-        if self._may_be_whole(stacks, mode) and self._prefers_whole(stacks, mode, sides):
+        if self._may_be_whole(stacks, engines) and self._prefers_whole(stacks, mode, sides):
             try:
                 return self._whole(args, kwargs, largest, is_repeat=False)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
-        # Among ranks, a forward that began again might repeat a collective of the script's.
-        may_rewind = self._may_be_whole(stacks, mode) and not _torch.is_one_of_several_ranks()
+        may_rewind = self._may_be_whole(stacks, engines)
         call = ChainedCall(
             owner, self._function, stacks, engines, self._pretrained, sides, largest, may_rewind
         )
@@ -122,7 +120,7 @@ class Router:
             self._is_off = is_useless and not engines.groups
             return result
         self._refused.append(_Refused(mode, sides, refusal.limit or math.inf))
-        if self._may_be_whole(stacks, mode):
+        if may_rewind:
             try:
                 if not call.rewind():
                     raise EffectsError
@@ -169,18 +167,19 @@ class Router:
             named += (value for _, value in named_by(self._model, args, kwargs))
         return any(value is each for value in named for each in _CHECKPOINTS)
 
-    def _may_be_whole(self, stacks: Stacks, mode: bool) -> bool:
+    def _may_be_whole(self, stacks: Stacks, engines: Engines) -> bool:
         is_chain = stacks.repeat_often or self._owner.spec.remat.blocks != "auto"
-        is_chain = self._had_engine or (is_chain and self._owner.chain.is_preferred)
-        return mode not in self._has_breaks and not is_chain
+        is_chain = is_chain and self._owner.chain.is_preferred
+        has_breaks = torch.is_grad_enabled() in self._has_breaks
+        return not (is_chain or has_breaks or engines.groups or engines.replicas)
 
     def _prefers_whole(self, stacks: Stacks, mode: bool, sides: _Sides) -> bool:
         remat, most = self._owner.spec.remat, self._owner.tracker.room.most or 0
-        if remat.budget and remat.budget.kind == "min" and mode and remat.blocks == "auto":
-            return True
         if any(each.covers(mode, sides, most) for each in self._refused):
             return True
-        return remat.blocks == "auto" and not stacks.repeat_often
+        is_min = remat.budget is not None and remat.budget.kind == "min" and mode
+        is_open = remat.blocks == "auto" and not self._had_engine
+        return is_open and (is_min or not stacks.repeat_often)
 
     def _whole(
         self,

@@ -329,11 +329,6 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def is_one_of_several_ranks() -> bool:
-    is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return is_grouped and torch.distributed.get_world_size() > 1
-
-
 def forget_sides(graph: torch.fx.GraphModule) -> None:
     """Untags a graph that has no backward. AOTAutograd tags its writes as a backward's."""
     for node in graph.graph.nodes:

@@ -121,7 +121,8 @@ class Situation:
         passing = sum(n for key, n in weights if self.adds or key in self.stepped)
         own = max(scratch + sum(visit.before.weights.values()), passing + visit.taking)
         own = max(own + engine.before_backward, engine.reducing)
-        peak = later + own + (0 if is_sure else visit.other + visit.volume * bool(visit.subject))
+        is_idle = is_sure and not (visit.subject and visit.before.weights)
+        peak = later + own + (0 if is_idle else visit.other + visit.volume * bool(visit.subject))
         if not has_run:
             code = forward.most(visit.volume) if forward and not is_sure else 0
             if own := max(code + engine.before_forward, engine.gathering):

@@ -101,6 +101,7 @@ class Step:
                 self._job.peers.meet(is_last=True)
         finally:
             self._is_open, self._unfit = False, None
+            self.has_effects |= self.ledger.meter.has_seen_collectives
             self.ledger.close()
         return result
 

@@ -155,11 +155,10 @@ class Uncompiled:
 class _Counting(Meter):
     """A meter that also adds up all that was made, whether or not it has been freed."""
 
-    made, has_seen_collectives = 0, False
+    made = 0
 
     def saw(self, op: Any, given: Any, result: Any) -> None:
         before = self.live
-        self.has_seen_collectives |= "c10d" in getattr(op, "namespace", "")
         super().saw(op, given, result)
         self.made += max(self.live - before, 0)
 

@@ -21,6 +21,7 @@ class Meter(_torch.Watching):
 
     counts_while_compiling = False
     """Under DDP, Dynamo leaves a mode on while it traces."""
+    has_seen_collectives = False
     label: Hashable = None
     """What the tensors that are made from now on are counted under."""
 
@@ -35,6 +36,7 @@ class Meter(_torch.Watching):
     def saw(self, op: Any, given: Any, result: Any) -> None:
         if _torch.is_compiling() and not self.counts_while_compiling:
             return
+        self.has_seen_collectives |= "c10d" in getattr(op, "namespace", "")
         old = {id(tensor.untyped_storage()) for tensor in _torch.plain_tensors(given)}
         made = (x for x in _torch.plain_tensors(result) if id(x.untyped_storage()) not in old)
         self.storages.add(self.label, made)
