@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from sharding import MIB, NOISE, mesh, on_each_rank, spec
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -345,3 +346,29 @@ def the_models_own_checkpoints_repeat_their_collectives(rank):
     one, other = on_each_rank(_collectives(ours.backward))
     assert one == other
     assert rank == 0 or peak < checkpointed
+
+
+class Mixing(nn.Module):
+    """A layer whose result depends on the other rank's, through code that Dynamo may not enter."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    @torch.compiler.disable
+    def forward(self, x):
+        total = all_reduce(x.detach().square().mean(), "sum", mesh()).clone()
+        return self.layer(x * total.sin()) + all_reduce(total, "sum", mesh())
+
+
+def uncompiled_blocks_repeat_their_collectives_on_every_rank(rank):
+    ours, eager = (Job(_llama(vocab_size=256)) for _ in range(2))
+    for layer in *ours.model.model.layers, *eager.model.model.layers:
+        layer.mlp = Mixing(layer.mlp)
+    tightfit.apply(ours.model, spec(budget=["1GiB", "min"][rank]))
+    for length in 64, 64, [64, 96][rank]:  # At the last, only one rank measures its blocks anew.
+        ours.tokens = eager.tokens = torch.randint(256, (2, length))
+        _assert_alike(ours.model, eager.model, [ours.backward(), eager.backward()], 1e-4)
+    one, other = on_each_rank(_collectives(ours.backward))
+    assert one == other
+    assert len(tightfit.report(ours.model).chain) >= 4

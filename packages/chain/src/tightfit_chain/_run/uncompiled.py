@@ -128,9 +128,9 @@ class Uncompiled:
             else:
                 note = partial(self._bytes[AS_IT_IS, "saved"].add, size) if is_measured else None
                 twice = _Twice(module, partial(forward, **kwargs), again, later, note)
-                result = twice.run(
-                    args, {_torch.storage_id(call.inputs[i]): x for i, x in boxes.items()}
-                )
+                held = {_torch.storage_id(call.inputs[i]): x for i, x in boxes.items()}
+                # Another rank may be measuring, and so repeat the block's last collective too.
+                result = twice.run(args, held, stops_early=not (note or self._communicates))
         if is_measured:
             self._communicates |= meter.has_seen_collectives
             made = {_torch.storage_id(x): x.untyped_storage() for x in plain_tensors(result)}
@@ -166,7 +166,7 @@ class _Counting(Meter):
 class _Twice:
     """One call under a plain checkpoint. Its second run sees the buffers that the first did.
 
-    With `note_saved` that run goes to its end. Its result is then compared with the first, and
+    With `note_saved` it must not stop early. Its result is then compared with the first, and
     what it saves is read off the `meter`.
     """
 
@@ -191,14 +191,14 @@ class _Twice:
         ]
         self._has_run, self._first = False, list[torch.Tensor]()
 
-    def run(self, args: Sequence[Any], boxes: dict[int, Box]) -> Any:
+    def run(self, args: Sequence[Any], boxes: dict[int, Box], stops_early: bool) -> Any:
         def pack(tensor: torch.Tensor) -> Any:
             box = boxes.get(_torch.storage_id(tensor)) if _torch.is_dense(tensor) else None
             return View.of(box, tensor) if box else (tensor.detach(), _torch.version(tensor))
 
         saving = torch.autograd.graph.saved_tensors_hooks(pack, _unpacked)
         try:
-            with saving, set_checkpoint_early_stop(not self._note_saved):
+            with saving, set_checkpoint_early_stop(stops_early):
                 return checkpoint(self._call, *args, use_reentrant=False)
         finally:
             boxes.clear()  # The hooks outlive the call.
