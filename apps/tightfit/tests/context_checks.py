@@ -66,7 +66,7 @@ def ring_attention_keeps_eagers_gradients_and_the_total(rank):
     total = [2 * eager, _peak(model)][rank] + MARGIN
     model = _llama()
     optimizer = torch.optim.SGD(model.parameters())
-    tightfit.apply(model, spec(), total=total, optimizer=optimizer, outputs=["loss"])
+    tightfit.apply(model, spec(), total=total, optimizer=optimizer)
     got = _step(model)
     peaks = on_each_rank(_peak(model))
     for ours, theirs in zip(got, wanted, strict=True):

@@ -23,6 +23,8 @@ from tightfit_graph import break_at_sharing_functions, link_to_host
 from tightfit_step import Devices, host_room
 
 _Call = Callable[..., Any]
+_LOST_SIZE = "is not tracked with proxy"
+"""How torch fails on code that traces only at static sizes, such as ring attention in float32."""
 
 
 class ChainBackend:
@@ -95,20 +97,26 @@ class ChainBackend:
                 if self.job.traces > before:
                     compilations.count()
 
-        dynamic = None if self.is_symbolic else False
-        run = frames.compiling_under(
-            torch.compile(function, backend=self, dynamic=dynamic), compiling
-        )
+        def compiled(dynamic: bool | None) -> _Call:
+            plain = torch.compile(function, backend=self, dynamic=dynamic)
+            made: _Call = frames.compiling_under(plain, compiling)
+            return made
+
+        run = compiled(None if self.is_symbolic else False)
 
         def call(*args: Any) -> Any:
+            nonlocal run, sources
             try:
                 return run(*args)
             except _torch.BackendCompilerFailed as failure:
                 if isinstance(failure.inner_exception, Unfit):
                     raise failure.inner_exception.with_traceback(None) from None
-                raise
+                if not (sources and _LOST_SIZE in str(failure.inner_exception)):
+                    raise
             except frames.GraphBreakError as error:
                 raise Untraceable(str(error), is_break=not error.is_limit) from None
+            run, sources = compiled(dynamic=False), ()
+            return call(*args)
 
         return call
 
