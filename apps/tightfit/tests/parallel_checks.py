@@ -233,8 +233,8 @@ def loss_parallel_keeps_eagers_gradients(rank):
 def _llama(**settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 512, "vocab_size": 2048}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = tf.LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes | heads | settings)
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = tf.LlamaConfig(use_cache=False, **sizes | settings)
     return tf.LlamaForCausalLM(config).train()
 
 
@@ -372,3 +372,11 @@ def uncompiled_blocks_repeat_their_collectives_on_every_rank(rank):
     one, other = on_each_rank(_collectives(ours.backward))
     assert one == other
     assert len(tightfit.report(ours.model).chain) >= 4
+
+
+def inductor_compiles_the_tp_plan(rank):
+    ours, eager = (Job(_with_tp_plan(num_hidden_layers=1)) for _ in range(2))
+    total = [64, 48][rank] * MIB
+    tightfit.apply(ours.model, total=total, optimizer=ours.optimizer)
+    _assert_alike(ours.model, eager.model, [ours.backward(), eager.backward()], 1e-4)
+    assert ours.peak() <= tightfit.report(ours.model).device_peak + NOISE + TILE <= total
