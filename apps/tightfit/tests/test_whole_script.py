@@ -159,6 +159,23 @@ def test_plans_make_room_for_retain_graph():
     assert peak(twice) <= budget
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("blocks", ["never", "auto"])
+def test_plans_make_room_for_the_gradients_that_autograd_grad_returns(blocks):
+    model, x = Stack(8, width=128), torch.randn(256, 128)
+    model(x).backward()
+    budget = int(3.3 * weights(model))
+    step = tightfit.compile(model, EAGER | {"remat": {"blocks": blocks}}, budget=budget)
+
+    def asking():
+        torch.autograd.grad(step(x), [*model.parameters()])
+
+    with pytest.warns(UserWarning, match="autograd.grad returns"):
+        asking()
+    asking()
+    assert weights(model) + peak(asking) <= budget
+
+
 def two_forwards(model, x):
     return iteration(model, lambda: model(x) + model(x))
 

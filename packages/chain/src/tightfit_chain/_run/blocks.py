@@ -63,7 +63,11 @@ class Blocks:
             try:
                 return self._traced(kind, forward, args, kwargs, may_checkpoint)
             except Untraceable as error:
-                if error.is_break and not may_checkpoint():
+                if job.has_collectives and not error.is_break:
+                    # Other ranks may still run it compiled, and so would not repeat them.
+                    is_whole, self._traced_in_a_row[kind.run] = not kind.has_breaks, 0
+                    kind.run = self._compiled(block, is_whole, _TRACES_WITHOUT_A_CHECKPOINT)
+                elif error.is_break and not may_checkpoint():
                     most = _TRACES_WITHOUT_A_CHECKPOINT
                     kind.run, kind.has_breaks = (
                         self._compiled(block, is_whole=False, most=most),

@@ -126,6 +126,8 @@ class Job:
     programs: dict[_Call, _Call] = field(default_factory=dict)
     traces: int = 0
     """How many graphs have been traced. The backend counts them."""
+    has_collectives: bool = False
+    """Set by the backend once it has traced one."""
     has_garbage: bool = False
     """Set by the backend when Dynamo has run, whose cycles may hold frames that have returned."""
     latest: Finished | None = None

@@ -23,6 +23,8 @@ class Backward:
     roots: Collection[Any]
     caller: FrameType
     keeps_graph: bool = False
+    returned: int = 0
+    """The bytes of the gradients that `autograd.grad` returns for leaves that have a `.grad`."""
     at_end: ExitStack = field(default_factory=ExitStack)
     """What must be done before the call returns or raises."""
     is_scaled: bool = False
@@ -84,7 +86,11 @@ def _noting(run: Callable[..., Any]) -> Callable[..., Any]:
     def noted(roots: Collection[Any], *args: Any, **kwargs: Any) -> Any:
         if _torch.in_backward():
             return run(roots, *args, **kwargs)
-        backward = Backward(roots, sys._getframe(1), _torch.is_asked_to_keep(args, kwargs))
+        asked = (each for each in _torch.returned_inputs(args, kwargs) if each.is_leaf)
+        returned = sum(_torch.local_bytes(each) for each in asked if each.grad is not None)
+        backward = Backward(
+            roots, sys._getframe(1), _torch.is_asked_to_keep(args, kwargs), returned
+        )
         _RUNNING[threading.get_ident()] = backward
         try:
             with backward.at_end:

@@ -161,6 +161,12 @@ def is_asked_to_keep(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return bool(args[1] if len(args) > 1 else kwargs.get("keep_graph"))
 
 
+def returned_inputs(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Returns, for the same arguments, the tensors whose gradients `autograd.grad` is asked for."""
+    asked = () if kwargs.get("accumulate_grad", True) else args[3]
+    return [each for each in asked if isinstance(each, torch.Tensor)]
+
+
 def root_edges(roots: Iterable[Any]) -> list[tuple[Any, int]]:
     """Returns the node and the output at which each root of a backward starts."""
     return [(x.grad_fn if isinstance(x, torch.Tensor) else x.node, x.output_nr) for x in roots]

@@ -62,9 +62,12 @@ class BackwardChecks:
                 around.step.gap.close()
             if (outside.nodes or around.step.gap) and limit.is_whole_device:
                 self._check_outside(outside, backward)
-            if outside.reaches_step and (backward.keeps_graph or around.step.backwards):
+            is_unplanned = backward.keeps_graph or backward.returned or around.step.backwards
+            if outside.reaches_step and is_unplanned:
                 accounts.forget_room()
-                around.check_retained(backward.keeps_graph, accounts.division.room)
+                held = accounts.reading.footprint
+                existing = held.accumulated - held.outside_budget(held.accumulated)
+                around.check_retained(backward, existing, accounts.division.room)
         except BudgetError as error:
             raise accounts.restated(error) from None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from tightfit_remat import BudgetError, format_size
+from tightfit_step._backward.backwards import Backward
 from tightfit_step._divide.division import Totals
 from tightfit_step._divide.room import Room
 from tightfit_step._observe.gap import Gap
@@ -137,23 +138,31 @@ class Surroundings:
                 stacklevel=1,
             )
 
-    def check_retained(self, keeps_graph: bool, room: Room) -> None:
-        """Raises or warns if a backward that keeps the graph, or follows one, may not fit."""
+    def check_retained(self, backward: Backward, existing: int, room: Room) -> None:
+        """Raises or warns if a backward that keeps the graph, or follows one, may not fit.
+
+        The same goes for one that returns gradients which the plan would add to earlier ones. The
+        room has `existing` bytes of those in it.
+        """
+        keeps_graph, returned = backward.keeps_graph, backward.returned
         step, calls = self.step, self.step.totals.calls
         made, step.backwards = sum(call.graph.gradients for call in calls), step.backwards + 1
         earlier = made * (step.backwards > 1)  # The plan does not expect any gradient to exist.
+        earlier += returned
         if room.most is None or not (keeps_graph or earlier):
             return
-        if (most := step.totals.peak + step.held * keeps_graph + earlier) <= room.most:
+        if (most := step.totals.peak + step.held * keeps_graph + earlier + existing) <= room.most:
             return
         cause = (
             "With retain_graph=True, backward frees no saved activation, and the next backward "
             "makes its gradients beside those of the first."
         )
+        if returned and not keeps_graph:
+            cause = "autograd.grad returns new gradients beside those that the parameters have."
         aim, peak = room.most - room.reserved + step.retaining, step.totals.peak
         options = calls[0].frontier() if len(calls) == 1 else []
         fitting = (o.peak for o in options if o.peak + o.held * keeps_graph + earlier <= aim)
-        wanted = aim - max(fitting, default=max(aim - (most - peak), 0))
+        wanted = aim - max(fitting, default=max(aim - (most - existing - peak), 0))
         if not all(call.graph.is_at_floor for call in calls):  # The same plan must not serve again.
             wanted = max(wanted, aim + room.slack - peak + 1)
         if wanted <= step.retaining or step.least_held + made > room.most:

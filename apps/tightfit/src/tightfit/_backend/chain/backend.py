@@ -60,7 +60,9 @@ class ChainBackend:
                 return self._traced_again(graph, dynamic=None)
             again = lambda *given: self._traced_again(graph)(*given)  # noqa: E731
             traced = Traced(stages, graph, inputs, kept, held)
-            return LinkGraph(stages, traced, self._step, again).compile(inputs)
+            run = (link := LinkGraph(stages, traced, self._step, again)).compile(inputs)
+            self.job.has_collectives |= link.has_collectives
+            return run
 
         with stages.progress.waiting(DIFFERENTIATING):
             run = without_unread(graph, inputs, stages.tracker, compile_graph)

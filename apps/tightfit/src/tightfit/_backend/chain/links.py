@@ -16,7 +16,7 @@ from tightfit._backend.stages import Stages
 from tightfit._backend.traced import Sides, Traced
 from tightfit._progress import PLANNING
 from tightfit_chain import Compiled, Offer, Sizes, Step, first_plan, run_graph
-from tightfit_graph import can_run_twice, saved_by_eager
+from tightfit_graph import Collectives, can_run_twice, saved_by_eager
 from tightfit_partition import Candidate, Menu, analyse
 from tightfit_report import GraphReport
 
@@ -36,7 +36,7 @@ class LinkGraph:
     ) -> None:
         self._stages, self._traced, self._running = stages, traced, running
         self.trace_again, self._is_spent = trace_again, False
-        self.has_backward = self.can_rerun = self.has_effects = False
+        self.has_backward = self.can_rerun = self.has_effects = self.has_collectives = False
         self.unsaved = self.reread = self.written = frozenset[int]()
         self._menu: Menu
         self._lowered, self._compiled = list[Candidate](), dict[Hashable, Compiled]()
@@ -159,6 +159,7 @@ class LinkGraph:
             self.unsaved, self.reread = traced.unsaved, traced.unsaved & made
         else:
             graph = stages.compiler.prepare(graph)
+        self.has_collectives = bool(Collectives.order(graph))
         self.has_effects = not can_run_twice(graph, traced.settings.run_once)
         self.can_rerun = self.has_backward and not (self.written or self.has_effects)
         stages.compiler.expect_several_plans(graph)
