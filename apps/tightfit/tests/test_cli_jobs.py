@@ -68,6 +68,12 @@ def ask(tightfit):  # noqa: F811
         ("plan hf:tiny --find batch --gpu h100 --batch-size 2", "what --batch-size 2 fixes"),
         ("plan unet --find batch --gpu h100", "unet brings its own"),
         ("plan hf:vit --find length --gpu h100", "Use --find batch"),
+        ("plan --gpu h100 --gpus 0", "Give from 1 to 1,024 cards"),
+        ("plan --gpu h100 --shard ddp", "Give --gpus"),
+        ("plan --gpus 8", "Give --gpu, such as"),
+        ("plan --gpu h100 --gpus 8 --shard zero", "Choose from fsdp, ddp"),
+        ("plan --gpu h100 --gpus 8 --shard ddp --step-in-backward", "cannot go with --shard ddp"),
+        ("plan hf:tiny --gpu t4 --gpus 2 --dtype bf16", "Give --dtype float16"),
     ],
 )
 def test_bad_input_exits_with_2_and_its_remedy(ask, line, cause):

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from tightfit._cli.gpus import GPUS, Gpu, check_total, read_gpu
-from tightfit._cli.options import Job, OptionError, read_dtype, read_find
+from tightfit._cli.gpus import GPUS, Gpu, check_bfloat16, check_total, read_gpu
+from tightfit._cli.options import Job, Node, OptionError, read_dtype, read_find, read_node
 from tightfit._cli.page import OutputError, check_page, write_page
 
 if TYPE_CHECKING:
@@ -51,6 +51,14 @@ GpuName = Annotated[
         help=f"Plan for this GPU, which this machine need not have: {', '.join(GPUS)}. "
         "The total defaults to its memory.",
     ),
+]
+Gpus = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Plan one of N such GPUs. Sizes and totals are for each GPU."),
+]
+Shard = Annotated[
+    str | None,
+    typer.Option(metavar="fsdp|ddp", help="The engine that joins the GPUs. The default is fsdp."),
 ]
 Find = Annotated[
     str | None,
@@ -106,20 +114,27 @@ def run(job: Job, steps: Steps = 3) -> None:
 
 
 @_job_command
-def plan(job: Job, html: Page = None, gpu: GpuName = None, find: Find = None) -> None:
+def plan(
+    job: Job,
+    html: Page = None,
+    gpu: GpuName = None,
+    gpus: Gpus = None,
+    shard: Shard = None,
+    find: Find = None,
+) -> None:
     """Say whether a step will fit and at what cost, without allocating or running the model."""
     card = None if gpu is None else read_gpu(gpu, job.device)
-    spec = _pipeline(job, card)
+    node, spec = read_node(gpus, shard, job, card is not None), _pipeline(job, card)
     if find is not None:
         find = read_find(find, job, spec.remat.total is not None, spec.remat.policy)
     # A job is never refused for the update of an optimizer that is only assumed.
     training = job.training(needs_optimizer=bool(card or find))
     if html:
         check_page(html)
-    with _collecting_seldom(), _working(job, card, allocate=False) as (loaded, progress):
+    with _collecting_seldom(), _working(job, card, node, allocate=False) as (loaded, progress):
         from tightfit._cli.plan import Forecaster
 
-        forecaster = Forecaster(loaded, spec, training, card, progress)
+        forecaster = Forecaster(loaded, spec, training, card, node, progress)
         found = forecaster.find(find) if find else forecaster.forecast()
     from tightfit._cli.output import forecast_page, print_forecast
 
@@ -185,7 +200,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 @contextmanager
 def _working(
-    job: Job, gpu: Gpu | None = None, allocate: bool = True
+    job: Job, gpu: Gpu | None = None, node: Node | None = None, allocate: bool = True
 ) -> Iterator[tuple["Workload", "Progress"]]:
     """Loads the workload, shows progress, and sends the workload's own prints to standard error."""
     from tightfit._cli.output import showing_progress
@@ -196,12 +211,16 @@ def _working(
         import torch
 
         from tightfit import BudgetError, SpecError
+        from tightfit._cli.node import as_first_rank
         from tightfit_measure import WorkloadError, load_workload, shapes_only
         from tightfit_regional import SettingsError
 
         device = job.device or ("cuda" if not gpu and torch.cuda.is_available() else "cpu")
         try:
-            with nullcontext() if allocate else shapes_only(gpu.attention if gpu else None):
+            with (
+                as_first_rank(node or Node()) as under_engine,
+                nullcontext() if allocate else shapes_only(gpu.attention if gpu else None),
+            ):
                 loaded = load_workload(
                     job.workload,
                     device,
@@ -210,7 +229,9 @@ def _working(
                     lora=job.lora,
                     dtype=getattr(torch, dtype) if dtype else None,
                 )
-                yield replace(loaded, micro_batches=job.accumulate), progress
+                if gpu and any(x.dtype == torch.bfloat16 for x in loaded.model.parameters()):
+                    check_bfloat16(gpu)
+                yield under_engine(replace(loaded, micro_batches=job.accumulate)), progress
             return
         except (BudgetError, WorkloadError) as error:
             failure = error

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from tightfit import _torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
 from tightfit._backend.stages import StandIns
+from tightfit._cli.node import reshard
 from tightfit._spec.model import PipelineSpec, SpecError
 from tightfit_chain import Decision, Effort, Job, Planner, Situation, Target
 from tightfit_graph import Card
@@ -22,7 +23,7 @@ from tightfit_partition import Analysis, Planned, Request, partition
 from tightfit_regional import compiler
 from tightfit_remat import BudgetError
 from tightfit_report import Report
-from tightfit_step import Budget
+from tightfit_step import NCCL_MARGIN, Budget, Devices
 
 LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
@@ -40,6 +41,8 @@ class Setup:
     optimizer: torch.optim.Optimizer | None = None
     card: Card | None = None
     """The GPU to plan for, if that is not this machine's device."""
+    has_nccl: bool = False
+    """True if that GPU is one of several."""
 
 
 class DryRun:
@@ -54,6 +57,8 @@ class DryRun:
         self.backend.chain.job = self._job = _Job(**vars(self.backend.chain.job))
         self.backend.chain.is_preferred = True
         self.tracker = self.backend.tracker
+        if setup.has_nccl:  # A tracker keeps the margin of the first devices that it is shown.
+            self.tracker.prepare(_WithNccl(is_absent=True))
         self.tracker.adopt(None, setup.optimizer)
         self._loss: Callable[..., torch.Tensor] | None = None
 
@@ -99,11 +104,13 @@ class DryRun:
             with workload.blamed():
                 workload.forward(workload.loss_function())
             raise
+        reshard(workload.model)
 
     @contextmanager
     def _without_limit(self) -> Iterator[None]:
         job, planner = self._job, self._job.planner
         job.planner, job.is_limited, job.latest = _Fastest(), False, None
+        job.peers = type(job.peers)()  # Or what an earlier size left spare keeps blocks gathered.
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This job may hold")
@@ -116,6 +123,14 @@ class DryRun:
         sizes = (_bytes(each) for each in examples if isinstance(each, torch.Tensor))
         self.probed &= max(sizes, default=0) <= LARGEST_PROBED
         return self.probed
+
+
+class _WithNccl(Devices):
+    """A GPU that is not here, and that would have NCCL's buffers within its total too."""
+
+    def limit(self, *given: Any, **named: Any) -> Any:
+        own = super().limit(*given, **named)
+        return replace(own, margin=own.margin._replace(bytes=own.margin.bytes + NCCL_MARGIN))
 
 
 class _Job(Job):

@@ -17,8 +17,11 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "sgd-momentum": ("SGD", {"momentum": 0.9}),
 }
 """Each name's class in `torch.optim`, and the arguments that affect its memory."""
+ENGINES = ("fsdp", "ddp")
 
 _SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_MOST_GPUS = 1024
+"""The ranks are listed in a tensor, and a dry run keeps the values of no larger one."""
 _WORKLOADS = (
     "transformer or unet; with the transformers library, llama, gpt2, bert, vit, resnet, "
     "wide_vocab, t5 or hf:NAME_OR_FOLDER; or file.py:function returning (model, batch)."
@@ -36,6 +39,14 @@ class Training:
     optimizer: str | None = None
     accumulate: int = 1
     step_in_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    """The cards that train together, and their engine. One card has none."""
+
+    gpus: int = 1
+    shard: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +105,24 @@ def read_dtype(written: str | None) -> str | None:
     if written is None:
         return None
     return one_of(DTYPES, _SPELLINGS.get(written.lower(), written), "--dtype")
+
+
+def read_node(gpus: int | None, shard: str | None, job: Job, has_gpu: bool) -> Node:
+    engine = ENGINES[0] if shard is None else one_of(ENGINES, shard, "--shard")
+    if gpus is None and shard is not None:
+        raise OptionError(f"--shard {engine} needs the number of cards. Give --gpus, such as 8.")
+    if gpus is not None and not has_gpu:
+        raise OptionError(f"--gpus {gpus} needs the kind of card. Give --gpu, such as h100.")
+    if gpus is not None and not 1 <= gpus <= _MOST_GPUS:
+        raise OptionError(f"--gpus {gpus} is out of range. Give from 1 to {_MOST_GPUS:,} cards.")
+    if gpus is None or gpus == 1:
+        return Node()
+    if engine == "ddp" and job.step_in_backward:
+        raise OptionError(
+            "--step-in-backward cannot go with --shard ddp, which reduces a gradient only after "
+            "it would have been applied. Leave it out, or use --shard fsdp."
+        )
+    return Node(gpus, engine)
 
 
 def read_find(written: str, job: Job, has_total: bool, policy: object) -> str:

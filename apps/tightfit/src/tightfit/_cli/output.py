@@ -85,7 +85,9 @@ def _assumptions(forecast: Forecast) -> dict[str, str]:
     if forecast.gpu:
         facts["Op workspace"] = "worked out from shapes"
         facts["Card"] = f"{forecast.gpu}, by its published figures; every peak is simulated"
-    if forecast.report.chain:
+    if forecast.node.shard:
+        facts |= _node_facts(forecast)
+    elif forecast.report.chain:
         facts["Planned as"] = (
             "a chain of blocks. The whole graph may go lower, and takes longer to plan: "
             "see it with remat.blocks set to never"
@@ -99,6 +101,25 @@ def _assumptions(forecast: Forecast) -> dict[str, str]:
     elif forecast.broken:
         facts["Verdict"] = "DOES NOT FIT; the floor plan is shown instead"
     return facts
+
+
+def _node_facts(forecast: Forecast) -> dict[str, str]:
+    from tightfit_step import NCCL_MARGIN  # It imports torch, and progress starts before that.
+
+    engine = "DDP, with buckets beside the gradients"
+    if forecast.node.shard == "fsdp":
+        engine = (
+            "FSDP2, in accelerate's groups. A 16-bit model computes and reduces in its own type, "
+            "and has float32 shards of what is trained"
+        )
+        if forecast.training.accumulate > 1:
+            engine += ". Micro-batches accumulate without sync, which keeps the gradients whole"
+    where = "in the total's margin" if forecast.report.footprint.total else "on top of every figure"
+    return {
+        "Node": f"{forecast.node.gpus} cards; the batch and every figure are for each card",
+        "Engine": engine,
+        "NCCL": f"{_size(NCCL_MARGIN)} {where}, which is an allowance and not a measurement",
+    }
 
 
 def _training(training: Training) -> str:

@@ -4,21 +4,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 import tightfit
 from tightfit._cli.attempt import Attempt, Rehearsal
 from tightfit._cli.dry_run import DryRun, Setup
 from tightfit._cli.foresight import Foresight
-from tightfit._cli.gpus import Gpu, check_bfloat16
+from tightfit._cli.gpus import Gpu
+from tightfit._cli.node import hold_gradients
 from tightfit._cli.optimizer import build_optimizer
-from tightfit._cli.options import OptionError, Training
+from tightfit._cli.options import Node, OptionError, Training
 from tightfit._cli.results import Forecast, Found, Price, Progress
 from tightfit._cli.search import largest_fitting, next_size, rounded
 from tightfit._spec.model import PipelineSpec, with_remat
 from tightfit_graph import Card
 from tightfit_measure import Workload
 from tightfit_report import format_size
+from tightfit_step import local_bytes
 
 _HEADROOM = 0.12
 """The spare memory required on a GPU that is not here, as a share of the floor less gradients.
@@ -40,26 +40,25 @@ class Forecaster:
         spec: PipelineSpec,
         training: Training,
         gpu: Gpu | None,
+        node: Node,
         progress: Progress,
     ) -> None:
         self._workload, self._spec, self._training = workload, spec, training
-        self._gpu, self._progress = gpu, progress
+        self._gpu, self._node, self._progress = gpu, node, progress
         parameters = list(workload.model.parameters())  # also those of uncompiled code
         trained = [each for each in parameters if each.requires_grad]
-        self._bytes, self._trained = (sum(x.nbytes for x in each) for each in (parameters, trained))
-        if gpu and any(each.dtype == torch.bfloat16 for each in parameters):
-            check_bfloat16(gpu)
+        self._bytes, self._trained = (sum(map(local_bytes, x)) for x in (parameters, trained))
         optimizer, on_card = None, bool(gpu) or workload.device.type == "cuda"
         if training.optimizer:
             optimizer = build_optimizer(training.optimizer, workload.model, on_card)
         if optimizer and training.step_in_backward:
             tightfit.step_in_backward(optimizer)
         # Plan a later micro-batch, which holds the earlier ones' gradients on top of its own step.
-        for parameter in trained if training.accumulate > 1 else ():
-            parameter.grad = torch.empty_like(parameter)
+        if training.accumulate > 1:
+            hold_gradients(workload.model)
         # `auto` reads the free memory, from which the parameters have not been allocated.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
-        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
+        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None, node.gpus > 1)
         self._may_chain = True
         self._chain: DryRun | None = None
         """The dry run that serves every size of a search, if the step is a chain."""
@@ -161,6 +160,7 @@ class Forecaster:
             workload=self._workload.name,
             device="cuda" if self._gpu else str(self._workload.device),
             gpu=self._gpu.name if self._gpu else None,
+            node=self._node,
             spec=self._spec.model_dump(mode="json"),
             training=self._training,
             workspace="measured" if attempt.run.probed else "estimated",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from tightfit._cli.options import Training
+from tightfit._cli.options import Node, Training
 
 if TYPE_CHECKING:
     from tightfit_report import Report
@@ -111,6 +111,7 @@ class Forecast:
     workload: str
     device: str
     gpu: str | None
+    node: Node
     spec: dict[str, Any]
     training: Training
     workspace: Literal["measured", "estimated"]
