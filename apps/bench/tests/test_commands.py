@@ -9,7 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tightfit_bench import _overhead, _processes, _recipes, _regions
+from tightfit_bench import _node, _overhead, _processes, _recipes, _regions
 from tightfit_bench._cli import app
 
 TINY = f"{Path(__file__).with_name('tiny_workload.py')}:build"
@@ -68,6 +68,25 @@ def test_finetune(tmp_path):
     run("finetune", *sizes, "--device", "cpu", "--out", tmp_path / "out.json")
     figures = json.loads((tmp_path / "out.json").read_text())
     assert figures["losses"][-1] < figures["losses"][0]
+
+
+def test_node_counts_what_a_recipe_holds_recomputes_and_sends():
+    setting = _node._Setting(length=64, layers=2, width=32, gpus=8, compiler="eager", device="cpu")
+    plain, expert = (_node._measured(setting, recipe) for recipe in ("plain", "expert"))
+    assert plain["recomputed"] == 0 < expert["recomputed"]
+    assert expert["peak"] < plain["peak"]
+    assert plain["collectives"] == 3 * 3 + 2  # The head's group is gathered only once.
+
+
+@pytest.mark.slow
+def test_node_in_one_process(monkeypatch, tmp_path):
+    monkeypatch.setattr(_node, "_apart", _node._measured)
+    sizes = "--layers", 2, "--width", 32, "--length", 256, "--device", "cpu"
+    run("node", *sizes, "--out", tmp_path / "out.json")
+    plain, checkpointed, expert, lowest, fitted = json.loads((tmp_path / "out.json").read_text())
+    assert plain["recomputed"] == 0 < checkpointed["recomputed"] < expert["recomputed"]
+    assert lowest["peak"] <= fitted["peak"] <= expert["peak"] < checkpointed["peak"]
+    assert 0 < fitted["collectives"] <= plain["collectives"]
 
 
 def test_ranks():

@@ -13,6 +13,7 @@ from ._finetune import finetune
 from ._frontier import frontier
 from ._jobs import jobs
 from ._loss_head import loss_head
+from ._node import node
 from ._offload import offload
 from ._overhead import overhead
 from ._peaks import peaks
@@ -47,5 +48,6 @@ def _add(*commands: Callable[..., None]) -> None:
         app.command()(_usage_errors()(command))
 
 
-_add(jobs, frontier, show, draw, finetune, sft, offload, peaks, loss_head, ranks)  # Training steps.
+_add(jobs, frontier, show, draw, finetune, sft, offload, peaks, loss_head)  # Training steps.
+_add(node, ranks)  # The same, on several ranks.
 _add(overhead, planning, startup, regions, replay, solvers)  # tightfit's own machinery.

@@ -87,13 +87,19 @@ class Job:
         return loss
 
     def _loss_in_chunks(self) -> torch.Tensor:
-        def summed(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            return functional.cross_entropy(self.model.lm_head(hidden), labels, reduction="sum")
+        return loss_in_chunks(self.model, self._ids)
 
-        hidden, labels = self.model.model(self._ids).last_hidden_state[0, :-1], self._ids[0, 1:]
-        chunks = zip(hidden.chunk(_LOSS_CHUNKS), labels.chunk(_LOSS_CHUNKS), strict=True)
-        sums = [checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]
-        return torch.stack(sums).sum() / len(labels)
+
+def loss_in_chunks(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Returns the loss of one row. The logits of only one chunk exist at a time."""
+
+    def summed(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(model.lm_head(hidden).float(), labels, reduction="sum")
+
+    hidden, labels = model.model(ids).last_hidden_state[0, :-1], ids[0, 1:]
+    chunks = zip(hidden.chunk(_LOSS_CHUNKS), labels.chunk(_LOSS_CHUNKS), strict=True)
+    sums = [checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks]
+    return torch.stack(sums).sum() / len(labels)
 
 
 def llama_8b(layers: int, width: int, device: str) -> Any:
