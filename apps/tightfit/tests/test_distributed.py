@@ -54,17 +54,18 @@ def test_deepspeed(tmp_path, subtests):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "arguments"),
     [
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "fsdp", "dtensor")),
-        pytest.param("zero3", marks=pytest.mark.deepspeed),
+        pytest.param("accelerate", "--total 32MiB --compiler eager", marks=pytest.mark.slow),
+        pytest.param("dtensor", "", marks=pytest.mark.slow),
+        pytest.param("zero3", "", marks=pytest.mark.deepspeed),
     ],
 )
-def test_an_example_runs_under_torchrun(name, tmp_path):
+def test_an_example_runs_under_torchrun(name, arguments, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     options = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     done = subprocess.run(
-        [*torchrun, *options, ROOT / "examples" / f"train_{name}.py"],
+        [*torchrun, *options, ROOT / "examples" / f"train_{name}.py", *arguments.split()],
         env=os.environ | LOOPBACK | {"DS_ACCELERATOR": "cpu"},
         cwd=tmp_path,
         capture_output=True,
@@ -80,7 +81,7 @@ def test_an_example_runs_under_torchrun(name, tmp_path):
 
 def test_the_manual_shows_lines_of_each_example():
     page = (ROOT / "docs" / "distributed.md").read_text()
-    shown = re.findall(r"```python\n([^`]*)```\s+```sh\ntorchrun [^\n]* (\S+)\n", page)
+    shown = re.findall(r"```python\n([^`]*)```\s+```sh\n[^`]*?torchrun [^\n]* (\S+\.py)", page)
     assert {Path(path).name for _, path in shown} == {p.name for p in ROOT.glob("examples/train_*")}
     for code, path in shown:
         assert set(code.splitlines()) <= set((ROOT / path).read_text().splitlines())

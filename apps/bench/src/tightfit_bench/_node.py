@@ -83,7 +83,7 @@ def _measured(setting: _Setting, recipe: str, **limit: Any) -> Record:
         stack.callback(dist.destroy_process_group)
         # transformers reads whether a row is packed off values, which the null GPU lacks.
         finder = "transformers.masking_utils.find_packed_sequence_indices"
-        stack.enter_context(mock.patch(finder, lambda _: None))
+        stack.enter_context(mock.patch(finder, return_value=None))
         try:
             return {"recipe": recipe} | _figures(setting, _prepared(setting, recipe, limit))
         except tightfit.BudgetError:
