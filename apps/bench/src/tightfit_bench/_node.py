@@ -100,7 +100,8 @@ def _prepared(setting: _Setting, recipe: str, limit: dict[str, Any]) -> Any:
     if limit:
         tightfit.apply(model, {"compile": {"compiler": setting.compiler}}, **limit)
     mesh = init_device_mesh(torch.device(setting.device).type, (setting.gpus,))
-    shard = partial(fully_shard, mesh=mesh, mp_policy=MixedPrecisionPolicy(*[torch.bfloat16] * 3))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.bfloat16)
+    shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
     for module in (model.model.embed_tokens, *model.model.layers):
         shard(module)
     if recipe == "expert":  # Its head runs once for each chunk, and so stays in the root's group.
