@@ -36,6 +36,7 @@ def frontier(
     device: Device = "cpu",
     timing: Annotated[bool, typer.Option(help="Time the steps.")] = True,
     pairs: Pairs = 7,
+    chain: Annotated[bool, typer.Option(help="Let deep models run as chains of blocks.")] = True,
     out: Annotated[Path, typer.Option(dir_okay=False, help="Rewritten after every point.")] = Path(
         "frontier.json"
     ),
@@ -48,7 +49,13 @@ def frontier(
     workloads = [load_workload(name, device) for name in dict.fromkeys(workload)]
     results: list[Series] = []
     for loaded, name in itertools.product(workloads, dict.fromkeys(compiler)):
-        sweep = Sweep(loaded, name.value, cost.value if cost else None, pairs if timing else 0)
+        sweep = Sweep(
+            loaded,
+            name.value,
+            cost.value if cost else None,
+            pairs if timing else 0,
+            "auto" if chain else "never",
+        )
         finished = results
         for series in sweep.run(dict.fromkeys(dial)):
             results = [*finished, series]

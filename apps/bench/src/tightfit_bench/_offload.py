@@ -27,7 +27,10 @@ def offload(
     pairs: Pairs = 5,
     out: Out = None,
 ) -> None:
-    """Run the `long` job with values on the host, and measure how much of the copying is hidden."""
+    """Run the `long` job with values on the host, and measure how much of the copying is hidden.
+
+    The step is planned as a whole graph, whose report gives the copies' time.
+    """
     shape = replace(SHAPES["long"], layers=layers, width=width, length=length)
     publish(_records(shape, compiler.value, max_recompute, device, pairs), _row, out)
 
@@ -55,7 +58,9 @@ def _records(
     for name, budget, mode in cases:
         with fresh_dynamo():
             job = Job(shape, device)
-            run = job.fitted(compiler, budget, offload=mode, max_recompute=max_recompute)
+            run = job.fitted(
+                compiler, budget, offload=mode, max_recompute=max_recompute, blocks="never"
+            )
             yield measure(f"tightfit at {name}, offload: {mode}", run, job)
 
 

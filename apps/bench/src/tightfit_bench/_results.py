@@ -29,7 +29,8 @@ class Plan:
     predicted_peak: int
     planning_seconds: float
     cost: float
-    lower_bound: float
+    lower_bound: float | None
+    """None for a chain of blocks, which has no bound."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,9 @@ def _row(point: Point) -> Row:
         "Time / uncompiled": cell(point.time_vs_uncompiled, ".3f"),
         "Time / rival": f"{point.time_vs_rival:.3f} ({point.rival})" if point.rival else "",
         "Planning s": f"{plan.planning_seconds:.2f}" if plan else "",
-        "Gap to bound": f"{1 - plan.lower_bound / plan.cost:.1%}" if plan and plan.cost else "",
+        "Gap to bound": f"{1 - plan.lower_bound / plan.cost:.1%}"
+        if plan and plan.cost and plan.lower_bound is not None
+        else "",
     }
 
 

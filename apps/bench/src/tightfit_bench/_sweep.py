@@ -38,6 +38,8 @@ class Sweep:
     """The cost model. None uses FLOPs where FLOPs are compared, and roofline elsewhere."""
     pairs: int
     """Alternating pairs of steps behind each time. Zero skips timing."""
+    blocks: str = "auto"
+    """The spec's `remat.blocks`."""
     _peers: dict[str, Step] = field(default_factory=dict)
     """The peers' steps by label, which later points are timed against."""
 
@@ -69,7 +71,10 @@ class Sweep:
 
     def _ours(self, aim: _Aim) -> Point | Failure:
         workload, cost = self.workload, self.cost or aim.cost
-        spec = {"remat": {"cost": cost}, "compile": {"compiler": self.compiler}}
+        spec = {
+            "remat": {"cost": cost, "blocks": self.blocks},
+            "compile": {"compiler": self.compiler},
+        }
         asked = aim.budget if isinstance(aim.budget, int) else None
         failure = Failure(method="tightfit", setting=aim.setting, budget=asked, message="")
         try:
@@ -82,12 +87,13 @@ class Sweep:
             return replace(failure, message=_logged(error, workload))
 
         report = tightfit.report(loss)
+        bound = sum(graph.calls * graph.lower_bound for graph in report.graphs)
         plan = Plan(
             cost_model=cost,
             predicted_peak=report.predicted_peak,
             planning_seconds=sum(graph.planning_seconds for graph in report.graphs),
             cost=sum(graph.calls * graph.cost for graph in report.graphs),
-            lower_bound=sum(graph.calls * graph.lower_bound for graph in report.graphs),
+            lower_bound=None if report.chain else bound,
         )
         return replace(point, budget=asked or report.budget, plan=plan)
 

@@ -16,7 +16,7 @@ class Figures:
     """What code outside the graphs keeps for backward. It counts, but no plan can lower it."""
     replays: int = 0
     engine_bytes: int = 0
-    """What a distributed engine holds during the step, outside every plan."""
+    """What a distributed engine holds during the step. A total counts it, a budget does not."""
     parameter_bytes: int = 0
     """The bytes of all parameters, which the budget does not cover."""
     trained_bytes: int = 0

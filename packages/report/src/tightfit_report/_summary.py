@@ -36,7 +36,7 @@ def step_facts(report: Figures) -> dict[str, str]:
         facts["Uncompiled code"] = f"{format_size(report.uncompiled_bytes)}, kept for backward"
     if report.engine_bytes:
         facts["Distributed engine"] = (
-            f"about {format_size(report.engine_bytes)}, outside every plan"
+            f"about {format_size(report.engine_bytes)}, which a total counts"
         )
     facts |= _device_facts(report)
     if report.allocated_bytes is not None and report.reserved_bytes is not None:

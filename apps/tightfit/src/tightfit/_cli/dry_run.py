@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from tightfit_partition import Analysis, Planned, Request, partition
 from tightfit_regional import compiler
 from tightfit_remat import BudgetError
 from tightfit_report import Report
-from tightfit_step import NCCL_MARGIN, Budget, Devices
+from tightfit_step import Budget
 
 LARGEST_PROBED = 2**28
 """Ops are measured on dummies only in a graph with no tensor above this many bytes."""
@@ -41,8 +41,6 @@ class Setup:
     optimizer: torch.optim.Optimizer | None = None
     card: Card | None = None
     """The GPU to plan for, if that is not this machine's device."""
-    has_nccl: bool = False
-    """True if that GPU is one of several."""
 
 
 class DryRun:
@@ -57,8 +55,6 @@ class DryRun:
         self.backend.chain.job = self._job = _Job(**vars(self.backend.chain.job))
         self.backend.chain.is_preferred = True
         self.tracker = self.backend.tracker
-        if setup.has_nccl:  # A tracker keeps the margin of the first devices that it is shown.
-            self.tracker.prepare(_WithNccl(is_absent=True))
         self.tracker.adopt(None, setup.optimizer)
         self._loss: Callable[..., torch.Tensor] | None = None
 
@@ -123,14 +119,6 @@ class DryRun:
         sizes = (_bytes(each) for each in examples if isinstance(each, torch.Tensor))
         self.probed &= max(sizes, default=0) <= LARGEST_PROBED
         return self.probed
-
-
-class _WithNccl(Devices):
-    """A GPU that is not here, and that would have NCCL's buffers within its total too."""
-
-    def limit(self, *given: Any, **named: Any) -> Any:
-        own = super().limit(*given, **named)
-        return replace(own, margin=own.margin._replace(bytes=own.margin.bytes + NCCL_MARGIN))
 
 
 class _Job(Job):

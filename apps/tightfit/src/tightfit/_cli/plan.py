@@ -58,7 +58,7 @@ class Forecaster:
             hold_gradients(workload.model)
         # `auto` reads the free memory, from which the parameters have not been allocated.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
-        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None, node.gpus > 1)
+        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
         self._may_chain = True
         self._chain: DryRun | None = None
         """The dry run that serves every size of a search, if the step is a chain."""

@@ -26,9 +26,11 @@ def forecast(
     places = [each.place for each in earlier]
     if earlier:
         then = earlier[at := places.index(visit.place)]
-        visit = with_history(visit, then)
+        visit = _shared(with_history(visit, then), then.input)
         rise = visit.other + visit.input - then.other - then.input
         later = [replace(each, other=max(each.other + rise, 0)) for each in earlier[at + 1 :]]
+    elif not past:  # The caller of the first block mostly holds its inputs, as embeddings.
+        visit = _shared(visit, 0)
     if not earlier or len(history.paths) > 1:  # Blocks that were skipped then may run now.
         known = {name for name, _ in places}
         blocks = _blocks_after(visit.place[0], stacks, all_stacks=not earlier)
@@ -46,6 +48,12 @@ def with_history(visit: Visit, earlier: Visit) -> Visit:
     return replace(
         visit, before=earlier.before, late=earlier.late, doubt=earlier.doubt, follows=follows
     )
+
+
+def _shared(visit: Visit, own: int) -> Visit:
+    """Returns a visit of whose inputs the script will go on holding all but `own` bytes."""
+    held = max(visit.input - own, 0)
+    return replace(visit, input=visit.input - held, other=visit.other + held)
 
 
 def _blocks_after(name: str, stacks: Stacks, all_stacks: bool) -> list[Block]:
@@ -81,7 +89,7 @@ def _repeating(
                 replace(
                     visit,
                     place=(block.name, number),
-                    other=other + last.volume * (len(seen) == 1 and last.input > 0),
+                    other=other,
                     input=min(visit.volume, visit.input)
                     or visit.volume * (len(seen) == 1 and bool(visit.weights)),
                     follows=True,

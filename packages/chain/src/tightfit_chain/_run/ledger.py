@@ -317,7 +317,7 @@ class Ledger:
             [*self._visits, visit], self._history, self._sides, self._stacks, self._sharded.weigh
         )
         self._decision = self._decide(whole, index + 1)
-        return whole[index], self._decision
+        return replace(whole[index], input=visit.input, other=visit.other), self._decision
 
     def _is_as_expected(self, visit: Visit, expected: Visit, decision: Decision) -> bool:
         index, plan = len(self._ran), decision.plan

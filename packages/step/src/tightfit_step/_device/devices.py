@@ -13,7 +13,7 @@ from tightfit_step._device.allocator import LEAST_MARGIN, Allocator, card_margin
 from tightfit_step._device.free_memory import card_size, for_libraries, usable_bytes
 from tightfit_step._device.libraries import start_cublas, warn_of_cudnn_benchmark
 from tightfit_step._divide.limit import Limit, Margin
-from tightfit_step._torch.ddp import uses_nccl
+from tightfit_step._torch.ddp import is_distributed, uses_nccl
 
 NCCL_MARGIN = 2**30
 """Room for NCCL's own buffers, which lie outside torch's allocator. It has not been measured."""
@@ -66,7 +66,8 @@ class Devices:
 
         The job has `held` bytes on `device`, which `is_card` if its tensors are real.
         """
-        for_nccl = NCCL_MARGIN * (device.type == "cuda" and uses_nccl())
+        has_nccl = is_distributed() if self.is_absent else device.type == "cuda" and uses_nccl()
+        for_nccl = NCCL_MARGIN * has_nccl
         if limit.is_auto:
             free = max(self.usable() - reserve - for_nccl, 0)
             step, factor = min(free, limit.step or free), self.allocator.fragmentation
@@ -77,7 +78,7 @@ class Devices:
         if self.is_absent:
             # The card has the total and no more, so its libraries need room within that.
             libraries = for_libraries(limit.total)
-            margin = LEAST_MARGIN._replace(bytes=LEAST_MARGIN.of(-libraries) + libraries)
+            margin = LEAST_MARGIN._replace(bytes=LEAST_MARGIN.of(-libraries) + libraries + for_nccl)
             return replace(limit, margin=margin)
         if device.type != "cuda":
             return limit
