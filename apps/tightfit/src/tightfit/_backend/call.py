@@ -29,18 +29,17 @@ def as_step(
     owner: Backend,
     model: Any,
     adapters: Adapters,
-    route: Callable[[_Call, _Call], Router | None],
+    route: Callable[[_Call, _Call], Router],
 ) -> _Call:
     """Returns a function that runs `function` as one step. `compile_for` compiles it for a backend.
 
     `model` is the user's own module or function, whose signature names the arguments. `route` is
-    given the function and its compiled form, and returns None if it may never run as a chain.
+    given the function and its compiled form, and returns what runs each call.
     """
     original = model.forward if isinstance(model, torch.nn.Module) else model
     compile_for = functools.cache(compile_for)
     own = latest = compile_for(owner)
-    router = route(function, own)
-    run = router.run if router else functools.partial(owner.tracker.run, own)
+    run = route(function, own).run
     remat, is_checked = owner.spec.remat, False
     has_budget, max_sizes = remat.limit is not None, remat.max_sizes
 

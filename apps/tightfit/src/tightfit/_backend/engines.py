@@ -13,6 +13,10 @@ from tightfit_adapters import MarkedError
 from tightfit_step import FsdpGroup, Ranks, fsdp_groups, running_ddp, waits_for_every_rank
 
 
+def has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 class Engines(NamedTuple):
     """The engines of one call."""
 
@@ -25,7 +29,7 @@ class Engines(NamedTuple):
 
     @staticmethod
     def of(roots: Collection[torch.nn.Module]) -> "Engines":
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if not has_ranks():
             return Engines()
         inside = tuple(each for each in roots if isinstance(each, DistributedDataParallel))
         around = running_ddp()
@@ -68,7 +72,7 @@ class Replicas:
         except MarkedError:  # The call is made again.
             raise
         except Exception as error:
-            ranks.tell(error, skips_round=is_synced)
+            ranks.tell(getattr(error, "inner_exception", error), skips_round=is_synced)
             raise
         if is_synced:
             ranks.least()

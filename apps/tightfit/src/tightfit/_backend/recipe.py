@@ -80,14 +80,10 @@ class Recipe:
                 function, partial(self._through, function), owner, model, adapters, route
             )
 
-        def route(function: _Call, compiled: _Call) -> Router | None:
-            if not self._may_chain():
-                return None
+        def route(function: _Call, compiled: _Call) -> Router:
             owner.chain.is_symbolic = self.options.get("dynamic") is not False
-            keeps_cache = not set(CACHES).isdisjoint(self.outputs or ())
-            return Router(
-                owner, model, function, compiled, partial(self._through, backend=owner), keeps_cache
-            )
+            compile_call = partial(self._through, backend=owner)
+            return Router(owner, model, function, compiled, compile_call, self._may_chain())
 
         is_budgeted = self.spec.remat.limit is not None
         if step := with_fewer_outputs(call, model, step_of, self.outputs, is_budgeted):
@@ -123,6 +119,7 @@ class Recipe:
             self.options.get("fullgraph")
             or self.options.get("disable")
             or remat.regather == "always"
+            or not set(CACHES).isdisjoint(self.outputs or ())
         )
         return remat.limit is not None and remat.blocks != "never" and is_plain and not is_whole
 

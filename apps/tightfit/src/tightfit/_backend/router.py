@@ -17,7 +17,7 @@ from torch.utils import checkpoint
 
 from tightfit._backend.backend import Backend, EffectsError
 from tightfit._backend.chained import ChainedCall
-from tightfit._backend.engines import Engines, Replicas
+from tightfit._backend.engines import Engines, Replicas, has_ranks
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames
 from tightfit_adapters import (
@@ -67,14 +67,14 @@ class Router:
         function: _Call,
         compiled: _Call,
         compile_call: Callable[[_Call], _Call],
-        keeps_cache: bool,
+        may_chain: bool,
     ) -> None:
         self._owner, self._model, self._function, self._compiled = owner, model, function, compiled
-        self._compile_call, self._keeps_cache = compile_call, keeps_cache
+        self._compile_call, self._may_chain = compile_call, may_chain
         self._strict: _Call | None = None
         self._stacks: Stacks | None = None
         self._pretrained: list[Any] = []
-        self._is_off = self._had_engine = False
+        self._is_off, self._had_engine = not may_chain, False
         self._has_breaks = set[bool]()
         """The values of `is_grad_enabled` under which the model does not trace whole."""
         self._refused, self._replicas = list[_Refused](), Replicas()
@@ -83,6 +83,8 @@ class Router:
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], largest: Mapping[int, int] | None
     ) -> Any:
+        if self._is_off and not has_ranks():
+            return self._owner.tracker.run(self._compiled, args, kwargs, largest)
         roots = modules_of(self._model, args, kwargs)
         engines = Engines.of(roots.values())
         with self._replicas.together(engines.ddp):
@@ -145,7 +147,7 @@ class Router:
     ) -> Stacks | None:
         """Returns the blocks that this call may run as a chain."""
         if self._had_engine < engines.has_any:  # The model has been wrapped or sharded since.
-            self._stacks, self._is_off, self._had_engine = None, False, True
+            self._stacks, self._is_off, self._had_engine = None, not self._may_chain, True
         if self._is_off or packs_saved_tensors():
             return None
         if self._stacks is None or not self._stacks.are_of(roots):
@@ -154,8 +156,7 @@ class Router:
             self._pretrained = [x for root in roots.values() for x in pretrained_parts(root)]
             self._is_off = not _is_worth_a_chain(stacks, given != "auto" or self._had_engine)
             self._is_off = self._is_off or self._has_own_checkpoints(stacks, args, kwargs)
-        has_cache = self._keeps_cache or keeps_cache(self._model, args, kwargs)
-        return None if self._is_off or has_cache else self._stacks
+        return None if self._is_off or keeps_cache(self._model, args, kwargs) else self._stacks
 
     def _has_own_checkpoints(
         self, stacks: Stacks, args: tuple[Any, ...], kwargs: dict[str, Any]
