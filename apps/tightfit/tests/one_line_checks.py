@@ -3,9 +3,11 @@
 import pytest
 import torch
 from sharded_models import ATEN, batch, collectives, llama, sharded
-from sharding import on_each_rank
+from sharding import mesh, on_each_rank
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers import T5Config, T5ForConditionalGeneration
 
 import tightfit
 
@@ -144,6 +146,70 @@ def a_function_may_call_a_sharded_reference_model_and_backward(rank):
 
         compiled = compile_step(step)
         return _train(model, rank, lambda _, given: compiled(given), (40, 40, 24))
+
+    ours = train(lambda step: tightfit.compile(step, ATEN, total="1GiB"))
+    torch.testing.assert_close(ours, train(lambda step: step), rtol=1e-3, atol=1e-5)
+
+
+def one_rank_may_log_a_loss_between_two_forwards(rank):
+    def train(compile_step):
+        model = sharded(llama())
+
+        def both(given):
+            first = model(**given).loss
+            assert rank or first.item() > 0
+            return first - 0.5 * model(**batch(12)).loss
+
+        compiled = compile_step(both)
+        return _train(model, rank, lambda _, given: compiled(given).backward(), (40, 40))
+
+    ours = train(lambda step: tightfit.compile(step, ATEN, total="1GiB"))
+    torch.testing.assert_close(ours[1], train(lambda step: step)[1], rtol=1e-3, atol=1e-5)
+
+
+def late_logits_outlast_a_reference_pass(rank):
+    def step(model, given):
+        result = model(**given)
+        with torch.no_grad():
+            wanted = model(given["input_ids"], use_cache=False).logits.roll(1, -1)
+        (result.loss + (result.logits - wanted).square().mean()).backward()
+        return result.loss.detach()
+
+    _compare(rank, lambda: sharded(llama(), "alone"), step)
+
+
+def blocks_may_pass_on_a_trained_position_bias(rank):
+    def t5():
+        torch.manual_seed(0)
+        sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 3, "num_heads": 2}
+        config = T5Config(vocab_size=512, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+        model = T5ForConditionalGeneration(config).train()
+        for block in (*model.encoder.block, *model.decoder.block):
+            fully_shard(block, mesh=mesh())
+        return fully_shard(model, mesh=mesh())
+
+    _compare(rank, t5, lengths=(24, 24))
+
+
+def a_collective_may_write_to_what_a_deferred_op_reads_or_makes(rank):
+    def train(compile_step):
+        model = DistributedDataParallel(llama())
+
+        def step(given):
+            count = torch.tensor(rank + 2.0)
+            loss = model(**given).loss / count
+            torch.distributed.broadcast(count, 0)
+            torch.distributed.broadcast(logged := loss.detach() * 2, 1)
+            return loss * count, logged
+
+        compiled = compile_step(step)
+
+        def both(_, given):
+            loss, logged = compiled(given)
+            loss.backward()
+            return logged
+
+        return _train(model, rank, both, (40, 40))
 
     ours = train(lambda step: tightfit.compile(step, ATEN, total="1GiB"))
     torch.testing.assert_close(ours, train(lambda step: step), rtol=1e-3, atol=1e-5)

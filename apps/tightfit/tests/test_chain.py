@@ -440,3 +440,54 @@ def test_late_logits_refuse_a_partial_gradient_though_the_loss_was_needed_earlie
     result.logits.retain_grad()
     with pytest.raises(RuntimeError, match="only a part"):
         result.loss.backward()
+
+
+def add_in_place(x, shift):
+    x += shift
+    return x
+
+
+def add_through_data(x, shift):
+    x.data.add_(shift.detach())
+    return x
+
+
+def free_the_output(x, shift):
+    return x.pop() * 0.9 + shift
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("between", [add_in_place, add_through_data, free_the_output])
+def test_an_input_is_rebuilt_only_if_it_is_the_last_blocks_output_as_that_was(between):
+    class Steered(Net):
+        def hidden(self, x):
+            for index, block in enumerate(self.blocks):
+                x = [block(x)] if between is free_the_output and index % 4 == 1 else block(x)
+                x = between(x, self.words.weight[0]) if index % 4 == 1 else x
+            return x
+
+    report = train(Steered(24), 32 * X, [ids()] * 2, blocks=["blocks.*"])
+    rebuilt = {i for i, link in enumerate(report.chain) if link.input == "rebuilt"}
+    assert rebuilt
+    assert rebuilt.isdisjoint(range(2, 24, 4))
+
+
+def test_a_teachers_blocks_under_inference_mode_leave_the_chain_on():
+    class Taught(Net):
+        def forward(self, given):
+            with torch.inference_mode():
+                scale = self.hidden(self.words(given)).std().item()
+            return scale * super().forward(given)
+
+    assert train(Taught(4), 100 * X, [ids()] * 2).chain
+
+
+@pytest.mark.slow
+def test_leaving_out_the_cache_does_not_split_a_row_whose_positions_restart():
+    plain = copy.deepcopy(model := pretrained.language_model(num_hidden_layers=4))
+    tightfit.apply(model, spec(), budget="1GiB")
+    for each in model, plain:
+        given = pretrained.labelled(1, 32) | {"position_ids": torch.arange(8).repeat(1, 4)}
+        each(**given).loss.backward()
+    assert_alike(model, plain)
+    assert tightfit.report(model).chain

@@ -156,3 +156,17 @@ def test_a_refusal_names_the_gradients_that_no_sync_keeps_whole():
     model.set_requires_gradient_sync(False)
     with pytest.raises(tightfit.BudgetError, match="changed after the forward"):
         loss.backward()
+
+
+def test_a_tensor_of_a_failed_step_does_not_read_weights_that_are_gone():
+    def fail(_, __, logits):
+        held.append(logits)
+        raise KeyboardInterrupt
+
+    model, held = sharded(llama()), []
+    model.lm_head.register_forward_hook(fail)
+    tightfit.apply(model, ATEN, budget="1GiB")
+    with pytest.raises(KeyboardInterrupt):
+        model(**batch(16))
+    with pytest.raises(RuntimeError, match="never computed"):
+        repr(held[0])

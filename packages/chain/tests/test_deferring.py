@@ -142,6 +142,37 @@ def under_vmap(net, x):
     return torch.vmap(lambda row: (row * logits[0]).sum())(logits).mean()
 
 
+@tail
+def metric_under_inference_mode(net, x):
+    logits = net(x)
+    with torch.inference_mode():
+        right = (logits.argmax(-1) == LABELS).sum().item()
+    return F.cross_entropy(logits, LABELS) + right
+
+
+@tail
+def head_frozen_only_for_its_call(net, x):
+    net.head.requires_grad_(False)
+    loss = F.cross_entropy(net(x), LABELS)
+    net.head.requires_grad_(True)
+    return loss
+
+
+@tail
+def head_thawed_only_for_its_call(net, x):
+    loss = F.cross_entropy(net(x), LABELS)
+    for flag in False, True:
+        net.head.weight.requires_grad = flag
+    return loss
+
+
+@tail
+def operand_changed_through_numpy(net, x):
+    logits = net(x) + (shift := torch.ones(64))
+    shift.numpy()[:] = 5
+    return logits.square().mean()
+
+
 @pytest.mark.parametrize("call", TAILS, ids=lambda each: each.__name__)
 def test_it_is_as_in_eager(chained, call):
     net, x = Net(), torch.randn(12, 16)

@@ -13,6 +13,7 @@ from tightfit_adapters._library import pretrained_parts as pretrained_parts
 from tightfit_adapters._outputs.choose import with_fewer_outputs as with_fewer_outputs
 from tightfit_adapters._outputs.features import guard as guard
 from tightfit_adapters._outputs.features import guarding_features as guarding_features
+from tightfit_adapters._outputs.kept import spare_weights as spare_weights
 from tightfit_adapters._outputs.late import Late as Late
 from tightfit_adapters._outputs.marks import MarkedError as MarkedError
 from tightfit_adapters._outputs.marks import without_unread as without_unread

@@ -47,7 +47,9 @@ def keeps_cache(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> b
     """True if this call of a model makes a cache or fills one, and must do so in a chain too."""
     if kwargs.get("use_cache") is True or any(map(is_cache, [*args, *kwargs.values()])):
         return True
-    return _makes_one_unasked(model, kwargs) and not _may_leave_out(model, kwargs)
+    may_hide_positions = len(args) > 1 and args[1] is None  # The mask is the second argument.
+    is_needed = _makes_one_unasked(model, kwargs)
+    return is_needed and (may_hide_positions or not _may_leave_out(model, kwargs))
 
 
 @contextmanager
@@ -69,10 +71,25 @@ def without_caches(models: Iterable[Any]) -> Iterator[None]:
 def _without_cache(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _makes_one_unasked(model, kwargs) or keeps_cache(model, args, kwargs):
         return forward(*args, **kwargs)
-    result = forward(*args, **kwargs | {"use_cache": False})
+    result = forward(*args, **kwargs | _as_one_document(args, kwargs) | {"use_cache": False})
     fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
     absent = {each.name: NoCache(each.name) for each in fields if each.name in CACHES}
     return type(result)(**dict(result) | absent) if absent else result
+
+
+def _as_one_document(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Returns a mask that hides nothing, for a call that gives positions and no mask.
+
+    transformers splits a row where its positions restart only if it has neither cache nor mask.
+    """
+    if (
+        kwargs.get("position_ids") is None
+        or [*args[1:], kwargs.get("attention_mask")][0] is not None
+    ):
+        return {}
+    given = *args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+    rows = next(each for each in given if each is not None)
+    return {"attention_mask": torch.ones(rows.shape[:2], dtype=torch.long, device=rows.device)}
 
 
 def _makes_one_unasked(model: Any, kwargs: Mapping[str, Any]) -> bool:

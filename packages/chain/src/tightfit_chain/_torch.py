@@ -1,7 +1,7 @@
 """Every private torch name that this package uses."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -81,6 +81,32 @@ def autograd_state() -> tuple[bool, ...]:
         torch._C._are_functorch_transforms_active(),
         torch._C._autograd._top_saved_tensors_default_hooks(True) is not None,
     )
+
+
+def is_nested_in(state: tuple[bool, ...]) -> bool:
+    """True if the state has changed since, by more than turning inference mode on."""
+    start = 2 if torch.is_inference_mode_enabled() else 0
+    return autograd_state()[start:] != state[start:]
+
+
+def inference_mode(is_on: bool) -> AbstractContextManager[object]:
+    """Like torch's, but it leaves the other modes alone if there is nothing to change."""
+    return (
+        nullcontext() if is_on == torch.is_inference_mode_enabled() else torch.inference_mode(is_on)
+    )
+
+
+def collective_methods() -> list[tuple[type, str]]:
+    """Returns the methods behind `torch.distributed`'s functions, of which no mode sees some."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    kinds = "all", "_all", "broadcast", "gather", "recv", "reduce", "_reduce", "scatter", "send"
+    group = torch.distributed.ProcessGroup
+    return [
+        (group, name)
+        for name in vars(group)
+        if name.startswith(kinds) and callable(getattr(group, name))
+    ]
 
 
 @contextmanager

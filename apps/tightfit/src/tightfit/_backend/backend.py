@@ -15,6 +15,7 @@ from tightfit import _torch
 from tightfit._backend.chain.backend import ChainBackend
 from tightfit._backend.chain.report import explained
 from tightfit._backend.compilations import Compilations, warn_at_the_last_compilation
+from tightfit._backend.engines import Replicas
 from tightfit._backend.graph import Graph
 from tightfit._backend.stages import Stages, StandIns
 from tightfit._backend.traced import Traced
@@ -41,7 +42,7 @@ class Backend:
         self.spec, self._stages = spec, Stages(spec, stand_ins or StandIns(), progress)
         self.tracker, self.progress = self._stages.tracker, self._stages.progress
         self.compilations = Compilations(spec.remat.limit is not None, self.progress)
-        self.chain = ChainBackend(self._stages)
+        self.chain, self.replicas = ChainBackend(self._stages), Replicas()
         self.frame: CodeType | None = None
         """The code of the frame in which a module with blocks is traced whole."""
         self._has_effects = self._is_repeat = False

@@ -11,7 +11,7 @@ import torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.chain.rewind import Rewind
 from tightfit._backend.engines import Engines
-from tightfit_adapters import without_caches
+from tightfit_adapters import spare_weights, without_caches
 from tightfit_chain import Fitted, Sharded, Stacks, Step, Unfit
 from tightfit_step import COMPILING, around_preparing, plain_tensors
 
@@ -38,7 +38,7 @@ class ChainedCall:
         """Raises `Unfit` if the chain has no room. Other ranks are told in the user's terms."""
         tracker, peers = self.owner.tracker, self.owner.chain.job.peers
         for group in self.engines.groups:
-            group.stop_keeping()
+            group.stop_keeping(spare_weights)
         with peers.step(self.engines.sharding_ranks()):
             try:
                 return tracker.run(self._run, args, kwargs, self.largest)

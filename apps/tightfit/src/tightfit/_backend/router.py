@@ -17,7 +17,7 @@ from torch.utils import checkpoint
 
 from tightfit._backend.backend import Backend, EffectsError
 from tightfit._backend.chained import ChainedCall
-from tightfit._backend.engines import Engines, Replicas, has_ranks
+from tightfit._backend.engines import Engines, has_ranks
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames
 from tightfit_adapters import (
@@ -77,7 +77,7 @@ class Router:
         self._is_off, self._had_engine = not may_chain, False
         self._has_breaks = set[bool]()
         """The values of `is_grad_enabled` under which the model does not trace whole."""
-        self._refused, self._replicas = list[_Refused](), Replicas()
+        self._refused = list[_Refused]()
         self._has_called_blocks = False
 
     def run(
@@ -87,7 +87,7 @@ class Router:
             return self._owner.tracker.run(self._compiled, args, kwargs, largest)
         roots = modules_of(self._model, args, kwargs)
         engines = Engines.of(roots.values())
-        with self._replicas.together(engines.ddp):
+        with self._owner.replicas.together(engines.ddp):
             if stacks := self._find(roots, engines, args, kwargs):
                 return self._with_blocks(stacks, engines, args, kwargs, largest)
             return self._owner.tracker.run(self._compiled, args, kwargs, largest)

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from tightfit_adapters import _torch
 from tightfit_graph import feeding
 
-_ENGINES = ("torch.", "deepspeed.", __name__)
+_ENGINES = ("torch.", "deepspeed.", "tightfit_step.", __name__)
 """The modules whose hooks only learn that a backward has begun."""
 _ASKING = (torch.autograd.grad.__code__, torch.autograd.backward.__code__)
 

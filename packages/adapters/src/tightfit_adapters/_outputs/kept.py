@@ -6,7 +6,7 @@ since a write through `.data` or by a fused kernel leaves no other trace.
 
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,6 +100,13 @@ class _Weight:
 
 
 _WEIGHTS = WeakIdKeyDictionary()
+
+
+def spare_weights(weights: Iterable[torch.Tensor]) -> None:
+    """Copies those that results still need off the device, before an engine empties them."""
+    for weight in weights:
+        if weight in _WEIGHTS:
+            _WEIGHTS[weight].copy_out()
 
 
 def _before_gradient(weight: "weakref.ref[torch.Tensor]", _: object) -> None:

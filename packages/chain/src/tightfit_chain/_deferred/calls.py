@@ -41,6 +41,8 @@ QUERIES = frozenset(
     ]
 )
 """The calls that need no values. A property's name starts with a dot."""
+HANDING_OUT = "requires_grad_", "data_ptr"
+"""The calls after which an op that read the tensor might give another result or gradient."""
 BACKWARDS = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 COMPARISONS = frozenset(
     [
@@ -187,9 +189,12 @@ def is_foreign(func: Any) -> bool:
     )
 
 
-def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Returns the tensors that a call changes, or hands out in a form whose changes are unseen."""
-    is_in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_",)
+    name = name_of(func)
+    if "c10d" in str(getattr(func, "namespace", None) or getattr(func, "__module__", "")):
+        return list(tensors_in([args, list(kwargs.values())]))  # A collective leaves no version.
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in HANDING_OUT
     is_unseen = name in ("__setitem__", "__set__", ".data", "numpy")
     if is_in_place or is_unseen or name in _OPERATORS or kwargs.get("inplace"):
         return list(tensors_in(args[:1]))

@@ -141,6 +141,11 @@ class _Encoder:
 
 
 def _check_unchanged(value: Value) -> None:
+    if value.form.numel() and not value.real.untyped_storage().nbytes():
+        raise RuntimeError(
+            "This tensor was never computed, since its step stopped with an error, and the weight "
+            "that it is made from is no longer gathered."
+        )
     if _torch.version(value.real) != value.version:
         raise RuntimeError(
             f"A tensor of shape {list(value.form.shape)} was changed in place by compiled code or "

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit_chain import _torch
@@ -53,7 +53,7 @@ class Recorder(TorchFunctionMode):
         """The deferred tensors that the script still holds."""
         self.expects_head = False
         """True once a block has run. A wide product before that is not taken for a head."""
-        self._intercepts, self._widened = False, set[int]()
+        self._intercepts, self._widened, self._collectives = False, set[int](), _PatchUser()
 
     def follows(self, values: object) -> bool:
         return any(x in self._followed for x in _torch.tree_leaves(values) if _torch.is_dense(x))
@@ -90,8 +90,15 @@ class Recorder(TorchFunctionMode):
             finally:
                 self._intercept(any(value.form.requires_grad for value in self.waiting))
 
+    def __enter__(self) -> "Recorder":
+        for group, name in _torch.collective_methods():
+            replace_attribute(self._collectives, group, name, _as_a_torch_function)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
     def __exit__(self, *error: Any) -> None:
         self._intercept(False)
+        release_patches(self._collectives)
         super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +112,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         tensors = list(calls.tensors_in([args, list(kwargs.values())]))
         deferred = [each for each in tensors if isinstance(each, Deferred)]
-        written = calls.written_by(name, args, kwargs)
+        written = calls.written_by(func, args, kwargs)
         is_tail = any(not each.value.is_mask for each in deferred)
         is_tail = is_tail or any(each in self._followed for each in tensors)
         is_tail = is_tail or (self.expects_head and calls.widens(name, args))
@@ -122,6 +129,8 @@ class Recorder(TorchFunctionMode):
         if deferred:
             self._listener.resolve([each.value for each in deferred])
             args, kwargs = resolved((args, kwargs))
+        if name in calls.HANDING_OUT and (readers := self.readers(tensors)):
+            self._listener.resolve(readers)
         for tensor in filter(_torch.is_dense, written):
             self._before_write(tensor)
         if func in calls.BACKWARDS:
@@ -227,6 +236,25 @@ class Recorder(TorchFunctionMode):
         elif self._intercepts and not is_wanted:
             release_patches(self)
         self._intercepts = is_wanted
+
+
+class _PatchUser:
+    """Holds patches apart from the recorder's own, which come and go within a step."""
+
+
+def _as_a_torch_function(method: Any) -> Any:
+    """Returns a process group's method in a form that the recorder sees."""
+
+    def collective(*args: Any, **kwargs: Any) -> Any:
+        if has_torch_function(tensors := tuple(calls.tensors_in([args, [*kwargs.values()]]))):
+            return handle_torch_function(plain, tensors, *args, **kwargs)
+        return plain(*args, **kwargs)
+
+    def plain(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method.__get__(group)(*args, **kwargs)
+
+    plain.__module__ = "torch.distributed.distributed_c10d"
+    return collective
 
 
 def _resolving(original: Any) -> Any:

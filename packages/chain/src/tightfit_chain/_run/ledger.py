@@ -133,6 +133,8 @@ class Ledger:
                 self.meter.start()
 
     def before_write(self, tensor: torch.Tensor) -> None:
+        for hold in self._holds[-1:]:
+            hold.note_write(tensor)
         if box := self._boxes.pop(_torch.storage_id(tensor), None):
             box.copy()
 
@@ -181,7 +183,9 @@ class Ledger:
                     box = self._boxes[storage] = Box(tensor)
                     carried.append(box)
                     if visit.follows:
-                        self._sources.setdefault(index, []).append(self._holds[-1].outputs[storage])
+                        source = self._holds[-1].source_of(tensor)
+                        assert source is not None
+                        self._sources.setdefault(index, []).append(source)
                 boxes[position] = box
         self._visits.append(visit)
         self._names[call.name] += 1
@@ -204,7 +208,7 @@ class Ledger:
             for i, x in fresh
             if not self.is_fresh(x) and _torch.storage_id(x) not in hold.given
         ]
-        hold.outputs = {_torch.storage_id(x): i for i, x in fresh}
+        hold.note_outputs(dict(fresh))
         self.meter.storages.add(len(self._visits), (x for _, x in fresh))
         nodes = (x.grad_fn for x in made if isinstance(x, torch.Tensor) and x.grad_fn is not None)
         self._last_node = node or next(nodes, self._last_node)
@@ -271,7 +275,8 @@ class Ledger:
             volume=next(sizes, 0) if not call.subject.is_compiled else max(sizes, default=0),
             other=self._other(carried),
             input=carried,
-            follows=bool(new and self._holds) and new.keys() <= self._holds[-1].outputs.keys(),
+            follows=bool(new and self._holds)
+            and None not in map(self.hold.source_of, new.values()),
             copies=call.copies,
             weights=self._sharded.weigh(call.leaves),
             taking=self._job.tracker.taking(call.leaves),

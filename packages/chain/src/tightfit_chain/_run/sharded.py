@@ -163,8 +163,9 @@ class Sharded:
             return method(module, *given)
         if any(isinstance(x, Deferred) and x.requires_grad for x in _torch.tree_leaves(given)):
             given = resolved(given)
-        if group in self._ending:  # It is called once more.
-            step.resolve(step.recorder.readers(whole for whole, _ in group.pairs))
+        # Backward runs in the reverse order of the nodes, which must be the same on every rank.
+        for earlier in [x for x in self._ending if x is group or torch.is_grad_enabled()]:
+            step.resolve(step.recorder.readers(whole for whole, _ in earlier.pairs))
         self.engine()
         if self._placed[group].start is None:
             self._placed[group] = self._placed[group]._replace(start=step.links)

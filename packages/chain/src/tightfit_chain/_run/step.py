@@ -60,7 +60,10 @@ class Step:
         """The name of the link that is running, if one is."""
         self.has_called_blocks = self._has_met_checkpoint = False
         self._thread, self._latest, self._is_open = threading.get_ident(), "the input", True
-        self._is_training = torch.is_grad_enabled()
+        self._is_training, self._is_inference = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+        )
         self._unfit: Unfit | None = None
         self._fed = defaultdict[Value, list[weakref.ref[torch.Tensor]]](list)
         """For a wide value that is still deferred, the tensors that have been made through it."""
@@ -113,6 +116,7 @@ class Step:
                 unmade = [{x for x in ancestors([y], is_real) if not is_real(x)} for y in group]
                 has_grad = any(x.op and x.op.context.has_grad for x in made if not is_real(x))
                 with (
+                    _torch.inference_mode(self._is_inference),
                     _torch.without_saved_tensor_hooks(),
                     _torch.without_autocast(),
                     torch.set_grad_enabled(has_grad),
@@ -251,7 +255,7 @@ class Step:
     ) -> Any:
         if self.name or not self._is_open or threading.get_ident() != self._thread or in_backward():
             return forward(*args, **kwargs)
-        if packs_saved_tensors() or _torch.autograd_state() != self.recorder.state:
+        if packs_saved_tensors() or _torch.is_nested_in(self.recorder.state):
             self._has_met_checkpoint = True  # It will run again, and must then save the same.
             return forward(*args, **kwargs)
         recorder = self.recorder

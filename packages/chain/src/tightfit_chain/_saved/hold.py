@@ -89,8 +89,10 @@ class Hold:
         self.carried = carried
         self.forward: Forward | None = None
         self.node: Callable[[], Any] = lambda: None
-        self.outputs: dict[int, int] = {}
-        """For the memory of each output, the output's position."""
+        self.outputs = set[int]()
+        """The memory of its outputs, as they were when it returned."""
+        self._unchanged = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]]()
+        """The position and the version of each output that nothing is known to have written."""
         self.given = {_torch.storage_id(each) for each in inputs if _torch.is_dense(each)}
         """The memory of its inputs."""
         self.needed = set[int]()
@@ -100,6 +102,21 @@ class Hold:
         self._own: list[int] = []
         """The places among its node's saved tensors of those that are not inputs."""
         self._away: list[Box] = []
+
+    def note_outputs(self, outputs: Mapping[int, torch.Tensor]) -> None:
+        """Takes in the new tensors among its results, by position."""
+        self.outputs = set(map(_torch.storage_id, outputs.values()))
+        self._unchanged.update(
+            {x.untyped_storage(): (i, _torch.version(x)) for i, x in outputs.items()}
+        )
+
+    def note_write(self, tensor: torch.Tensor) -> None:
+        self._unchanged.pop(tensor.untyped_storage(), None)
+
+    def source_of(self, tensor: torch.Tensor) -> int | None:
+        """Returns the position of the output that a tensor lies in, if a rerun would give it."""
+        position, version = self._unchanged.get(tensor.untyped_storage(), (None, None))
+        return position if version == _torch.version(tensor) else None
 
     def take_over(self, node: Any, boxes: Mapping[int, Box]) -> None:
         """Has the node hold boxes in place of the inputs. `boxes` are by the memory's address."""

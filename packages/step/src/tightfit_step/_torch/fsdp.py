@@ -173,9 +173,10 @@ class FsdpGroup:
             left=left - self._unreduced(),
         )
 
-    def stop_keeping(self) -> None:
+    def stop_keeping(self, before: Callable[[list[torch.Tensor]], None]) -> None:
         """Frees the parameters if an earlier step has kept them, and its backward has not come."""
         if vars(self._group).pop("unshard", None):
+            before([whole for whole, _ in self.pairs] * self.is_gathered)
             self._group._to_sharded()
 
     @contextmanager
