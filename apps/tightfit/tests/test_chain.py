@@ -491,3 +491,17 @@ def test_leaving_out_the_cache_does_not_split_a_row_whose_positions_restart():
         each(**given).loss.backward()
     assert_alike(model, plain)
     assert tightfit.report(model).chain
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("offload", "fate"), [("never", "rebuilt"), ("auto", "parked")])
+def test_an_output_that_its_block_saves_is_let_go_with_the_next_input(offload, fate):
+    model = Net(24, lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()))
+    report = train(model, 16 * X, [ids()] * 2, blocks=["blocks.*"], offload=offload)
+    assert fate in {link.input for link in report.chain}
+    once = [each.grad.clone() for each in model.parameters()]
+    model.zero_grad()
+    tightfit.apply(model, spec(blocks=["blocks.*"], offload=offload), budget="min")
+    (loss := model(ids())).backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close([each.grad / 2 for each in model.parameters()], once)

@@ -112,7 +112,9 @@ print(ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "null_contexts").value)""
 def test_a_users_own_settings_stay_and_their_waste_is_counted(own, rows):
     torch._C._accelerator_setAllocatorSettings(own)
     model = mlp(256, 4)
-    report, _ = assert_holds(model, mean_of(model, rows, 256), ATEN, "100%")
+    assert assert_holds(model, mean_of(model, rows, 256), ATEN, "100%")[0].chain
+    whole = ATEN | {"remat": {"blocks": "never"}}  # Its predicted peak leaves the waste out.
+    report, _ = assert_holds(model, mean_of(model, rows, 256), whole, "100%")
     assert (settings()["PYTORCH_CUDA_ALLOC_CONF"], report.allocator) == (own, "fixed segments")
     assert report.predicted_peak < report.budget
 

@@ -176,12 +176,13 @@ class Ledger:
         """Makes room for a link, and returns the boxes of its inputs by position."""
         visit, decision, _ = choice
         self._apply(decision)
-        index, boxes, carried = len(self._ran), dict[int, Box](), list[Box]()
+        index, boxes, carried, storages = len(self._ran), dict[int, Box](), list[Box](), list[int]()
         for position, tensor in enumerate(call.inputs if call.has_backward else ()):
             if self.is_fresh(tensor):
                 if (box := self._boxes.get(storage := _torch.storage_id(tensor))) is None:
                     box = self._boxes[storage] = Box(tensor)
                     carried.append(box)
+                    storages.append(storage)
                     if visit.follows:
                         source = self._holds[-1].source_of(tensor)
                         assert source is not None
@@ -190,6 +191,10 @@ class Ledger:
         self._visits.append(visit)
         self._names[call.name] += 1
         self._holds.append(Hold(carried, call.inputs))
+        for earlier in self._holds[-2:-1] * visit.follows:  # Such as a block that ends in a ReLU.
+            for storage, box in zip(storages, carried, strict=True):
+                if earlier.hand_over(box, storage):
+                    self.hold.share(box, earlier)
         self._marks.append(_torch.next_node_number())
         self._forward_peaks.append(decision.peaks[index][0])
         return boxes

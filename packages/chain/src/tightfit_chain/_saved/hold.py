@@ -102,6 +102,7 @@ class Hold:
         self._own: list[int] = []
         """The places among its node's saved tensors of those that are not inputs."""
         self._away: list[Box] = []
+        self._read_later: dict[Box, Callable[[], Any]] = {}
 
     def note_outputs(self, outputs: Mapping[int, torch.Tensor]) -> None:
         """Takes in the new tensors among its results, by position."""
@@ -132,6 +133,19 @@ class Hold:
                 sizes[storage] = tensor.untyped_storage().nbytes() * (storage not in self.outputs)
         self.saved = sum(sizes.values())
         self.needed.update(sizes)
+
+    def hand_over(self, box: Box, storage: int) -> bool:
+        """Has the node hold the next link's box in place of an output. False if it saved none."""
+        slots = [(i, x) for i, x in self._slots() if _torch.is_dense(x.data)]
+        own = {i: slot for i, slot in slots if _torch.storage_id(slot.data) == storage}
+        for slot in own.values():
+            slot.register_hooks(partial(View.of, box), View.tensor)
+        self._own = [place for place in self._own if place not in own]
+        return bool(own)
+
+    def share(self, box: Box, previous: "Hold") -> None:
+        """Notes that the previous link's backward reads one of its boxes too."""
+        self._read_later[box] = previous.node
 
     def recompute(self) -> None:
         """Frees the saved tensors. Backward runs the whole forward again."""
@@ -178,8 +192,9 @@ class Hold:
 
     def _release_after_backward(self, boxes: list[Box]) -> None:
         """Under `retain_graph` the boxes outlive the backward, and must not stay full."""
-        if node := self.node():
-            node.register_hook(partial(_tell, Box.release, list(map(weakref.ref, boxes))))
+        for box in boxes:
+            if node := self._read_later.get(box, self.node)():
+                node.register_hook(partial(_tell, Box.release, [weakref.ref(box)]))
 
     def _slots(self) -> list[tuple[int, Any]]:
         slots = list(saved_slots(node)) if (node := self.node()) else []
