@@ -505,3 +505,68 @@ def test_an_output_that_its_block_saves_is_let_go_with_the_next_input(offload, f
     (loss := model(ids())).backward(retain_graph=True)
     loss.backward()
     torch.testing.assert_close([each.grad / 2 for each in model.parameters()], once)
+
+
+class Shifted(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        return super().forward(x + self.shift)
+
+
+class Shifting(Net):
+    def hidden(self, x):
+        for block in self.blocks:
+            x = block(x)
+            block.shift.data.add_(torch.arange(WIDTH) / WIDTH)
+        return x
+
+
+class Inverting(Block):
+    def forward(self, x, mask):
+        result = super().forward(x) * mask.float().mean(1, keepdim=True)
+        mask.logical_not_()
+        return result
+
+
+class Masking(Net):
+    def hidden(self, x):
+        mask = (places := torch.arange(len(x)))[:, None] >= places[None]
+        for block in self.blocks:
+            x = block(x, mask)
+        return x
+
+
+class InPlace(Block):
+    def forward(self, x):
+        x += self.down(F.gelu(self.up(x * 2)))
+        return x
+
+
+class PostNorm(Block):
+    def forward(self, x):
+        return self.norm(x + self.down(F.gelu(self.up(x * 2))))
+
+
+class Sliced(Net):
+    table = torch.linspace(-1, 1, 2 * ROWS * WIDTH).view(ROWS, -1)
+
+    def hidden(self, x):
+        return x + super().hidden(self.table[:, :WIDTH])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "size", "compiler"),
+    [
+        (lambda: Shifting(24, Shifted), 32, "eager"),
+        (lambda: Masking(4, Inverting), 1000, "eager"),
+        (lambda: Net(4, InPlace), 1000, "eager"),
+        (lambda: Sliced(4, PostNorm), 1000, "inductor"),
+    ],
+    ids=["a write through data", "a write to the mask", "a write to the input", "a sliced input"],
+)
+def test_an_input_that_is_written_or_sliced_gives_eagers_gradients(make, size, compiler):
+    assert train(make(), size * X, [ids()] * 2, compiler=compiler).chain

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from pretrained import labelled, language_model
-from stack import EAGER, Stack, rows
+from pretrained import grads, labelled, language_model
+from stack import EAGER, Block, Stack, rows
 from torch import nn
 
 import tightfit
@@ -180,9 +180,38 @@ def two_forwards(model, x):
     return iteration(model, lambda: model(x) + model(x))
 
 
-@pytest.mark.parametrize("depth", [3, 8], ids=["whole", "chain"])
-def test_plans_make_room_for_two_forwards_before_one_backward(depth):
-    model, x = Stack(depth), rows()
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("forwards", [4, 2, 0])
+@pytest.mark.filterwarnings("error:This (step|job) may hold")
+def test_a_waiting_chain_makes_room_for_other_calls_from_the_first_step(forwards):
+    def loss(model):
+        first = model(x)
+        with torch.set_grad_enabled(forwards > 0):
+            others = [model(x * 2) for _ in range(max(forwards - 1, 1))]
+        return first + sum(others)
+
+    plain, x = copy.deepcopy(model := Stack(12)), rows()
+    total = int(peak(iteration(model, lambda: model(x))) * (1.8 if forwards == 4 else 1.05))
+    tightfit.apply(model, EAGER, total=total)
+    for _ in range(3):
+        assert weights(model) + x.nbytes + peak(iteration(model, lambda: loss(model))) <= total
+    for each in model, plain:
+        loss(each).backward()
+    torch.testing.assert_close(grads(model), grads(plain))
+
+
+@pytest.mark.slow
+def test_one_chain_is_not_charged_for_the_next():
+    first, second, x = *(nn.Sequential(*(Block(16) for _ in range(8))) for _ in range(2)), rows()
+    tightfit.apply(first, EAGER, total="2MiB")
+    tightfit.apply(second, EAGER, total="20MiB")
+    for _ in range(2):
+        second(first(x)).mean().backward()
+    assert tightfit.report(second).predicted_peak > 2 * MIB
+
+
+def test_plans_make_room_for_two_forwards_before_one_backward():
+    model, x = Stack(3), rows()
     total = int(1.1 * peak(iteration(model, lambda: model(x))))
     tightfit.apply(model, EAGER, total=total)
     with pytest.warns(UserWarning, match="Several forwards|Two forwards") as said:

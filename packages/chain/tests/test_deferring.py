@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -171,6 +172,52 @@ def operand_changed_through_numpy(net, x):
     logits = net(x) + (shift := torch.ones(64))
     shift.numpy()[:] = 5
     return logits.square().mean()
+
+
+@tail
+def numpy_number(net, x):
+    return (net(x) / np.sqrt(5)).square().mean()
+
+
+@tail
+def numpy_array_that_is_used_again(net, x):
+    logits, array, loss = net(x), np.zeros(64, np.float32), 0
+    for fill in 1, 2:
+        array[:] = fill
+        loss = loss + (logits - torch.from_numpy(array)).square().mean()
+    return loss
+
+
+@tail
+def attribute_of_a_result(net, x):
+    (loss := net(x).square().mean()).scale = 3
+    loss += 1
+    return loss * loss.item() * loss.scale
+
+
+@tail
+def statistics_read_before_their_update(net, x):
+    hidden = net.layers(x)
+    centred = hidden - net.statistics.running_mean
+    return net.statistics(x).sum() + centred.square().mean()
+
+
+@tail
+def two_losses_with_a_backward_each(net, x):
+    hidden = net.layers(x)
+    losses = net.head(hidden.detach()).square().mean(), net.norm(hidden).sin().sum()
+    torch.stack(losses).tolist()
+    losses[0].backward()
+    return losses[1]
+
+
+@tail
+def weight_updated_by_a_hook(net, x):
+    net.head.weight.register_post_accumulate_grad_hook(
+        lambda each: each.data.add_(1) is None or None
+    )
+    F.cross_entropy(logits := net(x), LABELS).backward()
+    return net.words.weight.sum(), logits.detach()
 
 
 @pytest.mark.parametrize("call", TAILS, ids=lambda each: each.__name__)

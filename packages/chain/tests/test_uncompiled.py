@@ -52,6 +52,18 @@ def test_a_checkpoint_updates_statistics_once_and_repeats_its_dropout(chained):
     torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (model, plain)))
 
 
+def test_a_checkpoint_runs_again_with_the_settings_of_its_forward(chained):
+    model, x = tower(nn.Dropout()), torch.randn(256, 32)
+    plain = copy.deepcopy(model)
+    for each, call in (model, chained(model, offers_checkpoint=True)), (plain, plain):
+        torch.manual_seed(1)
+        loss = call(x).square().mean()
+        each.eval()
+        loss.backward()
+    assert not any(each.training for each in model.modules())
+    torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (model, plain)))
+
+
 def test_a_block_with_random_numbers_of_its_own_is_an_error(chained):
     class Noisy(nn.Module):
         def forward(self, x):

@@ -14,6 +14,7 @@ from tightfit_chain._plan.planner import Planner as Planner
 from tightfit_chain._plan.planner import Target as Target
 from tightfit_chain._plan.visits import Offer as Offer
 from tightfit_chain._plan.visits import Sizes as Sizes
+from tightfit_chain._run.blocks import writes_to_its_mask as writes_to_its_mask
 from tightfit_chain._run.foreseeing import forward_peak as forward_peak
 from tightfit_chain._run.foreseeing import largest_below as largest_below
 from tightfit_chain._run.graphs import Compiled as Compiled

@@ -1,6 +1,6 @@
 """Every private torch name that this package uses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -45,6 +45,26 @@ def is_dense(value: Any) -> bool:
     if type(value) not in PLAIN or value.layout is not torch.strided or value.is_nested:
         return False
     return torch._C._has_storage(value) and not (value.is_conj() or value.is_neg())
+
+
+def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy that a graph which was compiled for the tensor's strides can take."""
+    if not tensor.numel() or torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+        return tensor.clone()
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    span = tensor.as_strided([1 + sum((size - 1) * step for size, step in pairs)], [1])
+    return span.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def written_arguments(op: Any, args: Sequence[Any]) -> list[Any]:
+    pairs = zip(op._schema.arguments, args, strict=False)
+    return [
+        given for declared, given in pairs if declared.alias_info and declared.alias_info.is_write
+    ]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf and bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def next_node_number() -> int:

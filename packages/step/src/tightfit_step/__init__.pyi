@@ -30,6 +30,7 @@ from ._ranks import Ranks as Ranks
 from ._torch import in_backward as in_backward
 from ._torch import incoming_bytes as incoming_bytes
 from ._torch import local_bytes as local_bytes
+from ._torch import mark_planned as mark_planned
 from ._torch import packs_saved_tensors as packs_saved_tensors
 from ._torch import plain_tensors as plain_tensors
 from ._torch import saved_slots as saved_slots

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tightfit_adapters._outputs.named import Fields, returning_only
+from tightfit_adapters._outputs.named import Fields, check_fields, returning_only
 from tightfit_adapters._outputs.unread import deferring_unread
 from tightfit_adapters._transformers import is_generating, is_pretrained
 
@@ -25,6 +25,8 @@ def with_fewer_outputs(
     """
     if outputs is None and not is_pretrained(model):
         return None
+    if outputs is not None:
+        check_fields(outputs)
     step = compile_call(call)
     if is_budgeted and is_pretrained(model):
         step = deferring_unread(step, call, model, compile_call, in_training=outputs is None)

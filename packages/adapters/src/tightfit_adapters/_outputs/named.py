@@ -12,16 +12,20 @@ Fields = Sequence[str | int]
 _Call = Callable[..., Any]
 
 
-def returning_only(
-    fields: Fields, whole: _Call, call: _Call, model: object, compile_call: Callable[[_Call], _Call]
-) -> _Call:
-    """Returns `call` compiled with only `fields` for training. Evaluation runs `whole`."""
+def check_fields(fields: Fields) -> None:
+    """Raises unless `fields` lists names or positions."""
     is_list = isinstance(fields, Sequence) and not isinstance(fields, str)
-    if not (is_list and fields and all(type(field) in (str, int) for field in fields)):
+    if not (is_list and fields and all(type(x) in (str, int) for x in fields)):
         raise TypeError(
             f"outputs is {reprlib.repr(fields)}, and must list the names or positions of "
             'fields. Pass, for example, outputs=["loss"].'
         )
+
+
+def returning_only(
+    fields: Fields, whole: _Call, call: _Call, model: object, compile_call: Callable[[_Call], _Call]
+) -> _Call:
+    """Returns `call` compiled with only `fields` for training. Evaluation runs `whole`."""
     partial = compile_call(_picking(tuple(fields), call))
 
     @functools.wraps(whole)

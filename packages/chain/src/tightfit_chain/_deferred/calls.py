@@ -41,8 +41,8 @@ QUERIES = frozenset(
     ]
 )
 """The calls that need no values. A property's name starts with a dot."""
-HANDING_OUT = "requires_grad_", "data_ptr"
-"""The calls after which an op that read the tensor might give another result or gradient."""
+_HANDING_OUT = "requires_grad_", "data_ptr"
+_KEEPING_STATISTICS = "batch_norm", "instance_norm", "moving_avg"
 BACKWARDS = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 COMPARISONS = frozenset(
     [
@@ -156,7 +156,7 @@ _OPERATORS = frozenset(
         "rshift",
     ]
 )
-_CONSTANTS = int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format
+_CONSTANTS = int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format
 
 
 def name_of(func: Any) -> str:
@@ -189,12 +189,18 @@ def is_foreign(func: Any) -> bool:
     )
 
 
+def may_change(func: Any) -> bool:
+    """True if an op that has read one of the call's tensors might give another result after it."""
+    name = name_of(func)
+    return name in _HANDING_OUT or any(x in name for x in _KEEPING_STATISTICS) or is_foreign(func)
+
+
 def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Returns the tensors that a call changes, or hands out in a form whose changes are unseen."""
     name = name_of(func)
     if "c10d" in str(getattr(func, "namespace", None) or getattr(func, "__module__", "")):
         return list(tensors_in([args, list(kwargs.values())]))  # A collective leaves no version.
-    is_in_place = name.endswith("_") and not name.endswith("__") and name not in HANDING_OUT
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HANDING_OUT
     is_unseen = name in ("__setitem__", "__set__", ".data", "numpy")
     if is_in_place or is_unseen or name in _OPERATORS or kwargs.get("inplace"):
         return list(tensors_in(args[:1]))
@@ -216,7 +222,7 @@ def are_plain(values: Any) -> bool:
         if isinstance(x, slice)
         else are_plain(x)
         if type(x) in (tuple, list, torch.Size)
-        else isinstance(x, (torch.Tensor, *_CONSTANTS))
+        else isinstance(x, torch.Tensor | float) or type(x) in _CONSTANTS
         for x in values
     )
 

@@ -131,6 +131,7 @@ class _Encoder:
             return slice, *map(self, (x.start, x.stop, x.step))
         if isinstance(x, tuple | list):
             return tuple if isinstance(x, tuple) else list, *map(self, x)
+        x = float(x) if isinstance(x, float) else x  # NumPy's would be printed by its own name.
         if (type(x) is int and abs(x) > _SMALL) or (type(x) is float and self._lifts_floats):
             return self._input("numbers", x)
         return "constant", x, type(x)

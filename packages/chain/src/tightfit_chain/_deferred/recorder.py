@@ -8,6 +8,8 @@ That code runs as written, once. Two kinds of op give a `Deferred` tensor in pla
 - Those that build a square mask. Each block is handed them, and makes the tiles that it needs.
 """
 
+import signal
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tightfit_chain import _torch
 from tightfit_chain._deferred import calls
 from tightfit_chain._deferred.program import Context, Op, Value, ancestors, call, is_real
-from tightfit_chain._deferred.tensor import Deferred, resolved
+from tightfit_chain._deferred.tensor import Deferred, become, resolved
 from tightfit_graph import unread
 from tightfit_step import release_patches, replace_attribute
 
@@ -118,7 +120,8 @@ class Recorder(TorchFunctionMode):
         is_tail = is_tail or (self.expects_head and calls.widens(name, args))
         is_mask = name in calls.MASK_OPS if deferred else calls.squares(name, tensors)
         if (is_tail or is_mask) and self._can_record(func, args, kwargs, tensors, written):
-            made = self._record(func, args, kwargs, bool(written), is_mask=not is_tail)
+            with _uninterrupted():
+                made = self._record(func, args, kwargs, bool(written), is_mask=not is_tail)
             if made is not None:
                 return made
         is_inside = self.expects_head and _torch.autograd_state() != self.state
@@ -129,7 +132,7 @@ class Recorder(TorchFunctionMode):
         if deferred:
             self._listener.resolve([each.value for each in deferred])
             args, kwargs = resolved((args, kwargs))
-        if name in calls.HANDING_OUT and (readers := self.readers(tensors)):
+        if calls.may_change(func) and (readers := self.readers(tensors)):
             self._listener.resolve(readers)
         for tensor in filter(_torch.is_dense, written):
             self._before_write(tensor)
@@ -181,8 +184,10 @@ class Recorder(TorchFunctionMode):
         assert target is not None
         tensors = {id(x): x for x in calls.tensors_in([args, list(kwargs.values())])}
         context = _context(tensors.values())
+        given_now = {key: _safe_from_numpy(tensor) for key, tensor in tensors.items()}
         with _torch.only_in(self._shapes):
-            reads = {key: _value_of(tensor) for key, tensor in tensors.items()}
+            reads = {key: _value_of(tensor) for key, tensor in given_now.items()}
+            real = {_torch.storage_id(value.form) for value in reads.values() if is_real(value)}
             if writes:
                 old = reads[id(args[0])]
                 copy = Op("clone", (old,), {}, [old], context)
@@ -192,7 +197,7 @@ class Recorder(TorchFunctionMode):
                 given = _expanding_by_form(*given[0]), given[1]
             forms = {id(value): value.form for value in reads.values()}
             try:
-                with _NoDraws():  # type: ignore[no-untyped-call]
+                with _WithoutEffects(real):
                     result = call(
                         target,
                         _replaced(given[0], forms),
@@ -208,7 +213,6 @@ class Recorder(TorchFunctionMode):
         same = next((tensors[key] for key, value in reads.items() if value.form is result), None)
         if same is not None and not writes and func is not unread:
             return same
-        real = {_torch.storage_id(value.form) for value in reads.values() if is_real(value)}
         if any(_torch.storage_id(each) in real for each in results):  # A view costs nothing.
             return None
         op, made = Op(target, *given, list(reads.values()), context), []
@@ -221,7 +225,7 @@ class Recorder(TorchFunctionMode):
             value.is_wide = calls.widens(name, args) or 0 < wide < 2 * form.numel()
             made.append(Deferred.of(value, self._listener.resolve))
             if writes:
-                if not _torch.trade_places(made[0], args[0]):
+                if not become(args[0], made[0]):
                     return None
                 del self.waiting[made[0].value]
                 made = [args[0]]
@@ -296,10 +300,41 @@ def _context(tensors: Any) -> Context:
     return Context(torch.is_grad_enabled(), autocast)
 
 
-class _NoDraws(_torch.TorchDispatchMode):
-    """Raises at an op that draws numbers or updates statistics, and so must run in its turn."""
+class _WithoutEffects(_torch.TorchDispatchMode):
+    """Raises at an op that draws numbers or writes to `real` memory. It must run in its turn."""
+
+    def __init__(self, real: set[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._real = real
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags or func.name().endswith(_WITH_EFFECTS):
+        written = map(_torch.storage_id, calls.tensors_in(_torch.written_arguments(func, args)))
+        has_effects = func.name().endswith(_WITH_EFFECTS) or not self._real.isdisjoint(written)
+        if has_effects or torch.Tag.nondeterministic_seeded in func.tags:
             raise NotImplementedError(func)
         return func(*args, **kwargs or {})
+
+
+def _safe_from_numpy(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy of data that may share an array's memory, whose writes nothing would see."""
+    is_data = not (isinstance(tensor, Deferred | torch.nn.Parameter) or tensor.requires_grad)
+    is_shared = is_data and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    return tensor.clone() if is_shared else tensor
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back. Inside an op on fake tensors it can abort the process."""
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        signal.getsignal(signal.SIGINT)
+    ):
+        yield
+        return
+    caught = list[int]()
+    earlier = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

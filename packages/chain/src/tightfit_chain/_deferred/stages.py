@@ -33,4 +33,18 @@ def stages(targets: Sequence[Value], held: Collection[Value]) -> Iterator[list[V
             x for x in left if not any(y is not x and y in left for y in ancestors([x], is_real))
         ]
         masks = [each for each in first if each.is_mask]
-        yield masks or first
+        yield masks or _one_graph(first)
+
+
+def _one_graph(values: list[Value]) -> list[Value]:
+    """Leaves out those that share no trained tensor with the first. Their backward may be apart."""
+    sources = {value: _trained_sources(value) for value in values}
+    joined = next(filter(None, sources.values()), set()).copy()
+    while more := [own for own in sources.values() if own & joined and own - joined]:
+        joined.update(*more)
+    return [value for value, own in sources.items() if own <= joined]
+
+
+def _trained_sources(value: Value) -> set[int]:
+    found = ancestors([value], lambda each: is_real(each) or not each.form.requires_grad)
+    return {id(each.real) for each in found if is_real(each) and each.form.requires_grad}

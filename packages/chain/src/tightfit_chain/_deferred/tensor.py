@@ -51,6 +51,14 @@ class Deferred(torch.Tensor):
         return func(*args, **kwargs)
 
 
+def become(held: torch.Tensor, other: torch.Tensor) -> bool:
+    """Makes the script's object the other tensor, with the attributes that the script has set."""
+    own = {name: each for name, each in vars(held).items() if name not in ("value", "resolve")}
+    if has_become := _torch.trade_places(held, other):
+        vars(held).update(own)
+    return has_become
+
+
 def resolved(nest: Any) -> Any:
     """Returns a nest of arguments with the real tensor in the place of each deferred one."""
     for each in _torch.tree_leaves(nest):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tightfit_chain import _torch
+from tightfit_chain._deferred import program
 from tightfit_chain._deferred.program import Program, is_real, program_for
 from tightfit_chain._deferred.tensor import Deferred, resolved
 from tightfit_chain._find.blocks import Block
@@ -63,7 +64,7 @@ class Blocks:
             try:
                 return self._traced(kind, forward, args, kwargs, may_checkpoint)
             except Untraceable as error:
-                if job.has_collectives and not error.is_break:
+                if job.has_collectives and error.is_limit:
                     # Other ranks may still run it compiled, and so would not repeat them.
                     is_whole, self._traced_in_a_row[kind.run] = not kind.has_breaks, 0
                     kind.run = self._compiled(block, is_whole, _TRACES_WITHOUT_A_CHECKPOINT)
@@ -104,7 +105,9 @@ class Blocks:
     ) -> Any:
         if self._traced_in_a_row[kind.run] >= _IN_A_ROW and not kind.has_breaks:
             self.has_given_up |= not may_checkpoint()
-            raise Untraceable("each block needs a trace of its own, as if it read its index", False)
+            raise Untraceable(
+                "each block needs a trace of its own, as if it read its index", False, True
+            )
         before = self._job.traces
         result = kind.run(
             forward, tuple(map(_as_recipe, args)), {k: _as_recipe(x) for k, x in kwargs.items()}
@@ -149,6 +152,18 @@ def _run_block(call: _Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What Dynamo traces. A mask is made inside the graph, where it can be made in tiles."""
     args = [x()[0] if isinstance(x, Program) else x for x in args]
     return call(*args, **{k: x()[0] if isinstance(x, Program) else x for k, x in kwargs.items()})
+
+
+def writes_to_its_mask(graph: torch.fx.GraphModule) -> bool:
+    """True if a block's graph changes its mask. Later blocks make their own, and would miss it."""
+    traces = ((node, node.meta.get("stack_trace") or "") for node in graph.graph.nodes)
+    made = (
+        x
+        for x, trace in traces
+        if _run_block.__code__.co_filename in trace and program.__file__ in trace
+    )
+    values = (node.meta.get("example_value") for node in made)
+    return any(_torch.version(each) for each in values if isinstance(each, torch.Tensor))
 
 
 def _as_recipe(argument: Any) -> Any:

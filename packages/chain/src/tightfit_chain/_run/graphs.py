@@ -10,7 +10,7 @@ from tightfit_chain._plan.visits import Sizes, Subject
 from tightfit_chain._run.ledger import Call
 from tightfit_chain._run.step import Step
 from tightfit_chain._saved.hold import Forward
-from tightfit_step import with_node
+from tightfit_step import mark_planned, with_node
 
 _Call = Callable[..., Any]
 
@@ -53,7 +53,7 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
     ledger, inputs = step.ledger, list(given)
     for position in graph.reread:
         if not ledger.is_fresh(inputs[position]):
-            inputs[position] = inputs[position].clone()
+            inputs[position] = _torch.clone_with_strides(inputs[position])
     for position in graph.written:
         if _torch.is_dense(inputs[position]):
             step.before_write(inputs[position])
@@ -68,6 +68,7 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
             with forward.tape:
                 outputs, node = with_node(compiled.run, inputs)
             if node:
+                mark_planned(node)
                 compiled.on_node(node)
                 ledger.hold.forward = forward if graph.can_rerun else None
             ledger.leave(choice.option, outputs, node)
@@ -81,4 +82,6 @@ def _call(step: Step, graph: Graph, inputs: Sequence[Any]) -> Call:
     leaves = [each for each in tensors if each.requires_grad and each.is_leaf and has_backward]
     exposed = (inputs[i] for i in graph.unsaved - graph.reread - step.sharded.gathered(inputs))
     copies = sum(each.nbytes for each in exposed if not ledger.is_fresh(each))
-    return Call(step.name, graph, graph.sizes(inputs), inputs, leaves, has_backward, copies)
+    return Call(
+        step.name, graph, graph.sizes(inputs), inputs, leaves, has_backward, copies, graph.written
+    )

@@ -34,9 +34,9 @@ class Unfit(Exception):
 class Untraceable(Exception):
     """Dynamo has not compiled a block, and none of the block has run."""
 
-    def __init__(self, why: str, is_break: bool) -> None:
+    def __init__(self, why: str, is_break: bool, is_limit: bool = False) -> None:
         super().__init__(why)
-        self.why, self.is_break = why, is_break
+        self.why, self.is_break, self.is_limit = why, is_break, is_limit
 
 
 class Tools(Protocol):
@@ -103,7 +103,10 @@ class Finished(NamedTuple):
         gradients = own * (not decision.situation.adds)
         gradients += max(sum(x.sizes.left + x.sizes.unreduced for x in engine.groups), 0)
         left = gradients + visits[0].late
-        return PlannedGraph(key, plan, is_whole=True, gradients=gradients, left=left)
+        working = max((max(x.forward, x.backward) for x in decision.plan.options), default=0)
+        return PlannedGraph(
+            key, plan, is_whole=True, gradients=gradients, left=left, working=working
+        )
 
 
 @dataclass(eq=False)

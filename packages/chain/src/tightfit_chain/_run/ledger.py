@@ -9,7 +9,7 @@ import math
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -42,6 +42,7 @@ from tightfit_chain._run.sharded import Sharded
 from tightfit_chain._run.walk import Walk
 from tightfit_chain._saved.boxes import Box
 from tightfit_chain._saved.hold import Hold
+from tightfit_chain._saved.waiting import Waiting
 from tightfit_remat import LinkOption
 from tightfit_step import Meter, owner_of, plain_tensors
 
@@ -62,6 +63,12 @@ class Call(NamedTuple):
     """The parameters that it trains."""
     has_backward: bool
     copies: int = 0
+    written: Collection[int] = ()
+    """The positions of the inputs that it changes, which are therefore not kept for it."""
+
+    @property
+    def read(self) -> list[tuple[int, Any]]:
+        return [(i, each) for i, each in enumerate(self.inputs) if i not in self.written]
 
 
 class Choice(NamedTuple):
@@ -135,6 +142,9 @@ class Ledger:
     def before_write(self, tensor: torch.Tensor) -> None:
         for hold in self._holds[-1:]:
             hold.note_write(tensor)
+        for hold in () if self.is_fresh(tensor) else self._holds:
+            if hold.forward:
+                hold.forward.before_write(_torch.storage_id(tensor))
         if box := self._boxes.pop(_torch.storage_id(tensor), None):
             box.copy()
 
@@ -177,7 +187,7 @@ class Ledger:
         visit, decision, _ = choice
         self._apply(decision)
         index, boxes, carried, storages = len(self._ran), dict[int, Box](), list[Box](), list[int]()
-        for position, tensor in enumerate(call.inputs if call.has_backward else ()):
+        for position, tensor in call.read if call.has_backward else ():
             if self.is_fresh(tensor):
                 if (box := self._boxes.get(storage := _torch.storage_id(tensor))) is None:
                     box = self._boxes[storage] = Box(tensor)
@@ -259,6 +269,16 @@ class Ledger:
         finished = Finished(decision, peak, self._forward_peaks, last.other - self._taken)
         return finished, self._last_node
 
+    def waiting(self) -> Waiting | None:
+        """Returns what the ended step can still let go of, if it has a backward."""
+        pairs = zip(self._holds, self._ran, strict=True)
+        kept = (
+            (x, min(x.saved, ran.option.held))
+            for x, ran in pairs
+            if ran.option.activations == "kept"
+        )
+        return Waiting(kept, self._last_node) if self._last_node else None
+
     def close(self) -> None:
         """Lets go of every tensor, so that backward frees each as it passes."""
         self.meter.stop()
@@ -268,7 +288,7 @@ class Ledger:
 
     def _visit(self, call: Call) -> Visit:
         self._settle_previous()
-        fresh = {_torch.storage_id(x): x for x in call.inputs if self.is_fresh(x)}
+        fresh = {_torch.storage_id(x): x for _, x in call.read if self.is_fresh(x)}
         new = {key: x for key, x in fresh.items() if key not in self._boxes and call.has_backward}
         carried = sum(self._rounded(x.untyped_storage().nbytes()) for x in new.values())
         batch = (x for x in call.inputs if _is_activation(x))

@@ -15,7 +15,7 @@ from tightfit_chain import _torch
 from tightfit_chain._deferred.program import Program, Value, ancestors, is_real, program_for
 from tightfit_chain._deferred.recorder import Recorder
 from tightfit_chain._deferred.stages import stages
-from tightfit_chain._deferred.tensor import Deferred
+from tightfit_chain._deferred.tensor import Deferred, become
 from tightfit_chain._find.blocks import Block, Stacks
 from tightfit_chain._run.blocks import Blocks
 from tightfit_chain._run.job import Job, Unfit
@@ -88,8 +88,8 @@ class Step:
         self._job.peers.meet()
 
     def run(self, call: Callable[[], Any], largest: Mapping[int, int] | None) -> Any:
-        self.ledger.meter.start()
         try:
+            self.ledger.meter.start()
             with self.sharded.following(self):
                 planning = self._job.tools.planning(self._stacks.blocks)
                 with planning, self._catching(), self._masks, self.recorder:
@@ -148,6 +148,9 @@ class Step:
         self.has_effects = True
         if self.sharded:  # Backward empties the weights that they are made from.
             self.resolve(list(self.recorder.waiting))
+        given = (x.real for x in ancestors(list(self.recorder.waiting), is_real))
+        hooked = [x for x in given if _torch.is_dense(x) and _torch.has_gradient_hooks(x)]
+        self.resolve(self.recorder.readers(hooked))  # A hook may update its weight.
         if self.ledger.links and self.ledger.meter.stop():
             self._end(roots, None)
             self.ledger.close()
@@ -167,9 +170,7 @@ class Step:
         """Takes in a value that has been made, `through` some that were deferred too."""
         held = self.recorder.waiting.pop(value, None)
         if held is not None and isinstance(real, torch.Tensor):
-            is_real_now = _torch.trade_places(held, real) or _torch.trade_places(
-                held, real.view_as(real)
-            )
+            is_real_now = become(held, real) or become(held, real.view_as(real))
             real = held if is_real_now else real
         value.settle(real)
         self.sharded.note_made(through, real)
@@ -276,7 +277,8 @@ class Step:
         self.peak, self.has_recomputed = finished.peak, finished.decision.plan.recomputed > 0
         if self._is_training:
             self._job.latest = finished
-        self._job.tracker.count_chain(finished.as_one_graph(self._job, self.ledger.held), node)
+        step, waiting = finished.as_one_graph(self._job, self.ledger.held), self.ledger.waiting()
+        self._job.tracker.count_chain(step, node, waiting and weakref.WeakMethod(waiting.let_go))
 
 
 def _as_new_tensors(program: Program) -> list[torch.Tensor]:

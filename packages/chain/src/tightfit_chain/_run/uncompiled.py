@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from tightfit_chain import _torch
 from tightfit_chain._plan.anchors import Anchors
 from tightfit_chain._plan.visits import Offer, Sizes
+from tightfit_chain._run.attributes import Attributes
 from tightfit_chain._run.ledger import Call, Ledger
 from tightfit_chain._saved.boxes import Box, View, check_version
 from tightfit_remat import Needs
@@ -164,7 +165,7 @@ class _Counting(Meter):
 
 
 class _Twice:
-    """One call under a plain checkpoint. Its second run sees the buffers that the first did.
+    """One call under a plain checkpoint. Its second run sees the state that the first did.
 
     With `note_saved` it must not stop early. Its result is then compared with the first, and
     what it saves is read off the `meter`.
@@ -189,6 +190,7 @@ class _Twice:
         self._large = [
             (old, _torch.version(old)) for _, _, old in held if old.nbytes > _SMALL_BUFFER
         ]
+        self._attributes = Attributes(module)
         self._has_run, self._first = False, list[torch.Tensor]()
 
     def run(self, args: Sequence[Any], boxes: dict[int, Box], stops_early: bool) -> Any:
@@ -209,7 +211,7 @@ class _Twice:
             self._first = _summary(result) if self._note_saved else []
             return result
         before = self._meter.live
-        with self._earlier_buffers(), self._again():
+        with self._earlier_buffers(), self._attributes.restored(), self._again():
             result = self._forward(*args)
         if self._note_saved:
             outputs = {x.untyped_storage() for x in plain_tensors(result)}

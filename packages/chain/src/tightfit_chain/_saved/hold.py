@@ -41,11 +41,24 @@ class Forward:
     def is_intact(self) -> bool:
         return all(_torch.version(self._inputs[i]) == n for i, n in self._versions.items())
 
+    @property
+    def kept_bytes(self) -> int:
+        """What it holds if its saved tensors are let go: snapshots, and the generator's states."""
+        return sum(x.nbytes for x in (*self.tape.states, *(self._inputs[i] for i in self._exposed)))
+
+    def before_write(self, storage: int) -> None:
+        """Takes its snapshots before an exposed input changes, which may leave no version."""
+        given = (self._inputs[i] for i in self._exposed if _torch.is_dense(self._inputs[i]))
+        if storage in map(_torch.storage_id, given) and self.is_intact:
+            self.secure()
+
     def secure(self) -> None:
         """Takes snapshots of the exposed inputs."""
         for i in self._exposed:
             check_version(given := self._inputs[i], self._versions.pop(i))
-            self._inputs[i] = given.detach().clone().requires_grad_(given.requires_grad)
+            self._inputs[i] = _torch.clone_with_strides(given.detach()).requires_grad_(
+                given.requires_grad
+            )
         self._exposed = ()
 
     def again(self, save: Callable[[torch.Tensor], None]) -> Sequence[Any]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -175,9 +175,9 @@ def _within(
         try:
             found.append(chooser.within(holding_at_most(points, most_held), budget, beside))
         except BudgetError as error:
-            refusals.append(error)
+            refusals.append(replace(error))  # Its traceback would hold this frame, in a cycle.
     if not found:
-        raise min(refusals, key=lambda error: error.floor)
+        raise replace(min(refusals, key=lambda error: error.floor))
 
     def rank(point: Point) -> tuple[int, int, float]:
         held = 0 if most_held is None else point.held - most_held

@@ -40,6 +40,8 @@ class PlannedGraph:
     """What the plan's peak leaves for the allocator, and no prediction includes."""
     left: int = 0
     """What it holds when its backward has returned."""
+    working: int | None = None
+    """The most that its backward adds to what it holds, if each gradient is freed as it is made."""
     is_on_cpu: bool = False
     """If so, compiling it in the middle of a step takes some of the budget."""
     tops: Mapping[int, int] = field(default_factory=dict)

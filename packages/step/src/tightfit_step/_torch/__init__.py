@@ -1,7 +1,6 @@
 """Every private torch name that this package uses is here, or with its engine beside this."""
 
 import copy
-import functools
 import operator
 import sys
 import warnings
@@ -37,6 +36,8 @@ __all__ = ["FakeTensor", "is_fake", "tree_leaves"]
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 _TWIN = "_tightfit_twin"
+_SAVED_FIELDS = weakref.WeakKeyDictionary[type, list[str]]()
+"""By the class of an autograd node. That of a compiled graph's node holds the whole backend."""
 ENGINE = torch.autograd, "_engine_run_backward"
 """The function through which every `backward()` and `autograd.grad` goes."""
 SHARING = torch.UntypedStorage, "_share_cuda_"
@@ -245,7 +246,7 @@ def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
 
 def saved_slots(node: Any) -> Iterator[Any]:
     """Yields a node's `SavedTensor`s. Each has `data`, and `register_hooks` to replace that."""
-    for field in _saved_fields(type(node)):  # type: ignore[arg-type]
+    for field in _saved_fields(type(node)):
         try:
             entries = getattr(node, field)
         except RuntimeError:  # Its backward has already run.
@@ -254,9 +255,10 @@ def saved_slots(node: Any) -> Iterator[Any]:
         yield from (slot for slot in slots if slot is not None)
 
 
-@functools.cache
 def _saved_fields(kind: type) -> list[str]:
-    return [field for field in dir(kind) if field.startswith("_raw_saved_")]
+    if kind not in _SAVED_FIELDS:
+        _SAVED_FIELDS[kind] = [field for field in dir(kind) if field.startswith("_raw_saved_")]
+    return _SAVED_FIELDS[kind]
 
 
 def incoming_bytes(node: Any, only: int | None = None) -> int:

@@ -46,6 +46,7 @@ class Accounts:
         """What the graphs that are being planned should leave free."""
         self._reserve = reserve
         self._supposes_accumulation = False
+        self._evaluation_peak = 0
         self._began_with: Reading | None = None
         self._read_devices: set[torch.device] = set()
         self._latest_devices: Devices | None = None
@@ -127,7 +128,18 @@ class Accounts:
             self.warn_once("overrun", overrun)
 
     def note_evaluation(self, peak: int) -> None:
-        """Warns if a call without gradients is over a budget, which never refuses one."""
+        """Warns if a call without gradients is over a budget, which never refuses one.
+
+        Under a total, it checks the call beside a forward that waits for its backward.
+        """
+        self._evaluation_peak, waiting = peak, self.evaluation.doubtful
+        if (
+            self.limit.is_strict
+            and waiting
+            and peak + waiting > (most := self.room(False).most or 0)
+        ):
+            self.forget_room()
+            self.forwards.check_evaluation(peak, waiting, most)
         if self.limit.total is None and peak > (budget := self.limit.step or peak):
             self.warn_once(
                 "evaluation",
@@ -135,6 +147,26 @@ class Accounts:
                 f"over the budget of {format_size(budget)}. Give it a smaller batch, or have it "
                 "return less.",
             )
+
+    def is_crowded(self, is_training: bool) -> bool:
+        """True if a call like the latest of its kind would not fit beside the waiting forwards."""
+        reading, most = (
+            self.reading if is_training else self.evaluation,
+            self.room(is_training).most,
+        )
+        if most is None or not self.limit.is_whole_device:
+            return False
+        needed = self.latest.peak + reading.footprint.gradients
+        return reading.doubtful + (needed if is_training else self._evaluation_peak or most) > most
+
+    def leave_room(self, forwards: int) -> None:
+        """Has later steps leave room for this many forwards in all, or with 0 for an evaluation."""
+        reading, room = self.reading, self.division.room
+        counted = sum(call.graph.plan.held for call in reading.waiting) - reading.doubtful
+        most = (room.most or 0) + counted - room.slack
+        shared = (most - reading.footprint.gradients) // max(forwards, 1)
+        self.forwards.limit(shared if forwards else most - self._evaluation_peak)
+        self.forget_room()
 
     def warn_of(self, subject: str, opening: str, error: BudgetError) -> None:
         """Warns once of a refusal that may come, without its words of running out of memory."""

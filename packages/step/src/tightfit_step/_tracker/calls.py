@@ -22,6 +22,8 @@ from tightfit_step._tracker.recording import Recording
 from tightfit_step._tracker.reviews import Reviews
 
 _Result = TypeVar("_Result")
+LetGo = Callable[[], Callable[[], int] | None]
+"""A weak reference to what has a waiting chain hold less, and returns the bytes that it frees."""
 
 
 class Running(NamedTuple):
@@ -44,6 +46,9 @@ class Calls:
         self.step, self.hooks = Recording(), Hooks()
         self.waiting: dict[weakref.ref[Any], GraphCall] = {}
         """The forwards whose backward has not begun, by their autograd nodes."""
+        self._let_go: dict[weakref.ref[Any], LetGo] = {}
+        self._crowded_by: dict[weakref.ref[Any], int] = {}
+        """For those that had to let go: how many forwards there were, or 0 for an evaluation."""
         self.checkpointed: set[PlannedGraph] = set()
         """The graphs that have run inside a checkpoint, which will run them again in backward."""
         self._latest_calls: dict[PlannedGraph, GraphCall] = {}
@@ -124,7 +129,7 @@ class Calls:
 
         return run
 
-    def count_chain(self, step: PlannedGraph, node: Any) -> None:
+    def count_chain(self, step: PlannedGraph, node: Any, let_go: LetGo | None) -> None:
         """Counts a step that was planned as a chain, as if it were one whole graph."""
         if self.is_evaluating:
             self._accounts.note_evaluation(step.plan.peak)
@@ -140,7 +145,23 @@ class Calls:
 
                 key: weakref.ref[Any] = weakref.ref(hook)
                 self.waiting[key] = call
+                self._let_go = {x: own for x, own in self._let_go.items() if x in self.waiting}
+                self._let_go |= {key: let_go} if let_go else {}
                 node.register_prehook(hook)
+
+    def make_room(self) -> bool:
+        """Has the chains that wait for their backward hold less. Returns False if none can."""
+        has_freed, count = False, (len(self.waiting) + 1) * (not self.is_evaluating)
+        self._crowded_by = {
+            x: count for x in self.waiting if x in self._let_go or x in self._crowded_by
+        }
+        for key, call in list(self.waiting.items()):
+            let_go = self._let_go.pop(key, lambda: None)()
+            if freed := let_go() if let_go else 0:
+                plan, has_freed = call.graph.plan, True
+                plan = replace(plan, peak=plan.peak - freed, held=plan.held - freed)
+                self.waiting[key] = call._replace(graph=replace(call.graph, plan=plan))
+        return has_freed
 
     def slot(self, key: Hashable) -> Slot:
         """Returns the slot of the next call of the graph of this key."""
@@ -226,6 +247,8 @@ class Calls:
     def _begin_backward(self, key: weakref.ref[Any], ends_step: bool, _: object) -> None:
         accounts = self._accounts
         self.waiting.pop(key, None)
+        if (count := self._crowded_by.pop(key, None)) is not None:
+            accounts.leave_room(count)
         if accounts.cap.card is not None:
             accounts.cap.hold_in_backward()
         if ends_step:

@@ -19,6 +19,7 @@ _CAUSE = (
     "Several forwards come before one backward. Each holds its saved activations while the next "
     "runs, and the gradients of the last wait for those of the first."
 )
+_PLANNED_AGAIN = "Later steps are planned to leave room for that."
 _REMEDIES = (
     "call backward() after each forward, and let the gradients accumulate",
     "compile one function that does all the forwards",
@@ -45,6 +46,22 @@ class Forwards:
         """Returns what the plans of a forward should leave free for the others."""
         return 0 if self._most_each is None else max(room.aim - self._most_each, 0)
 
+    def limit(self, most: int) -> None:
+        self._most_each = max(min(most, self._most_each or most), 1)
+
+    def check_evaluation(self, peak: int, waiting: int, most: int) -> None:
+        """Takes in a call without gradients that does not fit beside what a forward holds."""
+        cause = "A call without gradients comes between a forward and its backward."
+        if self._most_each is not None and self._most_each <= max(most - peak, 1):
+            remedies = "make that call before the forward", *BudgetError.remedies
+            raise BudgetError(peak + waiting, most, causes=(cause,), remedies=remedies)
+        self.limit(most - peak)
+        warnings.warn(
+            f"This step may hold {format_size(peak + waiting, round_up=True)}, which is over the "
+            f"budget of {format_size(most)}. {cause} {_PLANNED_AGAIN}",
+            stacklevel=1,
+        )
+
     def check(self, several: Several, reading: Reading, room: Room) -> None:
         """Raises if the forwards cannot fit, and warns if they will only on other plans.
 
@@ -56,7 +73,7 @@ class Forwards:
         most, held = (room.most or 0) + counted, sum(call.graph.plan.held for call in earlier)
         gradients = reading.footprint.gradients
         beside = gradients if has_gradients else sum(x.graph.plan.held for x in latest.calls)
-        working = [call.peak - call.graph.plan.held for call in earlier]
+        working = [call.graph.working or call.peak - call.graph.plan.held for call in earlier]
         peak = held + max(latest.peak + gradients * reading.use.adds, beside + max(working))
         if peak <= most:
             return
@@ -65,15 +82,16 @@ class Forwards:
         is_on_floor = self._most_each is not None and latest.peak > self._most_each
         if is_on_floor or all(map(_is_lowest, (*earlier, *latest.calls))):
             # A backward that hands gradients over as it goes adds them to those that wait.
-            whole = (n for n, x in zip(working, earlier, strict=True) if x.graph.hook_room is None)
-            if held + max(latest.peak, beside + max(whole, default=0)) > most:
+            pairs = zip(working, earlier, strict=True)
+            sure = (n for n, x in pairs if x.graph.working or x.graph.hook_room is None)
+            if held + max(latest.peak, beside + max(sure, default=0)) > most:
                 remedies = *_REMEDIES, *BudgetError.remedies
                 raise BudgetError(peak - counted, room.most, causes=(_CAUSE,), remedies=remedies)
             return
         self._most_each = _most_each(own, count, most - room.slack - gradients, latest.peak)
         warnings.warn(
             f"This step may hold {format_size(peak, round_up=True)}, which is over the budget of "
-            f"{format_size(most)}. {_CAUSE} Later steps are planned to leave room for that.",
+            f"{format_size(most)}. {_CAUSE} {_PLANNED_AGAIN}",
             stacklevel=1,
         )
 

@@ -34,7 +34,7 @@ from tightfit_step._observe.parameters import GraphInputs, read_inputs
 from tightfit_step._patches import release_patches
 from tightfit_step._tracker.accounts import Accounts, Arena
 from tightfit_step._tracker.backwards import BackwardChecks
-from tightfit_step._tracker.calls import Calls, Running
+from tightfit_step._tracker.calls import Calls, LetGo, Running
 from tightfit_step._tracker.figures import Figures
 from tightfit_step._tracker.largest import Largest
 from tightfit_step._tracker.recording import Recording
@@ -348,12 +348,12 @@ class Tracker:
         """
         return self._calls.counted(compiled, graph, static, on_refusal, on_node)
 
-    def count_chain(self, step: PlannedGraph, node: Any) -> None:
+    def count_chain(self, step: PlannedGraph, node: Any, let_go: LetGo | None = None) -> None:
         """Counts a step that was planned as a chain, as if it were one whole graph.
 
         `node` is the autograd node that its backward reaches first, if it has one.
         """
-        self._calls.count_chain(step, node)
+        self._calls.count_chain(step, node, let_go)
 
     def open_gap(self) -> Gap | None:
         """Starts measuring the modules before a chain's backward, unless a total does that."""
@@ -368,5 +368,9 @@ class Tracker:
         if not self._is_open:
             self.adopt()
         accounts, calls = self._accounts, self._calls
-        if accounts.begin(arguments, calls.still_waiting(), not calls.is_evaluating):
+        is_training = not calls.is_evaluating
+        has_changed = accounts.begin(arguments, calls.still_waiting(), is_training)
+        if calls.waiting and accounts.is_crowded(is_training) and calls.make_room():
+            has_changed |= accounts.begin(arguments, calls.still_waiting(), is_training)
+        if has_changed:
             self._reviews.must_walk |= not accounts.division.shares.planned_for.peak

@@ -18,7 +18,17 @@ from tightfit._backend.traced import Traced
 from tightfit._progress import DIFFERENTIATING
 from tightfit._torch import frames
 from tightfit_adapters import Late, guard, offers_checkpoint, planning_layers, without_unread
-from tightfit_chain import Block, Deferred, Host, Job, Stacks, Step, Unfit, Untraceable
+from tightfit_chain import (
+    Block,
+    Deferred,
+    Host,
+    Job,
+    Stacks,
+    Step,
+    Unfit,
+    Untraceable,
+    writes_to_its_mask,
+)
 from tightfit_graph import break_at_sharing_functions, link_to_host
 from tightfit_step import Devices, host_room
 
@@ -51,6 +61,8 @@ class ChainBackend:
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> _Call:
         stages = self._stages
+        if writes_to_its_mask(graph):
+            raise Untraceable("it changes its attention mask in place", is_break=False)
         self.job.traces += 1
         stages.warm_up()
         _torch.guard_empty_hooks()
@@ -111,12 +123,12 @@ class ChainBackend:
             try:
                 return run(*args)
             except _torch.BackendCompilerFailed as failure:
-                if isinstance(failure.inner_exception, Unfit):
+                if isinstance(failure.inner_exception, Unfit | Untraceable):
                     raise failure.inner_exception.with_traceback(None) from None
                 if not (sources and _LOST_SIZE in str(failure.inner_exception)):
                     raise
             except frames.GraphBreakError as error:
-                raise Untraceable(str(error), is_break=not error.is_limit) from None
+                raise Untraceable(str(error), not error.is_limit, error.is_limit) from None
             run, sources = compiled(dynamic=False), ()
             return call(*args)
 
