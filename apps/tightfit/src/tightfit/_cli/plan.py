@@ -23,6 +23,9 @@ from tightfit_step import local_bytes
 _HEADROOM = 0.12
 """The spare memory required on a GPU that is not here, as a share of the floor less gradients.
 Inductor's real buffers decide there, and on the null GPU they were up to 9% above the simulated."""
+_AS_IT_GOES = 1.03
+"""A job chooses its chain's plans as it goes, so its floor may be this many times a foreseen one.
+A search leaves room for that, so that a `plan` of the size that it finds agrees."""
 _FIRST = {"length": 4096, "batch": 4}
 _LEAST = {"length": 16, "batch": 1}
 _PRICED = (1 / 8, 1 / 2)
@@ -97,7 +100,8 @@ class Forecaster:
         while True:
             if size:
                 attempts[size] = attempts.get(size) or self._attempt_at(what, size)
-                shares[size] = self._share(attempts[size])
+                may_rise = isinstance(attempts[size], Foresight) and size > _LEAST[what]
+                shares[size] = self._share(attempts[size]) * (_AS_IT_GOES if may_rise else 1)
             elif (best := largest_fitting(shares)) and self._broken(attempts[best]):
                 shares[best] = max(self._share(attempts[best]), math.nextafter(1, 2))
             else:
