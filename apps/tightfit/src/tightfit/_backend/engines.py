@@ -69,10 +69,10 @@ class Replicas:
         is_synced = ddp.require_backward_grad_sync
         try:
             yield
-        except MarkedError:  # The call is made again.
-            raise
         except Exception as error:
-            ranks.tell(getattr(error, "inner_exception", error), skips_round=is_synced)
+            cause = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's errors.
+            if not isinstance(cause, MarkedError):  # After that one the call is made again.
+                ranks.tell(cause, skips_round=is_synced)
             raise
         if is_synced:
             ranks.least()
