@@ -62,7 +62,8 @@ def test_it_trains_within_the_total_that_checkpointing_takes(llama, spec):
 @pytest.mark.card
 @pytest.mark.slow
 @SPECS
-def test_it_has_ligers_own_gradients_at_the_floor(llama, spec):
+@pytest.mark.parametrize("blocks", ["auto", "never"])
+def test_it_has_ligers_own_gradients_at_the_floor(llama, spec, blocks):
     sizes = {"hidden_size": 32, "intermediate_size": 128, "initializer_range": 0.1}
     model, batch = llama(num_hidden_layers=2, **sizes), on_the_card(1, 24)
 
@@ -72,8 +73,12 @@ def test_it_has_ligers_own_gradients_at_the_floor(llama, spec):
         return [each.grad.float().cpu() for each in model.parameters()]
 
     theirs = gradients()
-    tightfit.apply(model, spec, budget="min")
+    tightfit.apply(model, (spec or {}) | {"remat": {"blocks": blocks}}, budget="min")
     for ours, each in zip(gradients(), theirs, strict=True):
         assert (ours - each).norm() <= 0.02 * each.norm()
-    rows = tightfit.report(model).graphs[0].decisions
-    assert any(row.what.startswith("triton.") and row.action == "recomputed" for row in rows)
+    report = tightfit.report(model)
+    if blocks == "auto":
+        assert any(link.activations == "recomputed" for link in report.chain)
+    else:
+        rows = report.graphs[0].decisions
+        assert any(row.what.startswith("triton.") and row.action == "recomputed" for row in rows)

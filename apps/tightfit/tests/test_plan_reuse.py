@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from stack import EAGER, Stack, around, compiled, gradients, plain, rows, training
+from stack import EAGER, Stack, around, compiled, gradients, plain, rows, training, unchained
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed._functional_collectives import all_reduce
 from torch.profiler import profile
@@ -107,16 +107,17 @@ def test_a_stored_plan_is_held_to_the_budget_asked_for_and_simulated_again(tmp_p
 
     def planned():
         torch.compiler.reset()
-        loss = compiled(around(model), budget)
+        loss = unchained(around(model), budget)
         assert peak(training(model, loss, batch)) <= budget
 
-    compiled(around(model), "1GiB")(batch)
+    unchained(around(model), "1GiB")(batch)
     (roomy,) = tmp_path.glob("tightfit/*")
-    plan, simulated = cache._parse(roomy.read_text(), roomy.stem)
+    kept = cache._parse(roomy.read_text(), roomy.stem)
+    understated = replace(tightfit_remat.Plan.from_json(kept["plan"]), peak=budget)
     planned()
     (entry,) = set(tmp_path.glob("tightfit/*")) - {roomy}
-    for stored in (plan, simulated), (replace(plan, peak=budget), budget):
-        cache._write(entry, entry.stem, *stored)
+    for stored in kept, {"plan": understated.to_json(), "simulated": budget}:
+        cache._write(entry, entry.stem, stored)
         planned()
 
 

@@ -118,7 +118,7 @@ def test_sft_with_inductor_parks_what_it_may_not_recompute(tmp_path):
     our_losses, our_gradients, our_peaks = train(
         tmp_path, budget := int(0.7 * max(peaks)), *job, spec
     )
-    assert any(graph.offload for graph in tightfit.report(models[-1]).graphs)
+    assert any(link.parked_bytes for link in tightfit.report(models[-1]).chain)
     assert max(our_peaks) <= budget
     assert our_losses == pytest.approx(losses, rel=3e-3, abs=3e-3)
     for ours, theirs in zip(our_gradients, gradients, strict=True):
@@ -156,7 +156,7 @@ def test_a_head_that_went_over_in_its_first_backward_is_refused_next():
     tightfit.apply(model, EAGER, budget="30MiB")
     trl.trainer.add_fused_lm_head(model)
     batch = dict.fromkeys(["input_ids", "labels"], tokens(1, 128)) | {"fused_lm_head": True}
-    with pytest.warns(UserWarning, match="last step went over its budget"):
+    with pytest.warns(UserWarning, match="last step went over its limit"):
         model(**batch).loss.backward()
     model.zero_grad()
     with pytest.raises(tightfit.BudgetError):
