@@ -570,3 +570,22 @@ class Sliced(Net):
 )
 def test_an_input_that_is_written_or_sliced_gives_eagers_gradients(make, size, compiler):
     assert train(make(), size * X, [ids()] * 2, compiler=compiler).chain
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_head_compiled", "compiler"),
+    [
+        (4, False, "eager"),
+        (64, True, "eager"),
+        pytest.param(64, True, "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_the_sum_of_a_tied_weights_gradients_is_planned(rows, is_head_compiled, compiler):
+    model, words = Net(), 64 * WORDS
+    model.words, model.head = nn.Embedding(words, WIDTH), nn.Linear(WIDTH, words)
+    model.head.weight = model.words.weight
+    # A compiled head's term is added to in place. Otherwise the sum is a third copy, as in eager.
+    budget = int((2.9 if is_head_compiled else 3.9) * model.words.weight.nbytes)
+    report = train(model, budget, [ids(rows)] * 3, compiler=compiler)
+    assert len(report.chain) == len(model.blocks) + is_head_compiled
+    assert run(model, ids(rows)) <= report.predicted_peak

@@ -68,6 +68,7 @@ class Situation:
             options, flops = known[key]
             plain += flops
             late = visit.late + visit.doubt * (not is_sure)
+            later, has_begun = late + gradients[2 * i], i <= len(self.ran)
             links.append(
                 ChainLink(
                     options,
@@ -75,9 +76,7 @@ class Situation:
                     outputs=visit.volume + (rebuilding[i] or 0),
                     beside_forward=visit.other + engine.forward,
                     beside_backward=visit.other + late + gradients[2 * i + 1] + engine.backward,
-                    before=self._before(
-                        visit, engine, late + gradients[2 * i], i < len(self.ran) + 1, is_sure
-                    ),
+                    before=self._before(visit, engine, later, self._sums[i], has_begun, is_sure),
                     follows=visit.follows and visit.input > 0 and rebuilding[i] is not None,
                     has_run=ran is not None,
                     is_dropped=bool(ran and ran.is_dropped),
@@ -106,8 +105,24 @@ class Situation:
             changes[last[key]] -= size
         return list(accumulate(changes))
 
+    @cached_property
+    def _sums(self) -> list[int]:
+        """Returns the copy that adding a shared weight's gradients takes at each visit.
+
+        Autograd adds in place only to a term that owns its memory alone. A compiled link's term
+        does, and so does a sum. Uncompiled code may give a view.
+        """
+        sums, is_view = [0] * len(self.visits), dict[int, bool]()
+        for i, visit in reversed(list(enumerate(self.visits))):
+            is_compiled = bool(visit.subject and visit.subject.is_compiled)
+            for weights, may_view in (visit.weights, not is_compiled), (visit.before.weights, True):
+                for key, size in weights.items():
+                    sums[i] = max(sums[i], size * is_view.get(key, False))
+                    is_view[key] = may_view and key not in is_view
+        return sums
+
     def _before(
-        self, visit: Visit, engine: Beside, later: int, has_run: bool, is_sure: bool
+        self, visit: Visit, engine: Beside, later: int, copy: int, has_run: bool, is_sure: bool
     ) -> int:
         """Returns the peak of the stretch before a link, and of taking the link's gradients."""
         forward, backward = (
@@ -120,7 +135,7 @@ class Situation:
         weights = ((key, n) for key, n in visit.weights.items() if key not in self.engine.owners)
         passing = sum(n for key, n in weights if self.adds or key in self.stepped)
         own = max(scratch + sum(visit.before.weights.values()), passing + visit.taking)
-        own = max(own + engine.before_backward, engine.reducing)
+        own = max(own + copy + engine.before_backward, engine.reducing)
         is_idle = is_sure and not (visit.subject and visit.before.weights)
         peak = later + own + (0 if is_idle else visit.other + visit.volume * bool(visit.subject))
         if not has_run:

@@ -70,10 +70,16 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
             if node:
                 mark_planned(node)
                 compiled.on_node(node)
+                node.register_hook(_without_bases)
                 ledger.hold.forward = forward if graph.can_rerun else None
             ledger.leave(choice.option, outputs, node)
             return outputs
     return graph.trace_again(*given)
+
+
+def _without_bases(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+    """Lets autograd add a tied weight's next term in place. It would copy a view to do that."""
+    return tuple(x if x is None or x.requires_grad else x.detach() for x in gradients)
 
 
 def _call(step: Step, graph: Graph, inputs: Sequence[Any]) -> Call:
