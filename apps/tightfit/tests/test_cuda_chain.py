@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tightfit
+from tightfit_step._device.allocator import Cap, expand_segments
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -86,3 +87,21 @@ def test_fsdp2_reserves_no_more_than_the_total(as_rank_zero, syncs, total):
     assert 0.75 * total <= torch.cuda.max_memory_allocated()
     assert torch.cuda.max_memory_reserved() <= total
     assert tightfit.report(model).extra_compute > 0
+
+
+@pytest.mark.cuda
+def test_the_cap_holds_when_a_request_is_rounded_up_to_a_page():
+    card, total = torch.device("cuda", 0), 115 * MIB
+    expand_segments(card)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    cap = Cap(card, limit := torch.cuda.memory_reserved() + total)
+    cap.hold("a test")
+    try:
+        for size in (90, 12):  # Neither stream can use the other's cached pages.
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.empty(size * MIB, dtype=torch.uint8, device=card)
+    finally:
+        cap.lift()
+    assert torch.cuda.max_memory_reserved() <= limit

@@ -34,6 +34,8 @@ _PART_USED = 0.02
 """The share of a total that is left for pages which live blocks fill only in part."""
 _PAGES = 2 * (20 + 2) * _MIB
 """And two pages of each of the allocator's pools, whatever the total."""
+_UNCHECKED = (20 - 2) * _MIB
+"""The allocator checks a large request against its cap in steps of 2 MiB, then maps whole pages."""
 LEAST_MARGIN = Margin(_PART_USED, _PAGES)
 """The margin with expandable segments, with no CUDA graph."""
 
@@ -144,8 +146,9 @@ class Cap:
 
     def __init__(self, card: torch.device | None = None, size: int = 0) -> None:
         is_native = card is not None and torch.cuda.get_allocator_backend() == "native"
-        self.card, self._size = card if is_native else None, size
+        self.card = card if is_native else None
         """None if there is nothing to cap."""
+        self._size = size - _UNCHECKED if is_native and size > _PAGES else size
         self._reasons: set[str] = set()
 
     def hold(self, reason: str) -> None:
