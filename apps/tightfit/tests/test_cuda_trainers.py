@@ -104,14 +104,6 @@ def test_llama_8b_trains_evaluates_saves_and_resumes_in_23_gib(tmp_path, kind):
             assert trainer.train(resume_from_checkpoint=checkpoint).global_step == 3
         assert any("eval_loss" in entry for entry in trainer.state.log_history)
         assert torch.cuda.max_memory_reserved() <= total
-        print(
-            "FIG",
-            torch.cuda.max_memory_reserved() / 2**30,
-            torch.cuda.max_memory_allocated() / 2**30,
-            tightfit.report(model).extra_compute,
-            len(tightfit.report(model).chain),
-            __import__("time").process_time(),
-        )
 
 
 @pytest.mark.parametrize("raises_in", ["nothing", "backward", "update"])
@@ -148,4 +140,4 @@ def test_a_total_holds_from_the_first_step(tmp_path, kind):
     assert (
         reserved(model, tmp_path, lengths, spec=EAGER if is_quick else None, total=total) <= total
     )
-    assert tightfit.report(model).graphs[0].recomputed_flops > 0
+    assert tightfit.report(model).extra_compute > 0

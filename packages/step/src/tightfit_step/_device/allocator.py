@@ -30,12 +30,12 @@ _UNSPLIT_OVERSIZE = 20 * _MIB
 """The same for a request above the user's `max_split_size_mb`."""
 _FRAGMENTATION = 1.6
 """Reserved over allocated bytes with fixed segments: the most seen on the null GPU."""
-_PART_USED = 0.02
-"""The share of a total that is left for pages which live blocks fill only in part."""
-_PAGES = 2 * (20 + 2) * _MIB
-"""And two pages of each of the allocator's pools, whatever the total."""
 _UNCHECKED = (20 - 2) * _MIB
 """The allocator checks a large request against its cap in steps of 2 MiB, then maps whole pages."""
+_PART_USED = 0.02
+"""The share of a total that is left for pages which live blocks fill only in part."""
+_PAGES = 2 * (20 + 2) * _MIB + _UNCHECKED
+"""And two pages of each of the allocator's pools below the cap, whatever the total."""
 LEAST_MARGIN = Margin(_PART_USED, _PAGES)
 """The margin with expandable segments, with no CUDA graph."""
 
