@@ -589,3 +589,30 @@ def test_the_sum_of_a_tied_weights_gradients_is_planned(rows, is_head_compiled, 
     report = train(model, budget, [ids(rows)] * 3, compiler=compiler)
     assert len(report.chain) == len(model.blocks) + is_head_compiled
     assert run(model, ids(rows)) <= report.predicted_peak
+
+
+class Stashing(torch.autograd.Function):
+    """Keeps its frozen weight on `ctx` and not through autograd, as bitsandbytes does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight.view(WIDTH, WIDTH)
+        return x @ ctx.weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight.T, None
+
+
+class Quantized(Block):
+    def __init__(self):
+        super().__init__()
+        self.packed = nn.Parameter(torch.randn(WIDTH * WIDTH) / WIDTH, requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x + Stashing.apply(x, self.packed))
+
+
+def test_a_block_that_stashes_a_frozen_weight_can_run_again():
+    report = train(Net(block=Quantized), 16 * X, [ids()] * 2, blocks=["blocks.*"])
+    assert any(x.activations == "recomputed" or x.input == "rebuilt" for x in report.chain)

@@ -278,7 +278,8 @@ class Step:
         if self._is_training:
             self._job.latest = finished
         step, waiting = finished.as_one_graph(self._job, self.ledger.held), self.ledger.waiting()
-        self._job.tracker.count_chain(step, node, waiting and weakref.WeakMethod(waiting.let_go))
+        let_go = weakref.WeakMethod(waiting.let_go) if waiting else None
+        self._job.tracker.count_chain(step, node, let_go)
 
 
 def _as_new_tensors(program: Program) -> list[torch.Tensor]:

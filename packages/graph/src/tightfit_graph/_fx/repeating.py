@@ -10,14 +10,17 @@ from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.kernels import label
 
 
-def can_run_twice(joint: GraphModule, run_once: Collection[str] = ()) -> bool:
+def can_run_twice(joint: GraphModule, run_once: Collection[str], made: Collection[int]) -> bool:
     """True if a second run of the forward, under a `Tape`, has the same results and no effect.
 
-    The caller must see to it that the graph writes to none of its inputs.
+    The caller must see to it that the graph writes to none of its inputs. `made` has the positions
+    of those that the step has made. The others, such as quantized weights, exist in any case.
     """
     sides = _nodes.traced_sides(joint.graph)
     calls = (node for node in joint.graph.nodes if node.op == "call_function")
-    if any(node.meta.get(_torch.UNCHECKED) for node in joint.graph.nodes):
+    lasting = {x for i, x in enumerate(joint.graph.find_nodes(op="placeholder")) if i not in made}
+    unchecked = (node for node in joint.graph.nodes if node.meta.get(_torch.UNCHECKED))
+    if any(_nodes.base_of(node) not in lasting for node in unchecked):
         return False  # Autograd does not hold such a tensor, so nothing can take it away.
     forward = (node for node in calls if sides[node] == "forward")
     return not any(label(node) in run_once or _runs_once(node) for node in forward)

@@ -158,9 +158,9 @@ class LinkGraph:
             graph = traced.prepared(graph, made)
             self.unsaved, self.reread = traced.unsaved, traced.unsaved & made
         else:
-            graph = stages.compiler.prepare(graph)
+            graph, made = stages.compiler.prepare(graph), set()
         self.has_collectives = bool(Collectives.order(graph))
-        self.has_effects = not can_run_twice(graph, traced.settings.run_once)
+        self.has_effects = not can_run_twice(graph, traced.settings.run_once, made)
         self.can_rerun = self.has_backward and not (self.written or self.has_effects)
         stages.compiler.expect_several_plans(graph)
         settings = replace(traced.settings, offload=False)
