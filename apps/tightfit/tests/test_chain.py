@@ -414,7 +414,7 @@ def test_no_effect_of_a_refused_forward_happens_twice(effect):
             self.blocks, self.scale = nn.Sequential(*layers), torch.ones(())
 
         def forward(self, x):
-            scale = self.scale.add_(1) if effect == "attribute" else random.random()
+            scale = self.scale.add_(1) if effect == "attribute" else random.uniform(0, 1)
             return self.blocks(x * scale).sum()
 
     plain, x = copy.deepcopy(model := Scaled()), torch.randn(ROWS, WIDTH)
@@ -614,5 +614,11 @@ class Quantized(Block):
 
 
 def test_a_block_that_stashes_a_frozen_weight_can_run_again():
-    report = train(Net(block=Quantized), 16 * X, [ids()] * 2, blocks=["blocks.*"])
+    report = train(Net(block=Quantized), 18 * X, [ids()] * 2, blocks=["blocks.*"])
     assert any(x.activations == "recomputed" or x.input == "rebuilt" for x in report.chain)
+
+
+@pytest.mark.slow
+def test_a_first_call_at_the_chains_floor_keeps_its_budget():
+    """On torch 2.11 the chain is given up at its head, and nothing of it may stay alive."""
+    train(Net(block=Quantized), 16 * X, [ids()], blocks=["blocks.*"])

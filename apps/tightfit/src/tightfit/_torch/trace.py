@@ -55,7 +55,7 @@ class Trace:
             if partition is stages["partition_fn"]:
                 state = _without_unread_logs(state)
                 self._keep(graph, state, capture)
-            return finish(state, capture, partition, *compilers)
+            return _second_stage(finish, state, capture, partition, *compilers)
 
         with mock.patch.object(aot_module, "aot_stage2_compile", keep):
             run: Callable[..., Any] = aot_autograd(
@@ -71,7 +71,8 @@ class Trace:
         state, stages = _with_own_metadata(self._state), (fw_compiler, backward, inference_compiler)
         # Its floats are tensors already, and only Dynamo can restart as this pass may ask.
         with self.resumed(), mock.patch.object(graph_compile, "_apply_tensorify_python_scalars"):
-            run, _ = aot_module.aot_stage2_compile(state, self._capture, partition_fn, *stages)
+            finish = aot_module.aot_stage2_compile
+            run, _ = _second_stage(finish, state, self._capture, partition_fn, *stages)
         return lambda *inputs: run(list(inputs))
 
     @contextmanager
@@ -132,6 +133,18 @@ class Trace:
         if context is not None:
             self._context, self._mode = context, context.fake_mode
             self._resume = compile_context(autocast=True)
+
+
+def _second_stage(finish: Callable[..., Any], state: Any, *given: Any) -> Any:
+    """Runs `aot_stage2_compile`, and drops the functions that plan, which hold a call's inputs.
+
+    torch 2.11 stores them in the config, which lives as long as the compiled function.
+    """
+    try:
+        return finish(state, *given)
+    finally:
+        for name in "partition_fn", "inference_compiler":
+            vars(state.aot_config).pop(name, None)
 
 
 def _without_unread_logs(state: Any) -> Any:
