@@ -8,10 +8,12 @@ from tightfit_measure._peers import peer_step
 from tightfit_measure._repeats import once_for_each_shape
 from tightfit_measure._shapes import shapes_only
 from tightfit_measure._torch import stock_backend
+from tightfit_measure._tuning import Lora
 from tightfit_measure._workload import Workload, WorkloadError
 
 __all__ = [
     "WORKLOADS",
+    "Lora",
     "Reading",
     "Workload",
     "WorkloadError",

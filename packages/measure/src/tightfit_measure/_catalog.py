@@ -9,6 +9,7 @@ import torch
 from tightfit_measure import _models, _public_models
 from tightfit_measure._file_workload import from_file
 from tightfit_measure._hub_workload import from_hub
+from tightfit_measure._tuning import Lora
 from tightfit_measure._workload import Workload, WorkloadError
 
 _BUILT_IN = {
@@ -34,32 +35,35 @@ def load_workload(
     *,
     batch_size: int | None = None,
     length: int | None = None,
-    lora: int | None = None,
+    lora: Lora | int | None = None,
     dtype: torch.dtype | None = None,
 ) -> Workload:
     """Builds one of ``WORKLOADS``, ``file.py:function`` or ``hf:NAME_OR_FOLDER``, ready to train.
 
     Weights and batch are drawn with a fixed seed. Only ``hf:`` takes ``batch_size``,
-    ``length`` and ``lora``, the rank of adapters on its linear layers. ``dtype`` is that of the
-    weights and of the batch's real numbers. Raises ``WorkloadError``.
+    ``length`` and ``lora``: the adapters on its linear layers, or just their rank. ``dtype`` is
+    that of the weights and of the batch's real numbers. Raises ``WorkloadError``.
     """
     device = _available(device)
+    if isinstance(lora, int):
+        lora = Lora(lora) if lora else None
     for size in (batch_size, length):
         if size is not None and size < 1:
             raise WorkloadError(f"A batch size or length of {size} is empty. Pass at least 1.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if name.lower().startswith("hf:"):
-            model, batches = from_hub(name[3:], batch_size, length, lora, dtype)
+            model, batches = from_hub(name[3:], batch_size, length, lora, dtype, device)
             batch, dtype = batches.make(batches.rows, batches.length), None
         else:
             _refuse_hub_options(name, batch_size or length, lora)
             (model, batch), batches = _build(name), None
+            model = model.to(device, dtype)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise WorkloadError(f"{name} has no parameter that requires a gradient. Unfreeze some.")
     if not isinstance(batch, Mapping):
         batch = (batch,) if isinstance(batch, torch.Tensor) else tuple(batch)
-    return Workload(name, model.to(device, dtype), _moved(batch, device, dtype), batches)
+    return Workload(name, model, _moved(batch, device, dtype), batches)
 
 
 def _available(device: torch.device | str) -> torch.device:
@@ -78,7 +82,7 @@ def _available(device: torch.device | str) -> torch.device:
     return torch.device(str(device).lower())
 
 
-def _refuse_hub_options(name: str, size: int | None, lora: int | None) -> None:
+def _refuse_hub_options(name: str, size: int | None, lora: Lora | None) -> None:
     if size:
         raise WorkloadError(
             f"{name} brings its own batch; only hf: workloads take a batch size or a length. "
@@ -86,8 +90,8 @@ def _refuse_hub_options(name: str, size: int | None, lora: int | None) -> None:
         )
     if lora:
         raise WorkloadError(
-            f"LoRA of rank {lora} cannot be added to {name}: only hf: workloads take it. Leave it "
-            "out, or add the adapters in a file.py:function."
+            f"LoRA of rank {lora.rank} cannot be added to {name}: only hf: workloads take it. "
+            "Leave it out, or add the adapters in a file.py:function."
         )
 
 

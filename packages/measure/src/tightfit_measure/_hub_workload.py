@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tightfit_measure._public_models import images, library, tokens, transformers
+from tightfit_measure._tuning import Lora, keep_language_part, with_adapters
 from tightfit_measure._workload import Batches, WorkloadError
 
 # Each head with its table in transformers, in order of preference for a config that names none.
@@ -17,10 +18,12 @@ _HEADS = {
     "Seq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "MaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
     "CausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "ImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
     "ImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
     "SequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
     "TokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
 }
+_WRITERS = "CausalLM", "ImageTextToText"
 _OTHERWISE = "Write a function that returns (model, batch), and pass file.py:function."
 
 
@@ -28,23 +31,27 @@ def from_hub(
     source: str,
     batch_size: int | None,
     length: int | None,
-    lora: int | None,
+    lora: Lora | None,
     dtype: torch.dtype | None,
+    device: torch.device,
 ) -> tuple[torch.nn.Module, Batches]:
-    peft = lora and library("peft", "peft")
+    if lora:
+        library("peft", "peft")  # Before the model is built, which may take minutes.
     config = _config(source)
     head = _head(config, source)
-    if hasattr(config, "use_cache"):
-        config.use_cache = False
+    for each in config, config.get_text_config():
+        if hasattr(each, "use_cache"):
+            each.use_cache = False
     factory = getattr(transformers(), f"AutoModelFor{head}")
     model = factory.from_config(
         config, trust_remote_code=False, **({"dtype": dtype} if dtype else {})
     )
-    if head == "CausalLM" and getattr(model, "loss_type", "") is None:
+    if head in _WRITERS and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"  # left unset, a logged warning breaks the graph
     rows, dtype = batch_size or 8, model.dtype
-    if lora:
-        model = _with_adapters(peft, model, head, lora)
+    if head in _WRITERS and model.config.get_text_config() is not model.config:
+        keep_language_part(model)
+    model = with_adapters(model, head, lora, device) if lora else model.to(device)
     if head != "ImageClassification":
         return model, _texts(config, head, rows, length, _longest(model, config))
     if length is not None:
@@ -58,19 +65,6 @@ def from_hub(
         return batch | {"pixel_values": batch["pixel_values"].to(dtype)}
 
     return model, Batches(make, rows, None)
-
-
-def _with_adapters(peft: Any, model: torch.nn.Module, head: str, rank: int) -> Any:
-    """Adds LoRA as a script would: peft keeps it in float32, and also trains a classifier head."""
-    task = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}.get(head)
-    config = peft.LoraConfig(r=rank, target_modules="all-linear", task_type=task)
-    try:
-        return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise WorkloadError(
-            f"peft cannot add LoRA to the linear layers of a {type(model).__name__}: {error}\n"
-            f"Leave LoRA out, or add it yourself: {_OTHERWISE}"
-        ) from error
 
 
 def _config(source: str) -> Any:

@@ -10,11 +10,11 @@ from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.profiler import profile
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["FakeTensor", "tree_leaves"]
+__all__ = ["FakeTensor", "tree_leaves", "unset_fake_temporarily"]
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Any]
 Dispatch = Callable[..., Any]

@@ -205,14 +205,14 @@ def _working(
     """Loads the workload, shows progress, and sends the workload's own prints to standard error."""
     from tightfit._cli.output import showing_progress
 
-    dtype = read_dtype(job.dtype)
+    dtype, adapters = read_dtype(job.dtype), job.adapters()
     with redirect_stdout(sys.stderr), showing_progress() as progress:
         progress(f"Loading {job.workload}")
         import torch
 
         from tightfit import BudgetError, SpecError
         from tightfit._cli.node import as_first_rank
-        from tightfit_measure import WorkloadError, load_workload, shapes_only
+        from tightfit_measure import Lora, WorkloadError, load_workload, shapes_only
         from tightfit_regional import SettingsError
 
         device = job.device or ("cuda" if not gpu and torch.cuda.is_available() else "cpu")
@@ -226,7 +226,7 @@ def _working(
                     device,
                     batch_size=job.batch_size,
                     length=job.length,
-                    lora=job.lora,
+                    lora=Lora(*adapters) if adapters else None,
                     dtype=getattr(torch, dtype) if dtype else None,
                 )
                 if gpu and any(x.dtype == torch.bfloat16 for x in loaded.model.parameters()):

@@ -12,11 +12,12 @@ DTYPES = ("float32", "bfloat16", "float16")
 OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "adamw": ("AdamW", {}),
     "adamw-fused": ("AdamW", {"fused": True}),
+    "adamw-8bit": ("AdamW8bit", {}),
     "adafactor": ("Adafactor", {"foreach": False}),
     "sgd": ("SGD", {}),
     "sgd-momentum": ("SGD", {"momentum": 0.9}),
 }
-"""Each name's class in `torch.optim`, and the arguments that affect its memory."""
+"""Each name's class in `torch.optim` or bitsandbytes, and the arguments that affect its memory."""
 ENGINES = ("fsdp", "ddp")
 
 _SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -78,6 +79,13 @@ class Job:
         int | None,
         Option(min=1, metavar="RANK", help="Train only LoRA adapters, in an hf: workload."),
     ] = None
+    lora_dropout: Annotated[
+        float | None, Option(metavar="P", help="The dropout of those adapters, such as 0.05.")
+    ] = None
+    quantize: Annotated[
+        str | None,
+        Option(metavar="nf4", help="Store the linear layers under the adapters in 4 bits (QLoRA)."),
+    ] = None
     dtype: Annotated[
         str | None, Option(metavar="NAME", help=f"The weights' dtype: {', '.join(DTYPES)}.")
     ] = None
@@ -100,6 +108,22 @@ class Job:
             optimizer = one_of(OPTIMIZERS, self.optimizer, "--optimizer")
         return Training(optimizer, self.accumulate, self.step_in_backward)
 
+    def adapters(self) -> tuple[int, float, bool] | None:
+        """Returns the checked rank and dropout of LoRA, and whether the weights are in 4 bits."""
+        if self.quantize is not None:
+            one_of(("nf4",), self.quantize, "--quantize")
+        if self.lora_dropout is not None and not 0 <= self.lora_dropout < 1:
+            raise OptionError(
+                f"--lora-dropout {self.lora_dropout:g} is out of range. Give a probability from 0 "
+                "to below 1, such as 0.05."
+            )
+        for option, given in ("--lora-dropout", self.lora_dropout), ("--quantize", self.quantize):
+            if given is not None and self.lora is None:
+                raise OptionError(
+                    f"{option} {given} needs adapters to train. Give --lora, such as 16."
+                )
+        return (self.lora, self.lora_dropout or 0.0, bool(self.quantize)) if self.lora else None
+
 
 def read_dtype(written: str | None) -> str | None:
     if written is None:
@@ -121,6 +145,11 @@ def read_node(gpus: int | None, shard: str | None, job: Job, has_gpu: bool) -> N
         raise OptionError(
             "--step-in-backward cannot go with --shard ddp, which reduces a gradient only after "
             "it would have been applied. Leave it out, or use --shard fsdp."
+        )
+    if engine == "fsdp" and job.quantize:
+        raise OptionError(
+            f"--quantize {job.quantize} cannot be planned with --shard fsdp, which stores packed "
+            "weights in another way. Leave it out, or use --shard ddp."
         )
     return Node(gpus, engine)
 

@@ -53,7 +53,7 @@ class Forecaster:
         self._bytes, self._trained = (sum(map(local_bytes, x)) for x in (parameters, trained))
         optimizer, on_card = None, bool(gpu) or workload.device.type == "cuda"
         if training.optimizer:
-            optimizer = build_optimizer(training.optimizer, workload.model, on_card)
+            optimizer = build_optimizer(training.optimizer, workload.model, on_card, False)
         if optimizer and training.step_in_backward:
             tightfit.step_in_backward(optimizer)
         # Plan a later micro-batch, which holds the earlier ones' gradients on top of its own step.
