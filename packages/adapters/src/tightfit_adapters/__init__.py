@@ -21,6 +21,8 @@ from tightfit_adapters._outputs.named import Fields as Fields
 from tightfit_adapters._peft import follow_wrappers as follow_wrappers
 from tightfit_adapters._peft import is_wrapper as is_wrapper
 from tightfit_adapters._rows import Longest as Longest
+from tightfit_adapters._scans import files_with_scans as files_with_scans
+from tightfit_adapters._scans import scans_as_ops as scans_as_ops
 from tightfit_adapters._scope import BUDGETED as BUDGETED
 from tightfit_adapters._scope import has_budget as has_budget
 from tightfit_adapters._trainers import step_in_backward as step_in_backward

@@ -5,6 +5,8 @@ from ._dump.loader import load_inputs as load_inputs
 from ._dynamo.feeding import feeding as feeding
 from ._dynamo.functions import break_at_sharing_functions as break_at_sharing_functions
 from ._dynamo.functions import drop_spare_results as drop_spare_results
+from ._dynamo.scans import Scan as Scan
+from ._dynamo.scans import as_one_op as as_one_op
 from ._dynamo.unread import LateField as LateField
 from ._dynamo.unread import leave_out_unread as leave_out_unread
 from ._dynamo.unread import unread as unread

@@ -337,6 +337,22 @@ def outside_tracing() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def as_in_eager() -> Iterator[None]:
+    """Lets autograd and autocast work inside an op's kernel, where the dispatcher has them off."""
+    key: Any = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for each in key.AutogradFunctionality, key.AutogradOther, key.ADInplaceOrView:
+        excluded = excluded.remove(each)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
+
+
+def is_tracing() -> bool:
+    """True while Dynamo or AOTAutograd runs a function on its fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def plain_op(
     name: str,
     schema: str,

@@ -10,6 +10,7 @@ import gc
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,12 @@ from tightfit._backend.engines import Engines, has_ranks
 from tightfit._spec.model import SpecError
 from tightfit._torch import frames
 from tightfit_adapters import (
+    files_with_scans,
     is_layer,
     keeps_cache,
     offers_checkpoint,
     pretrained_parts,
+    scans_as_ops,
 )
 from tightfit_chain import Stacks, Unfit, find_stacks, modules_of, named_by
 from tightfit_step import packs_saved_tensors, plain_tensors, runs_collectives
@@ -79,8 +82,17 @@ class Router:
         """The values of `is_grad_enabled` under which the model does not trace whole."""
         self._refused = list[_Refused]()
         self._has_called_blocks = False
+        self._files: list[ModuleType] | None = None
 
     def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], largest: Mapping[int, int] | None
+    ) -> Any:
+        if self._files is None:
+            self._files = files_with_scans(modules_of(self._model, args, kwargs).values())
+        with scans_as_ops(self._files):
+            return self._route(args, kwargs, largest)
+
+    def _route(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], largest: Mapping[int, int] | None
     ) -> Any:
         if self._is_off and not has_ranks():

@@ -19,6 +19,7 @@ from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.kernels import label, launch_of
 from tightfit_graph._fx.programs import program_of
 from tightfit_graph._fx.rereading import volatile_roots
+from tightfit_graph._fx.scans import scan_usage
 from tightfit_graph._fx.simplify import simplify
 from tightfit_graph._fx.values import Values
 from tightfit_graph._problem import Card, Op, Problem, Storage, Symbol
@@ -119,7 +120,7 @@ def _op(node: Node, rules: Rules, fused: Fusion, card: Card | None) -> Op:
         gathers=_work.dense_bytes(_nodes.value(node)) if node in rules.gathers else 0,
         collective=_nodes.is_collective(node),
         chunk=program.tiles - 1 if program and program.tiles > 1 else None,
-        launches=_size(program.launches) if program else 1,
+        launches=_size(whole.launches) if (whole := program or scan_usage(node)) else 1,
         feeds_checkpoint=rules.feeds_checkpoint(node),
     )
 

@@ -15,6 +15,7 @@ from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.kernels import launch_of
 from tightfit_graph._fx.programs import ADD_PRODUCT, program_of
+from tightfit_graph._fx.scans import scan_usage
 from tightfit_graph._offload.ops import TRANSFERS
 from tightfit_graph._problem import Card
 from tightfit_graph._runs.loop import WIDENED_PARTS
@@ -51,6 +52,8 @@ def estimate(node: Node, card: Card | None) -> Any:
         return of_collective
     if node.target in TRANSFERS:
         return 0
+    if usage := scan_usage(node):
+        return usage.workspace + (card.blas_workspace if card else 0)
     if launch := launch_of(node):  # An autotuner copies what it must restore between timings.
         restores = launch.is_tuned and launch.kernel.restore_value
         return _work.result_bytes(node) if restores else 0

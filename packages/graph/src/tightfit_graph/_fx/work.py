@@ -15,6 +15,7 @@ from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx.kernels import launch_of
 from tightfit_graph._fx.programs import program_of
+from tightfit_graph._fx.scans import scan_usage
 
 _CUDA_BLOCK = 512
 """Torch's CUDA allocator rounds every request up to a multiple of this."""
@@ -149,7 +150,7 @@ def operands(node: Node) -> list[torch.Tensor]:
 
 def flops(node: Node) -> Any:
     """Returns the FLOPs of matrix products, convolutions and fused attention."""
-    if program := program_of(node):
+    if program := program_of(node) or scan_usage(node):
         return program.flops
     name = _nodes.name(node.target)
     if name == "aten._grouped_mm":
@@ -200,7 +201,7 @@ def scalar_ops(node: Node) -> Any:
 
 
 def traffic(node: Node) -> Any:
-    if program := program_of(node):
+    if program := program_of(node) or scan_usage(node):
         return program.traffic
     if _nodes.is_size_query(node):
         return 0
