@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -27,22 +27,23 @@ class _Kind(NamedTuple):
     """The axis of the positions."""
     states: tuple[str, ...]
     """The keywords that give a state or ask for one, as a call with a cache does."""
-    has_chunks: bool = False
-    """True if it can carry a state from one segment to the next. Its plain form is then one op
-    too, since that would be traced for each number of chunks."""
+    carry: tuple[str, str] | None = None
+    """Those with which it runs in segments. Its plain form is then one op too, since Dynamo or
+    Inductor would trace that again for other lengths."""
     is_pair: bool = False
     """True if it returns a pair even when no state is asked for."""
 
 
-_DELTA = _Kind(1, ("initial_state", "output_final_state"), has_chunks=True, is_pair=True)
-_MAMBA2 = "initial_states", "return_final_states"
+_FLA, _MAMBA2 = ("initial_state", "output_final_state"), ("initial_states", "return_final_states")
+_HISTORY = "history", "returns_history"
+_DELTA = _Kind(1, _FLA, _FLA, is_pair=True)
 _KINDS = {
     "torch_chunk_gated_delta_rule": _DELTA,
     "chunk_kimi_delta_attention": _DELTA,
-    "mamba2_chunk_scan": _Kind(1, _MAMBA2, has_chunks=True),
+    "mamba2_chunk_scan": _Kind(1, _MAMBA2, _MAMBA2),
     "mamba2_split_conv1d_scan_combined": _Kind(1, _MAMBA2),
     "mamba_selective_scan": _Kind(2, ("return_last_state",)),
-    "causal_conv1d_fn": _Kind(2, _MAMBA2),
+    "causal_conv1d_fn": _Kind(2, _MAMBA2, _HISTORY),
 }
 
 
@@ -75,11 +76,11 @@ def scans_as_ops(files: Iterable[ModuleType]) -> Iterator[None]:
 
 @cache  # Dynamo guards on the function, so each call must see the same one.
 def _standing_in(theirs: Callable[..., Any], kind: _Kind) -> Callable[..., Any]:
-    fused_on = _devices_with_a_kernel(theirs)
-    carry = (kind.states[0], kind.states[1]) if kind.has_chunks else None
+    fused_on, carry = _devices_with_a_kernel(theirs), kind.carry
+    function = partial(_with_history, theirs) if carry is _HISTORY else theirs
     plain, fused = (
-        as_one_op(Scan(theirs, kind.axis, carry, segment, _PACKING))
-        for segment in (_PLAIN_SEGMENT, _FUSED_SEGMENT)
+        as_one_op(Scan(function, kind.axis, carry, segment, _PACKING))
+        for segment in (_FUSED_SEGMENT if carry is _HISTORY else _PLAIN_SEGMENT, _FUSED_SEGMENT)
     )
 
     def scan(*args: Any, **kwargs: Any) -> Any:
@@ -94,6 +95,17 @@ def _standing_in(theirs: Callable[..., Any], kind: _Kind) -> Callable[..., Any]:
 
     vars(scan)["tightfit_stands_for"] = theirs
     return scan
+
+
+def _with_history(convolve: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs a causal convolution as a scan, whose state is the inputs that it can still see."""
+    history, is_segment = (kwargs.pop(name, None) for name in _HISTORY)
+    if not is_segment:
+        return convolve(x, *args, **kwargs)
+    weight = args[0] if args else kwargs["weight"]
+    seen = (weight.size(-1) - 1) * kwargs.get("dilation", 1)
+    whole = torch.cat([x.new_zeros(*x.shape[:2], seen) if history is None else history, x], -1)
+    return convolve(whole, *args, **kwargs)[..., seen:], whole[..., x.size(-1) :].clone()
 
 
 def _devices_with_a_kernel(function: Any) -> tuple[str, ...] | None:

@@ -53,7 +53,9 @@ def as_one_op(scan: Scan) -> Callable[..., torch.Tensor]:
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         sizes = [each for each in leaves if isinstance(each, torch.SymInt)]
         call, chunk = _described(scan, args, kwargs, tensors, sizes)
-        forms = [_form(x, call.axis if i in call.sequences else None) for i, x in enumerate(tensors)]
+        forms = [
+            _form(x, call.axis if i in call.sequences else None) for i, x in enumerate(tensors)
+        ]
         first = tensors[call.sequences[0]]
         if (kind := repr((call, forms, first.device))) not in keys:
             lists = [each for name in scan.packing if (each := kwargs.get(name)) is not None]
