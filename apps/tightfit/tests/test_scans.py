@@ -21,7 +21,8 @@ DELTA |= {"layer_types": ["linear_attention"] * 4}
 FAMILIES = {
     "qwen3_5_text": DELTA,
     "qwen3_next": DELTA | {"num_experts": 0},
-    "mamba2": {"num_heads": 4, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 32},
+    "mamba2": {"num_heads": 4, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 32}
+    | {"residual_in_fp32": False},  # Or the first block's input has a dtype of its own.
     "mamba": {"state_size": 4},
 }
 KERNELS = (

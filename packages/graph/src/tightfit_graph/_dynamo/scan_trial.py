@@ -51,7 +51,7 @@ def tried(
         Measured(single, Usage(*(-(-amount // chunks) for amount in total)))
         for single, total in zip(one, several, strict=True)
     )
-    return Known(call, trial.result, trial.state, chunk, documents, forward, *backward or [None])
+    return Known(call, trial.result, trial.state, chunk, documents, forward, *backward)
 
 
 class _Trial:

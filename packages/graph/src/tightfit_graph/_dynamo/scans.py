@@ -61,9 +61,9 @@ def as_one_op(scan: Scan) -> Callable[..., torch.Tensor]:
             lists = [each for name in scan.packing if (each := kwargs.get(name)) is not None]
             documents = [_place(each, tensors) for each in lists if each.dim() == 1]
             keys[kind] = tried(call, forms, first, sizes, chunk, tuple(documents)).register()
-        return _Scanning.apply(keys[kind], call.trained, sizes, *tensors)  # type: ignore[no-untyped-call]
+        return _Scanning.apply(keys[kind], call.trained, sizes, *tensors)
 
-    allowed: Callable[..., torch.Tensor] = torch.compiler.allow_in_graph(untraced_scan)  # type: ignore[no-untyped-call]
+    allowed: Callable[..., torch.Tensor] = torch.compiler.allow_in_graph(untraced_scan)
     return allowed
 
 

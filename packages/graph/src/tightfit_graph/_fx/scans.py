@@ -40,7 +40,7 @@ class Known:
     documents: tuple[int, ...]
     """The tensors that list where packed documents start. Each may begin a chunk of its own."""
     forward: Measured
-    backward: Measured | None
+    backward: Measured | None = None
 
     def register(self) -> str:
         """Returns the key by which the ops find this. Compilers' caches store it."""

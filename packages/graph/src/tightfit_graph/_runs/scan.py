@@ -34,7 +34,7 @@ class Form:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Form":
-        inner = sorted(range(1, tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        inner = sorted(range(1, tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
         return cls(tensor.dtype, (1, *tensor.shape[1:]), (0, *inner))
 
     def empty(self, rows: Any, axis: int, length: Any, device: torch.device) -> Tensor:
@@ -100,7 +100,7 @@ class Call:
 
     def cut(self, tensors: Sequence[Any], start: int, length: int) -> list[Any]:
         """Returns one segment's tensors. Sequences are copied, so their memory is as measured."""
-        own = [x if x is None else x.detach() for x in tensors]
+        own: list[Any] = [x if x is None else x.detach() for x in tensors]
         for i in self.sequences:
             own[i] = own[i].narrow(self.axis, start, length).clone()
         return own
