@@ -33,7 +33,7 @@ def operands(rows, length, dtype=torch.float32):
 
 def compiled(function=decaying):
     """Returns the scan in segments of 8, and a list that gets each graph that is compiled."""
-    op, graphs = as_one_op(Scan(function, 1, CARRY, segment=8, packing=("starts",))), []
+    op, graphs = as_one_op(Scan(function, 1, CARRY, segment=(1, 8), packing=("starts",))), []
 
     def keep(graph, inputs):
         graphs.append(graph)

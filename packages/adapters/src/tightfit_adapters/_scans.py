@@ -18,7 +18,7 @@ from tightfit_adapters._library import pretrained_parts
 from tightfit_graph import Scan, as_one_op
 
 _PACKING = "cu_seqlens", "seq_idx"
-_PLAIN_SEGMENT, _FUSED_SEGMENT = 512, 2048
+_PLAIN_SEGMENT, _FUSED_SEGMENT = (1, 512), (2048, 2048)
 """Plain code takes several times a kernel's memory, and a kernel needs more to fill a card."""
 
 

@@ -24,14 +24,13 @@ def tried(
     forms: Sequence[Form | None],
     first: torch.Tensor,
     sizes: Sequence[Any],
-    chunk: int,
     documents: tuple[int, ...],
 ) -> Known:
     """Raises `NotImplementedError` if the scan fails, which Dynamo makes a graph break.
 
-    `first` is the first sequence of the call that is traced. The trial's row is no longer than its.
+    `first` is the first sequence of the call that is traced. The trial fits one of its segments.
     """
-    length = min(_torch.traced_size(first.size(call.axis)), _POSITIONS)
+    length, chunk = min(_torch.traced_size(first.size(call.axis)) // 2, _POSITIONS), call.chunk
     chunks, device = max(length // chunk, 1), first.device
     trial = _Trial(call, forms, [_torch.traced_size(each) for each in sizes], device)
     try:
@@ -51,7 +50,7 @@ def tried(
         Measured(single, Usage(*(-(-amount // chunks) for amount in total)))
         for single, total in zip(one, several, strict=True)
     )
-    return Known(call, trial.result, trial.state, chunk, documents, forward, *backward)
+    return Known(call, trial.result, trial.state, documents, forward, *backward)
 
 
 class _Trial:
@@ -110,8 +109,14 @@ class _Meter(_torch.TorchDispatchMode):
             self._live[storage] = _work.rounded(storage.nbytes(), storage.device)
         touched = sum(map(_work.copy_bytes, [*given, *made]))
         held = sum(self._live.values()) + touched * (torch.Tag.pointwise not in op.tags)
-        count = flop_registry.get(op.overloadpacket)
-        flops = count(*args, **kwargs, out_val=result) if count else 0
+        flops = _flops(op, args, kwargs, result)
         most, done, traffic, launches = self.usage
         self.usage = Usage(max(most, held), done + flops, traffic + touched, launches + 1)
         return result
+
+
+def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if op is torch.ops.aten.convolution_backward.default:  # torch's formula ignores groups.
+        return int(2 * sum(args[10][:2]) * args[0].numel() * args[2].shape[1:].numel())
+    count = flop_registry.get(op.overloadpacket)
+    return int(count(*args, **kwargs, out_val=result)) if count else 0

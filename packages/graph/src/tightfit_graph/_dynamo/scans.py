@@ -32,8 +32,8 @@ class Scan:
     carry: tuple[str, str] | None = None
     """The keyword that takes a state, and the one that has the last state returned beside the
     result. With them, a row runs in segments."""
-    segment: int = 512
-    """The positions in a segment. They are rounded up to whole chunks."""
+    segment: tuple[int, int] = (1, 512)
+    """The fewest and the most positions in a segment, which are rounded up to whole chunks."""
     packing: tuple[str, ...] = ()
     """The keywords that divide a row into documents. A row that has any runs whole."""
 
@@ -52,7 +52,7 @@ def as_one_op(scan: Scan) -> Callable[..., torch.Tensor]:
         leaves = _torch.tree_leaves((args, kwargs))
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         sizes = [each for each in leaves if isinstance(each, torch.SymInt)]
-        call, chunk = _described(scan, args, kwargs, tensors, sizes)
+        call = _described(scan, args, kwargs, tensors, sizes)
         forms = [
             _form(x, call.axis if i in call.sequences else None) for i, x in enumerate(tensors)
         ]
@@ -60,7 +60,7 @@ def as_one_op(scan: Scan) -> Callable[..., torch.Tensor]:
         if (kind := repr((call, forms, first.device))) not in keys:
             lists = [each for name in scan.packing if (each := kwargs.get(name)) is not None]
             documents = [_place(each, tensors) for each in lists if each.dim() == 1]
-            keys[kind] = tried(call, forms, first, sizes, chunk, tuple(documents)).register()
+            keys[kind] = tried(call, forms, first, sizes, tuple(documents)).register()
         return _Scanning.apply(keys[kind], call.trained, sizes, *tensors)
 
     allowed: Callable[..., torch.Tensor] = torch.compiler.allow_in_graph(untraced_scan)
@@ -69,8 +69,8 @@ def as_one_op(scan: Scan) -> Callable[..., torch.Tensor]:
 
 def _described(
     scan: Scan, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]
-) -> tuple[Call, int]:
-    """Returns the call without its tensors and sizes, and the positions in a chunk."""
+) -> Call:
+    """Returns the call without its tensors and sizes."""
     places = iter(range(len(tensors))), iter(range(len(tensors), len(tensors) + len(sizes)))
 
     def fixed(value: Any) -> Any:
@@ -83,7 +83,7 @@ def _described(
     sequences = tuple(i for i, x in enumerate(tensors) if x.is_floating_point() and x.dim() >= 3)
     kind, chunk = tensors[sequences[0]].device.type, int(kwargs.get("chunk_size") or _CHUNK)
     is_packed = any(kwargs.get(name) is not None for name in scan.packing)
-    call = Call(
+    return Call(
         scan.function,
         _torch.tree_map(fixed, (args, kwargs)),
         scan.axis,
@@ -91,9 +91,9 @@ def _described(
         tuple(i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()),
         torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
         None if is_packed else scan.carry,
-        -(-scan.segment // chunk) * chunk,
+        chunk,
+        (-(-scan.segment[0] // chunk), -(-scan.segment[1] // chunk)),
     )
-    return call, chunk
 
 
 def _form(tensor: torch.Tensor, axis: int | None) -> Form | None:

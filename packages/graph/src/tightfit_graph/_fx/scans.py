@@ -36,7 +36,6 @@ class Known:
     call: scan.Call
     result: scan.Form
     state: scan.Form | None
-    chunk: int
     documents: tuple[int, ...]
     """The tensors that list where packed documents start. Each may begin a chunk of its own."""
     forward: Measured
@@ -66,9 +65,10 @@ def scan_usage(node: Node) -> Usage | None:
     assert measured is not None
     first, each = measured
     rows, length = (_torch.expression(tensors[call.sequences[0]].size(i)) for i in (0, call.axis))
-    chunks = (length + known.chunk - 1) // known.chunk
+    chunks = (length + call.chunk - 1) // call.chunk
     chunks += sum(_torch.expression(tensors[i].size(0)) for i in known.documents)
-    at_once = sympy.Min(chunks, call.segment // known.chunk) if call.carry else chunks
+    half = sympy.Max((chunks + 1) // 2, call.chunks[0])
+    at_once = sympy.Min(chunks, half, call.chunks[1]) if call.carry else chunks
     return Usage(
         rows * (first.workspace + (at_once - 1) * each.workspace),
         rows * chunks * each.flops,

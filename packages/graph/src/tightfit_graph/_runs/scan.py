@@ -4,6 +4,7 @@ Forward keeps only the state between segments. Backward runs each segment again 
 from the last to the first, and passes the state's gradient on.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,6 @@ import torch
 from torch import Tensor
 
 from tightfit_graph import _torch
-
-_PADDING = 2
-"""Elements after the states, so that their tensor never has a size that torch would guard on."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,10 @@ class Call:
     autocast: torch.dtype | None
     carry: tuple[str, str] | None
     """The keywords that give a state and that ask for one. With None there is one segment."""
-    segment: int
+    chunk: int
+    """The positions that the function takes together."""
+    chunks: tuple[int, int]
+    """The fewest and the most chunks in a segment. Between those, a segment is half a row."""
 
     def piece(
         self, tensors: Sequence[Any], sizes: Sequence[int], state: Tensor | None
@@ -95,7 +96,9 @@ class Call:
     def spans(self, tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
         """Returns the start and the length of each segment."""
         length = tensors[self.sequences[0]].size(self.axis)
-        step = self.segment if self.carry else length
+        fewest, most = self.chunks
+        half = -(-length // (2 * self.chunk))
+        step = self.chunk * min(max(half, fewest), most) if self.carry else length
         return [(start, min(step, length - start)) for start in range(0, length, step)]
 
     def cut(self, tensors: Sequence[Any], start: int, length: int) -> list[Any]:
@@ -112,8 +115,9 @@ def scan_results(call: Call, tensors: Sequence[Tensor], result: Form, state: For
     rows, length = first.size(0), first.size(call.axis)
     made = [result.empty(rows, call.axis, length, first.device)]
     if state:
-        count = (length - 1) // call.segment * rows * torch.Size(state.shape).numel()
-        made.append(first.new_empty(count + _PADDING, dtype=state.dtype))
+        count = (length - 1) // (call.chunk * call.chunks[1]) + 1
+        # It is flat, since torch would guard on whether an axis has the size 1.
+        made.append(first.new_empty(count * rows * math.prod(state.shape), dtype=state.dtype))
     return made
 
 
@@ -121,11 +125,11 @@ def run_scan(
     call: Call, tensors: Sequence[Tensor], sizes: Sequence[int], result: Form, state: Form | None
 ) -> list[Tensor]:
     made: list[Tensor] = scan_results(call, tensors, result, state)
-    carried = None
+    carried: Any = None
     with _torch.as_in_eager(), torch.no_grad():
         for index, span in enumerate(call.spans(tensors)):
             if index:
-                _states(made[1], made[0].size(0), state)[index - 1].copy_(carried)  # type: ignore[arg-type]
+                _state(made[1], index, len(made[0]), state).copy_(carried)
             part, carried = call.piece(call.cut(tensors, *span), sizes, carried)
             made[0].narrow(call.axis, *span).copy_(part)
             del part
@@ -141,12 +145,12 @@ def run_scan_backward(
 ) -> list[Tensor]:
     """`tensors` are the forward's, then its states if it has made any, then the gradient."""
     *tensors, gradient = tensors
-    states = _states(tensors.pop(), gradient.size(0), state) if state else ()
+    states: Any = tensors.pop() if state else None
     made, carried = scan_gradients(call, tensors), list[Tensor]()
     sums = dict[int, Tensor]()
     with _torch.as_in_eager(), torch.no_grad():
         for index, span in reversed(list(enumerate(call.spans(tensors)))):
-            before = states[index - 1].clone() if index else None
+            before = _state(states, index, len(gradient), state).clone() if index else None
             given = [gradient.narrow(call.axis, *span).clone(), *carried]
             parts = call.piece_backward(call.cut(tensors, *span), sizes, before, given)
             carried = list(parts[len(made) :])
@@ -164,6 +168,8 @@ def run_scan_backward(
     return made
 
 
-def _states(flat: Tensor, rows: int, form: Form | None) -> Tensor:
+def _state(states: Tensor, segment: int, rows: int, form: Form | None) -> Tensor:
+    """Returns the place of the state before a segment, which is not the first."""
     assert form is not None
-    return flat[:-_PADDING].view(-1, rows, *form.shape[1:])
+    size = rows * math.prod(form.shape)
+    return states.narrow(0, (segment - 1) * size, size).view(rows, *form.shape[1:])
