@@ -44,6 +44,17 @@ def test_jobs(monkeypatch):
     assert cell(table, "at min", 2) <= cell(table, "| expert", 2) < cell(table, "plain", 2)
 
 
+def test_families():
+    sizes = "--layers", 1, "--length", 128
+    table = run("families", "--family", "qwen3", "--small", *sizes, "--device", "cpu", "--pairs", 1)
+    checkpointed, lowest, _, fitted, recomputed, time = (
+        cell(table, "qwen3", 1 + i) for i in range(6)
+    )
+    assert 0 < lowest <= fitted <= checkpointed
+    assert recomputed <= 1
+    assert time > 0
+
+
 def test_offload():
     table = run("offload", "--layers", 2, "--width", 32, "--length", 256, "--pairs", 1)
     assert cell(table, "min, offload: auto", 1) < cell(table, "min, offload: never", 1)

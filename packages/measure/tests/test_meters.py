@@ -60,6 +60,13 @@ def test_flops_agree_with_torchs_counter_in_forward_and_backward(op, shapes, dev
     assert read(step, device).flops == counter.get_total_flops() > 0
 
 
+def test_a_grouped_product_counts_each_row_once():
+    rows, experts = torch.randn(24, 16, requires_grad=True), torch.randn(3, 16, 8).requires_grad_()
+    ends = torch.tensor([8, 8, 24], dtype=torch.int32)
+    step = lambda: functional.grouped_mm(rows, experts, offs=ends).square().sum().backward()  # noqa: E731
+    assert read(step).flops == 3 * 2 * 24 * 16 * 8
+
+
 def test_a_grouped_convolution_pays_only_within_groups_and_for_wanted_gradients(device):
     image = torch.randn(2, 8, 5, 5, device=device)
     weight = torch.randn(8, 2, 1, 1, device=device, requires_grad=True)

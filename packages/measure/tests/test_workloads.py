@@ -16,7 +16,9 @@ class Model(torch.nn.Linear):
 
 def trains(workload):
     loss = workload.backward(workload.loss_function())
-    return bool(loss.isfinite()) and all(p.grad is not None for p in workload.model.parameters())
+    return bool(loss.isfinite()) and all(
+        (p.grad is not None) == p.requires_grad for p in workload.model.parameters()
+    )
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

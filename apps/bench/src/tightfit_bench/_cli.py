@@ -9,6 +9,7 @@ from tightfit import BudgetError, SpecError
 from tightfit_measure import WorkloadError
 
 from ._draw import draw
+from ._families import families
 from ._finetune import finetune
 from ._frontier import frontier
 from ._jobs import jobs
@@ -48,6 +49,8 @@ def _add(*commands: Callable[..., None]) -> None:
         app.command()(_usage_errors()(command))
 
 
-_add(jobs, frontier, show, draw, finetune, sft, offload, peaks, loss_head)  # Training steps.
+_add(
+    families, jobs, frontier, show, draw, finetune, sft, offload, peaks, loss_head
+)  # Training steps.
 _add(node, ranks)  # The same, on several ranks.
 _add(overhead, planning, startup, regions, replay, solvers)  # tightfit's own machinery.

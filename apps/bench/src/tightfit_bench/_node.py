@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,7 +22,7 @@ import tightfit
 from tightfit_measure import peak, read
 
 from ._options import Compiler, Device, Out
-from ._recipes import Step, llama_8b, loss_in_chunks, tile_mlps, warmed
+from ._recipes import Step, as_one_document, llama_8b, loss_in_chunks, tile_mlps, warmed
 from ._table import Record, Row, cell, publish
 
 _GIB = 2**30
@@ -81,9 +80,7 @@ def _measured(setting: _Setting, recipe: str, **limit: Any) -> Record:
     with ExitStack() as stack:
         dist.init_process_group("fake", rank=0, world_size=setting.gpus)
         stack.callback(dist.destroy_process_group)
-        # transformers reads whether a row is packed off values, which the null GPU lacks.
-        finder = "transformers.masking_utils.find_packed_sequence_indices"
-        stack.enter_context(mock.patch(finder, return_value=None))
+        stack.enter_context(as_one_document())
         try:
             return {"recipe": recipe} | _figures(setting, _prepared(setting, recipe, limit))
         except tightfit.BudgetError:

@@ -13,14 +13,14 @@ import torch
 import typer
 
 import tightfit
-from tightfit_measure import WORKLOADS, Workload, load_workload, peak, read
+from tightfit_measure import FAMILIES, WORKLOADS, Workload, load_workload, peak, read
 
 from ._options import Compiler, Device, Out, Workloads
 from ._table import MIB, Record, Row, cell, table, write_json
 from ._torch import fresh_dynamo
 
 Dtype = enum.StrEnum("Dtype", ["bfloat16", "float32"])
-_WORKLOADS = list(WORKLOADS)
+_WORKLOADS = [name for name in WORKLOADS if name not in FAMILIES]
 
 
 def measure(workload: Workload, compiler: str, budget: str) -> Record:

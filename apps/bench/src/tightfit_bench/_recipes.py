@@ -1,9 +1,11 @@
 """Whole iterations of fine-tuning a Llama with AdamW, and the ways to make them fit."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -141,6 +143,18 @@ def tile_mlps(model: Any, length: int) -> None:
 def _in_tiles(mlp: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
     tiles = hidden.chunk(_MLP_TILES, dim=1)
     return torch.cat([checkpoint(mlp, tile, use_reentrant=False) for tile in tiles], dim=1)
+
+
+def as_one_document() -> AbstractContextManager[object]:
+    """Tells uncompiled transformers that no row is packed. The null GPU has no values to read."""
+    from transformers import masking_utils
+
+    find: Any = masking_utils.find_packed_sequence_indices
+    return mock.patch.object(
+        masking_utils,
+        "find_packed_sequence_indices",
+        lambda positions: find(positions) if torch.compiler.is_compiling() else None,
+    )
 
 
 def warmed(run: Step) -> Step:

@@ -1,6 +1,7 @@
 """Meters for a training step, workloads to run them on, and the peers to compare with."""
 
-from tightfit_measure._catalog import WORKLOADS, load_workload
+from tightfit_measure._catalog import WORKLOADS, load_family, load_workload
+from tightfit_measure._families import FAMILIES
 from tightfit_measure._gradients import check_gradients
 from tightfit_measure._heap import heap_peak
 from tightfit_measure._meters import Reading, peak, read, time_pairs
@@ -12,6 +13,7 @@ from tightfit_measure._tuning import Lora
 from tightfit_measure._workload import Workload, WorkloadError
 
 __all__ = [
+    "FAMILIES",
     "WORKLOADS",
     "Lora",
     "Reading",
@@ -19,6 +21,7 @@ __all__ = [
     "WorkloadError",
     "check_gradients",
     "heap_peak",
+    "load_family",
     "load_workload",
     "once_for_each_shape",
     "peak",

@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from tightfit_measure import _models, _public_models
+from tightfit_measure._families import FAMILIES, from_family
 from tightfit_measure._file_workload import from_file
 from tightfit_measure._hub_workload import from_hub
 from tightfit_measure._tuning import Lora
@@ -26,7 +28,7 @@ _BUILT_IN = {
         _public_models.t5,
     )
 }
-WORKLOADS = tuple(_BUILT_IN)
+WORKLOADS = (*FAMILIES, *_BUILT_IN)
 
 
 def load_workload(
@@ -50,6 +52,9 @@ def load_workload(
     for size in (batch_size, length):
         if size is not None and size < 1:
             raise WorkloadError(f"A batch size or length of {size} is empty. Pass at least 1.")
+    if (key := _key(name)) in FAMILIES:
+        _refuse_hub_options(name, batch_size or length, lora)
+        return load_family(key, device, dtype=dtype)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if name.lower().startswith("hf:"):
@@ -64,6 +69,35 @@ def load_workload(
     if not isinstance(batch, Mapping):
         batch = (batch,) if isinstance(batch, torch.Tensor) else tuple(batch)
     return Workload(name, model, _moved(batch, device, dtype), batches)
+
+
+def load_family(
+    name: str,
+    device: torch.device | str = "cpu",
+    *,
+    real: bool = False,
+    layers: int | None = None,
+    length: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Workload:
+    """Builds one of ``FAMILIES`` with LoRA and its dropout, and a batch of one row.
+
+    The small form has 8 layers and 1,024 tokens. The ``real`` one has 2 layers at the model's own
+    widths, and 16,384 tokens.
+    """
+    if name not in FAMILIES:
+        raise WorkloadError(f"{name!r} is not a family. Choose from {', '.join(FAMILIES)}.")
+    device = _available(device)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        with device if real else nullcontext():  # A CPU takes long to draw so many weights.
+            model, batches = from_family(name, real, layers, length, dtype, device)
+        batch = batches.make(batches.rows, batches.length)
+    return Workload(name, model, _moved(batch, device, None), batches)
+
+
+def _key(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
 
 
 def _available(device: torch.device | str) -> torch.device:
@@ -99,8 +133,7 @@ def _build(name: str) -> tuple[torch.nn.Module, Any]:
     file, _, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     if file.endswith(".py"):
         return from_file(file, function)
-    key = name.strip().lower().replace("-", "_")
-    if key in _BUILT_IN:
+    if (key := _key(name)) in _BUILT_IN:
         return _BUILT_IN[key]()
     guess = "".join(
         f" Did you mean {near!r}?" for near in difflib.get_close_matches(key, WORKLOADS, 1)

@@ -22,7 +22,7 @@ _ATTENTION = frozenset(
 )
 _COUNTED = frozenset(
     {"mm", "bmm", "_int_mm", "_scaled_mm", "addmm", "baddbmm", "addbmm", "_addmm_activation"}
-    | {"convolution", "convolution_backward"}
+    | {"_grouped_mm", "convolution", "convolution_backward"}
     | _ATTENTION
     | {f"{name}_backward" for name in _ATTENTION}
 )
@@ -44,7 +44,7 @@ def executed_flops(events: Iterable[Any]) -> int:
 def op_flops(op: str, shapes: Shapes, arguments: Sequence[Any]) -> int:
     """Returns one op's FLOPs. ``shapes`` and ``arguments`` follow the order of its schema."""
     match op:
-        case "mm" | "bmm" | "_int_mm" | "_scaled_mm":
+        case "mm" | "bmm" | "_int_mm" | "_scaled_mm" | "_grouped_mm":
             return 2 * math.prod(shapes[0]) * shapes[1][-1]
         case "addmm" | "baddbmm" | "addbmm" | "_addmm_activation":
             return 2 * math.prod(shapes[1]) * shapes[2][-1]

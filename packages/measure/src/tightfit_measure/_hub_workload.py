@@ -37,7 +37,18 @@ def from_hub(
 ) -> tuple[torch.nn.Module, Batches]:
     if lora:
         library("peft", "peft")  # Before the model is built, which may take minutes.
-    config = _config(source)
+    return from_config(_config(source), source, batch_size, length, lora, dtype, device)
+
+
+def from_config(
+    config: Any,
+    source: str,
+    batch_size: int | None,
+    length: int | None,
+    lora: Lora | None,
+    dtype: torch.dtype | None,
+    device: torch.device,
+) -> tuple[torch.nn.Module, Batches]:
     head = _head(config, source)
     for each in config, config.get_text_config():
         if hasattr(each, "use_cache"):

@@ -25,7 +25,8 @@ _MOST_GPUS = 1024
 """The ranks are listed in a tensor, and a dry run keeps the values of no larger one."""
 _WORKLOADS = (
     "transformer or unet; with the transformers library, llama, gpt2, bert, vit, resnet, "
-    "wide_vocab, t5 or hf:NAME_OR_FOLDER; or file.py:function returning (model, batch)."
+    "wide_vocab, t5 or hf:NAME_OR_FOLDER; with peft too, qwen3, qwen3_moe, qwen3_5, llama3, gemma2 "
+    "or gpt_oss; or file.py:function returning (model, batch)."
 )
 
 
