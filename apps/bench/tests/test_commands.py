@@ -47,11 +47,11 @@ def test_jobs(monkeypatch):
 def test_families():
     sizes = "--layers", 1, "--length", 128
     table = run("families", "--family", "qwen3", "--small", *sizes, "--device", "cpu", "--pairs", 1)
-    checkpointed, lowest, _, fitted, recomputed, time = (
-        cell(table, "qwen3", 1 + i) for i in range(6)
+    checkpointed, lowest, _, fitted, recomputed, planned, time = (
+        cell(table, "qwen3", 1 + i) for i in range(7)
     )
     assert 0 < lowest <= fitted <= checkpointed
-    assert recomputed <= 1
+    assert recomputed == pytest.approx(planned, abs=0.02)
     assert time > 0
 
 

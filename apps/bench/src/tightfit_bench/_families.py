@@ -1,6 +1,7 @@
 """The `families` command: today's models with LoRA and dropout, beside their checkpointing."""
 
 import gc
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ import tightfit
 from tightfit_measure import FAMILIES, Workload, load_family, read, time_pairs
 
 from ._options import Compiler, Device, Out, check_names
-from ._recipes import Step, as_one_document, warmed
+from ._recipes import as_one_document, warmed
 from ._table import MIB, Record, Row, cell, publish
 from ._torch import fresh_dynamo
 
@@ -34,7 +35,7 @@ def families(
 ) -> None:
     """Run each family checkpointed, and under tightfit at `min` and at checkpointing's peak.
 
-    Exits with 1 if tightfit goes over that peak.
+    Exits with 1 if tightfit refuses that peak or goes over it.
     """
     check_names(family, FAMILIES, "family")
     dtype = torch.float32 if small else torch.bfloat16
@@ -46,7 +47,7 @@ def families(
             for name in family
         )
         found = publish(records, partial(_row, "MiB" if small else "GiB"), out)
-    raise typer.Exit(int(any(each["peak"] > each["checkpointed_peak"] for each in found)))
+    raise typer.Exit(int(not all(map(_fits, found))))
 
 
 def _measured(load: Callable[[], Workload], compiler: str, pairs: int, floor: bool) -> Record:
@@ -57,26 +58,35 @@ def _measured(load: Callable[[], Workload], compiler: str, pairs: int, floor: bo
     _checkpoint(workload.model)
     peer = read(warmed(theirs), device)
 
-    def fitted(budget: int | str) -> Step:
+    def fitted(budget: int | str, pairs: int = 0) -> Record:
+        gc.collect()
         _checkpoint((own := load()).model)  # As a script has it. tightfit takes it over.
-        tightfit.apply(own.model, {"compile": {"compiler": compiler}}, budget=budget)
-        return warmed(own.step(own.loss_function()))
+        with fresh_dynamo():
+            tightfit.apply(own.model, {"compile": {"compiler": compiler}}, budget=budget)
+            try:
+                reading = read(ours := warmed(own.step(own.loss_function())), device)
+            except tightfit.BudgetError as error:
+                typer.echo(error, err=True)
+                return {}
+            return {
+                "peak": reading.peak,
+                "flops": reading.flops,
+                "planned_extra": tightfit.report(own.model).extra_compute,
+                "time_ratio": time_pairs(ours, theirs, device, pairs=pairs).ratio
+                if pairs
+                else None,
+            }
 
-    with fresh_dynamo():
-        lowest = read(fitted("min"), device).peak if floor else None
-    gc.collect()
-    with fresh_dynamo():
-        reading = read(ours := fitted(peer.peak), device)
-        ratio = time_pairs(ours, theirs, device, pairs=pairs).ratio if pairs else None
     return {
         "plain_flops": plain,
-        "checkpointed_peak": peer.peak,
-        "checkpointed_flops": peer.flops,
-        "peak_at_min": lowest,
-        "peak": reading.peak,
-        "flops": reading.flops,
-        "time_ratio": ratio,
+        "checkpointed": {"peak": peer.peak, "flops": peer.flops},
+        "min": fitted("min") if floor else {},
+        "at_that_peak": fitted(peer.peak, pairs),
     }
+
+
+def _fits(record: Record) -> bool:
+    return bool(record["at_that_peak"].get("peak", math.inf) <= record["checkpointed"]["peak"])
 
 
 def _checkpoint(model: Any) -> None:
@@ -85,14 +95,16 @@ def _checkpoint(model: Any) -> None:
 
 def _row(unit: str, record: Record) -> Row:
     size = partial(cell, style=".2f", unit=MIB * (1024 if unit == "GiB" else 1))
-    theirs, lowest = record["checkpointed_peak"], record["peak_at_min"]
-    extra = (record[key] - record["plain_flops"] for key in ("flops", "checkpointed_flops"))
+    plain, theirs, ours = (record[key] for key in ("plain_flops", "checkpointed", "at_that_peak"))
+    lowest, repeated = record["min"].get("peak"), theirs["flops"] - plain
+    extra = (ours["flops"] - plain, ours["planned_extra"] * plain) if ours else (None, None)
     return {
         "family": record["family"],
-        f"checkpointed, {unit}": size(theirs),
+        f"checkpointed, {unit}": size(theirs["peak"]),
         "tightfit at min": size(lowest),
-        "min / checkpointed": cell(lowest and lowest / theirs, ".2f"),
-        "tightfit at that peak": size(record["peak"]),
-        "recomputed / checkpointed": cell(next(extra) / next(extra), ".2f"),
-        "time / checkpointed": cell(record["time_ratio"], ".2f"),
+        "min / checkpointed": cell(lowest, ".2f", theirs["peak"]),
+        "tightfit at that peak": size(ours.get("peak")) or "refused",
+        "recomputed / checkpointed": cell(extra[0], ".2f", repeated),
+        "the same, as planned": cell(extra[1], ".2f", repeated),
+        "time / checkpointed": cell(ours.get("time_ratio"), ".2f"),
     }
