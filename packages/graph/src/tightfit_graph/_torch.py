@@ -324,6 +324,45 @@ def faking(mode: Any) -> Iterator[None]:
         yield
 
 
+def new_symbolic_mode() -> FakeTensorMode:
+    """Returns a fake mode with symbols of its own, on which Dynamo has no guards."""
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def new_size(mode: Any, example: int) -> Any:
+    """Returns a new symbolic size, which is taken to be at least 2."""
+    from torch._dynamo.source import ConstantSource
+
+    env = mode.shape_env
+    source = ConstantSource(f"tile_size_{len(env.var_to_range)}")
+    symbol = env.create_symbol(example, source, symbolic_shapes.DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=example, source=source)
+
+
+def guards_of(inputs: Sequence[Any]) -> Callable[..., bool] | None:
+    """Returns a check of the symbolic inputs' values against what has been assumed, if anything."""
+    guards = [guard.expr for guard in shape_env(inputs).guards]
+    symbols = [each.node._expr for each in inputs if isinstance(each, torch.SymInt)]
+
+    @lru_cache(maxsize=4096)
+    def holds(*sizes: int) -> bool:
+        values = dict(zip(symbols, sizes, strict=True))
+        return all(guard.subs(values) for guard in guards)
+
+    return holds if guards else None
+
+
+@contextmanager
+def tracing_with(inputs: Sequence[Any]) -> Iterator[None]:
+    """A context for compiling a graph whose fake mode may not be that of the running trace."""
+    mode = next(each.fake_mode for each in inputs if hasattr(each, "fake_mode"))
+    current = torch._guards.TracingContext.try_get()
+    if current is None or current.fake_mode is not mode:
+        current = torch._guards.TracingContext(mode)
+    with torch._guards.tracing(current):
+        yield
+
+
 @contextmanager
 def outside_tracing() -> Iterator[None]:
     """Runs ops on real tensors as plain eager code would, in the middle of a compilation."""

@@ -108,7 +108,7 @@ def probe_for(
         limit=limit if spare is None else min(limit, spare),
         timed=settings.is_timed,
         known=known,
-        compiled=partial(body_peak, settings.compiler, sizes),
+        compiled=partial(body_peak, settings.compiler),
     )
     if is_confined:
         allowed = aim.budget - devices.started - aim.beside if isinstance(aim.budget, int) else 0

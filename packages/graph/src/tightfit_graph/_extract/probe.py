@@ -5,6 +5,7 @@ caller is profiling too. Only a CUDA matmul stays on the caller's thread, since 
 permanent workspace for each thread.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,7 @@ class Probe:
         *,
         limit: int | None = None,
         timed: bool = False,
-        compiled: Callable[[GraphModule, "Probe"], int | None] = lambda *_: None,
+        compiled: Callable[[Mapping[str, int], GraphModule, "Probe"], int | None] = lambda *_: None,
         known: Readings | None = None,
     ) -> None:
         self._compiled, self._bodies = compiled, dict[Any, int]()
@@ -132,7 +133,14 @@ class Probe:
         return reading
 
     def _read_program(self, node: Node, program: Program, args: Sequence[Any]) -> Reading | None:
-        if program.body and program.name == "loop":
+        if program.body and program.body_sizes:
+            sizes = {name: self._integer(size) for name, size in program.body_sizes.items()}
+            if (key := (args[0], *sizes.values())) not in self._known.bodies:
+                inner = copy.copy(self)
+                inner._sizes, inner._may_scale = sizes, False
+                self._known.bodies[key] = inner._body_peak(program.body)
+            return Reading(self._known.bodies[key] + self._integer(program.workspace), (), None)
+        if program.body and program.is_loop:
             values = (_nodes.value(each) for each in program.body.graph.nodes)
             is_known = (key := args[0]) in self._known.bodies or key in self._bodies
             if not is_known:
@@ -151,8 +159,9 @@ class Probe:
         return None if None in readings else max(filter(None, readings), key=lambda r: r.workspace)
 
     def _body_peak(self, body: GraphModule) -> int:
-        if (peak := self._compiled(body, self)) is not None:
-            return peak
+        with _torch.tracing_with([_nodes.value(node) for node in body.graph.nodes]):
+            if (peak := self._compiled(self._sizes, body, self)) is not None:
+                return peak
         body = _torch.copy_of(body)
         places = {node.name: place for place, node in enumerate(body.graph.nodes)}
         problem = self._measured(body, self._extracted(body).at(self._sizes))

@@ -50,7 +50,7 @@ class Reckoner(Probe):
         return extract(body, num_fwd_outputs=outputs, fusion=self._fusion, card=self._card)
 
     def _read_program(self, node: Node, program: Program, args: Sequence[Any]) -> Reading | None:
-        if program.name == "loop":
+        if program.is_loop:
             return super()._read_program(node, program, args)
         tensors, settings = args[1], program.settings
         if program.name == "mask_spans":

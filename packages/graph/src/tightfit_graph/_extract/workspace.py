@@ -58,7 +58,8 @@ def estimate(node: Node, card: Card | None) -> Any:
         restores = launch.is_tuned and launch.kernel.restore_value
         return _work.result_bytes(node) if restores else 0
     if program := program_of(node):
-        of_body = _all_results(program.body, card) if program.body and program.name == "loop" else 0
+        of_body = _all_results(program.body, card) if program.body and program.is_loop else 0
+        of_body = _work.with_sizes(of_body, program.body_sizes) if program.body_sizes else of_body
         own = program.workspace + of_body + split_keys(node)
         return own if of_collective is None else _work.largest(own, of_collective)
     if modules := _nodes.subgraphs(node):

@@ -4,6 +4,7 @@ An op's first argument is the key of what it runs. Its node's metadata has the w
 """
 
 import hashlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +14,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tightfit_graph import _torch
-from tightfit_graph._runs import attention, loop, masks
+from tightfit_graph._runs import attention, grid, loop, masks
 
 PROGRAM = "tightfit_program"
 _RUNS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "loop": (loop.run_loop, loop.loop_results),
+    "grid": (grid.run_grid, grid.grid_results),
     "attention": (attention.run_attention, attention.attention_results),
     "attention_backward": (attention.run_attention_backward, attention.attention_results),
     "mask_spans": (masks.run_spans, masks.spans_results),
@@ -44,6 +46,13 @@ class Program:
     """For a loop, the bytes held beside its body's. For attention, a generous total estimate."""
     communicates: bool = False
     """True for a loop whose body has a collective. The loop then counts as a collective itself."""
+    body_sizes: Mapping[str, Any] | None = None
+    """If the body has symbols of its own, the largest value of each, in the graph's symbols."""
+
+    @property
+    def is_loop(self) -> bool:
+        """True if the body is a graph of ops on one tile, which a compiler may compile."""
+        return self.name in ("loop", "grid")
 
     @property
     def op(self) -> Any:
@@ -77,12 +86,16 @@ def compile_loops(
     `compile_body` returns a callable that takes one list. `salt` identifies that compiler.
     """
     keys: dict[Any, str] = {}
-    for node in (n for n in graph.graph.nodes if n.target in (_OPS["loop"], _COLLECTIVE_LOOP)):
-        program: Any = program_of(node)
+    for node in graph.graph.nodes:
+        if not ((program := program_of(node)) and program.is_loop and program.body):
+            continue
         if node.args[0] not in keys:
             inputs = [each.meta["val"] for each in program.body.graph.find_nodes(op="placeholder")]
-            boxed = compile_body(_torch.copy_of(program.body), inputs)
-            keys[node.args[0]] = program.register(salt, partial(_unboxed, boxed))
+            with _torch.tracing_with(inputs):
+                run = partial(_unboxed, compile_body(_torch.copy_of(program.body), inputs))
+            if program.body_sizes and (guards := _torch.guards_of(inputs)):
+                run = partial(_guarded, run, _torch.without_values(program.body), guards)
+            keys[node.args[0]] = program.register(salt, run)
         node.update_arg(0, keys[node.args[0]])
     if keys:
         graph.recompile()
@@ -90,6 +103,21 @@ def compile_loops(
 
 def _unboxed(boxed: Callable[[list[Any]], Any], *args: Any) -> Any:
     return boxed(list(args))
+
+
+def _guarded(
+    compiled: Callable[..., Any], plain: GraphModule, holds: Callable[..., bool], *args: Any
+) -> Any:
+    """Runs a compiled body, unless the compiler assumed something of its sizes that is not so."""
+    sizes = [each for each in args if isinstance(each, int)]
+    if holds(*sizes):
+        return compiled(*args)
+    warnings.warn(
+        "A tile has sizes that its compiled code does not cover, so it runs with ATen's kernels "
+        "and may exceed the budget. Give the longest batch first, or set max_sizes.",
+        stacklevel=1,
+    )
+    return plain(*args)
 
 
 def _layout(value: Any) -> Any:

@@ -4,6 +4,7 @@ Results are integers or SymPy expressions. Nothing here adds a guard to the Shap
 """
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -136,6 +137,12 @@ def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
 @lru_cache(maxsize=4096, typed=True)
 def largest(*sizes: Any) -> Any:
     return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
+
+
+def with_sizes(size: Any, values: Mapping[str, Any]) -> Any:
+    """Returns an expression with each of its symbols replaced by the value under its name."""
+    size = sympy.sympify(size)
+    return size.xreplace({each: sympy.sympify(values[each.name]) for each in size.free_symbols})
 
 
 def tensors(nest: Any) -> list[torch.Tensor]:

@@ -1,18 +1,16 @@
 """Replaces fused attention by our own op, which holds no whole mask and no repeated keys."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.programs import PROGRAM, Program, program_of
-from tightfit_graph._rewrites.masks import Mask, read_mask
+from tightfit_graph._rewrites.masks import MASK_COPIES, Mask, MaskSpans, mask_bytes, read_mask
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import shape
 from tightfit_graph._rewrites.writer import Writer, aten, changing, place_of, same_shape
@@ -27,8 +25,6 @@ _KERNELS = (
 _LONG = 512
 """The fewest queries at which the memory of a mask or a head is worth extra kernel calls."""
 _LEAST_QUERIES = 2 * ALIGNMENT
-_MASK_COPIES = 3
-"""The copies of a mask's tile: the tile, its aligned copy, and the booleans behind it."""
 _HEAD_GROUPS = 4
 """Groups of heads. More would save little beside the whole operands, and leave a GPU idle."""
 _WIDEST_FLASH = 256
@@ -81,7 +77,7 @@ class _Rewriter:
     write: Writer
     may_wait: bool
     changing: Collection[Node]
-    _spans: dict[Any, list[Node]] = field(default_factory=dict)
+    _spans: MaskSpans = field(default_factory=MaskSpans)
 
     def replace(self, forward: Node, bias: Node | None) -> str | None:
         """Replaces one attention and its backward, or returns the reason why it cannot."""
@@ -146,29 +142,14 @@ class _Rewriter:
         """Returns the op's settings, and its operands after the queries, keys and values."""
         given = _torch.arguments(forward)
         query, (_, heads, _, width) = given["query"], _sizes(given["query"])
-        tile = max(heads * width // _MASK_COPIES // ALIGNMENT * ALIGNMENT, _LEAST_QUERIES)
+        tile = max(heads * width // MASK_COPIES // ALIGNMENT * ALIGNMENT, _LEAST_QUERIES)
         has_spans = mask is not None and (self.may_wait or _nodes.value(query).is_cpu)
         settings = {"tile": tile, "tables": len(mask.tables) if mask else 0}
         settings["has_blocks"] = has_spans and _suits_flash(forward)
         rest = [*mask.tables, *mask.parts] if mask else []
         if mask and has_spans:
             sizes = [*shape(query)[::2], shape(given["key"])[2]]
-            cells = math.prod(_work.shape(_nodes.value(query))[::2]) * _torch.expression(sizes[2])
-            program = Program(
-                name="mask_spans",
-                body=mask.function,
-                settings=settings,
-                tiles=1,
-                flops=0,
-                scalar_ops=cells * len(mask.function.graph.nodes),
-                traffic=cells * len(mask.function.graph.nodes),
-                launches=_LAUNCHES * _torch.expression(sizes[1]) // tile,
-                workspace=_mask_bytes(query, given["key"], tile),
-            )
-            key = program.register(), *rest, *map(_torch.expression, sizes)
-            if key not in self._spans:
-                self._spans[key] = self.write.program(program, rest, sizes)
-            rest = [*self._spans[key], *rest]
+            rest = [*self._spans.of(self.write, mask, sizes, tile, settings["has_blocks"]), *rest]
         how = {"has_spans": has_spans, "is_causal": given["is_causal"], "scale": given["scale"]}
         return settings | how | {"heads": heads, "is_masked": mask is not None}, rest
 
@@ -205,17 +186,11 @@ def _workspace(operands: Any, heads: int, settings: Any) -> Any:
     width = _work.largest(keys[3], _work.shape(_nodes.value(value))[3])
     size = max(_nodes.value(query).element_size(), 4)
     each = batch * heads * (queries + 2 * keys[2]) * width * size
-    mask = _mask_bytes(query, key, settings["tile"]) if settings["is_masked"] else 0
+    mask = mask_bytes(batch, settings["tile"], keys[2]) if settings["is_masked"] else 0
     if len(settings["orders"]) < 3:
         return each + mask
     spare = SEQUENCE_ROWS * FREE_SEQUENCES * heads * 2 * width * size * settings["has_blocks"]
     return 3 * each + _work.largest(mask, spare)
-
-
-def _mask_bytes(query: Node, key: Node, tile: int) -> Any:
-    """Returns the bytes of a mask's tile, whose intermediate values may be int64 positions."""
-    batch, keys = _work.shape(_nodes.value(query))[0], _work.shape(_nodes.value(key))[2]
-    return _MASK_COPIES * batch * tile * keys * torch.int64.itemsize
 
 
 def _sizes(node: Any) -> list[int]:

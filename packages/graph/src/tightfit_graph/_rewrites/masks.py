@@ -12,9 +12,15 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.programs import Program
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import kind_of, shape
-from tightfit_graph._rewrites.writer import same_shape
+from tightfit_graph._rewrites.writer import Writer, same_shape
+
+MASK_COPIES = 3
+"""The copies of a mask's tile: the tile, its aligned copy, and the booleans behind it."""
+_LAUNCHES = 12
+"""The launches that reading one tile of a mask takes."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,40 @@ class Mask:
     """The function's first operands, which it indexes into."""
     parts: tuple[Node, ...]
     """The other operands. The function gets the slice of each that broadcasts against a tile."""
+
+
+class MaskSpans:
+    """Adds the op that reads a mask at run time, once for all the layers that use it."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, list[Node]] = {}
+
+    def of(
+        self, write: Writer, mask: Mask, sizes: list[Any], tile: int, has_blocks: bool
+    ) -> list[Node]:
+        """Returns the mask's spans and blocks. `sizes` are the batch, the queries and the keys."""
+        batch, queries, keys = map(_torch.expression, sizes)
+        work = batch * queries * keys * len(mask.function.graph.nodes)
+        program = Program(
+            name="mask_spans",
+            body=mask.function,
+            settings={"tile": tile, "tables": len(mask.tables), "has_blocks": has_blocks},
+            tiles=1,
+            flops=0,
+            scalar_ops=work,
+            traffic=work,
+            launches=_LAUNCHES * queries // tile,
+            workspace=mask_bytes(batch, tile, keys),
+        )
+        operands = [*mask.tables, *mask.parts]
+        if (key := (program.register(), *operands, batch, queries, keys)) not in self._made:
+            self._made[key] = write.program(program, operands, sizes)
+        return self._made[key]
+
+
+def mask_bytes(batch: Any, tile: int, keys: Any) -> Any:
+    """Returns the bytes of a mask's tile, whose intermediate values may be int64 positions."""
+    return MASK_COPIES * batch * tile * keys * torch.int64.itemsize
 
 
 def read_mask(mask: Node) -> Mask:

@@ -15,10 +15,13 @@ from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.gathers import HEAD_GROUP
 from tightfit_graph._fx.simplify import simplify
 from tightfit_graph._rewrites import attention
+from tightfit_graph._rewrites.dropout import hash_inductors_masks, tentatively_hashed
+from tightfit_graph._rewrites.grids.experts import tile_experts
+from tightfit_graph._rewrites.grids.squares import tile_squares
 from tightfit_graph._rewrites.regions import columns, sizing, wide
 from tightfit_graph._rewrites.regions.early import scale_afterwards, separate_returned
 from tightfit_graph._rewrites.regions.loop import Fusion, Looper
-from tightfit_graph._rewrites.regions.narrow import narrow_regions
+from tightfit_graph._rewrites.regions.narrow import narrow_regions, rows_of_heads
 from tightfit_graph._rewrites.regions.primitives import spell_out
 from tightfit_graph._rewrites.regions.region import Region
 from tightfit_graph._rewrites.regions.row_ops import dims, kind_of, shape, traced
@@ -52,15 +55,20 @@ def tiled(
     `on_refusal` is called with the reason for each tile region that stays whole.
     `fusion` is as for `extract`, and `may_wait` as for `without_square_masks`.
     """
-    tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal), joint.graph
+    tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal, may_wait), joint.graph
     for graph in tiler.heads() if heads else ():
         yield tiler.module(tiler.copy(graph))
-    if tiler.tile_wide(coarse := tiler.copy(graph), is_fine=False):
+    if tiler.tile_grids(tile_squares, coarse := tiler.copy(graph), is_fine=False):
+        yield tiler.module(tiler.copy(coarse))
+    if tiler.tile_grids(tile_experts, coarse, False) | tiler.tile_wide(coarse, is_fine=False):
         yield tiler.module(coarse)
     fine = tiler.copy(graph)
     for reason in attention.unmask(fine, may_wait, every=True):
         on_refusal(reason)
-    if attention.split_heads(fine) | tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine):
+    is_done = attention.split_heads(fine)
+    for finder in (tile_squares, tile_experts):
+        is_done |= tiler.tile_grids(finder, fine, is_fine=True)
+    if is_done | tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine):
         yield tiler.module(fine)
 
 
@@ -69,6 +77,7 @@ def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:
 
     Without `may_wait`, as under a CUDA graph, a mask on a GPU is not checked for being causal.
     """
+    hash_inductors_masks(joint.graph)
     if any("attention" in _nodes.name(node.target) for node in joint.graph.nodes):
         simplify(joint.graph)
         attention.unmask(joint.graph, may_wait)
@@ -123,6 +132,7 @@ class _Tiler:
     outputs: int
     fusion: Fusion
     on_refusal: Telling
+    may_wait: bool = True
 
     def module(self, graph: Graph) -> GraphModule:
         """Returns a module that owns `graph`, after simplifying the graph in place."""
@@ -152,6 +162,14 @@ class _Tiler:
             self.on_refusal(f"The loss head at {place_of(root)} stays whole: {reason}.")
             return whole
 
+    def tile_grids(self, finder: Callable[..., bool], graph: Graph, is_fine: bool) -> bool:
+        """Tiles what `tile_squares` or `tile_experts` finds. Returns True if there is any."""
+        forward = partial(wide.needed_by_forward, graph, self.outputs)
+        how = {"is_fine": is_fine, "may_wait": self.may_wait, "on_refusal": self.on_refusal}
+        if is_done := finder(graph, forward, self._looper(graph), **how):
+            simplify(graph)
+        return is_done
+
     def tile_wide(self, graph: Graph, is_fine: bool) -> bool:
         roots = wide.widening(graph, self.outputs)
         roots = [root for root in roots if sizing.for_mlp(root, is_fine) and not wide.is_head(root)]
@@ -161,15 +179,17 @@ class _Tiler:
             return False
         spell_out(graph, set().union(*map(wide.before_products, roots)))
         simplify(graph)
-        looper, forward = self._looper(graph), wide.needed_by_forward(graph, self.outputs)
-        is_done = False
+        looper, is_done = self._looper(graph), False
+        minor = {x for x in roots if sizing.is_adapter(x) or wide.feeds_attention(x)}
         for root in (root for root in roots if not _torch.is_erased(root)):
             try:
-                region = wide.follow(root)
-                looper.replace(region, region.tile_for(sizing.for_mlp(root, is_fine)), forward)
+                with tentatively_hashed(wide.before_products(root)):
+                    region, tiles = wide.follow(root), sizing.for_mlp(root, is_fine)
+                    forward = wide.needed_by_forward(graph, self.outputs)
+                    looper.replace(region, region.tile_for(tiles), forward)
                 is_done = True
             except UnsuitableError as reason:
-                if not sizing.is_adapter(root):
+                if root not in minor:
                     self.on_refusal(f"The wide region at {place_of(root)} stays whole: {reason}.")
         return is_done
 
@@ -182,9 +202,14 @@ class _Tiler:
         widths = {_width(root) for root in heads if not sizing.is_adapter(root)}
         logits = {node for node in graph.nodes if _width(node) in widths}
         rows = max((shape(node)[0] for node in products), key=traced)
+        with tentatively_hashed(graph.nodes):
+            counts = [rows, *rows_of_heads(graph, rows)]
+            return any([self._tile_rows(graph, each, logits) for each in counts])
+
+    def _tile_rows(self, graph: Graph, rows: Any, skipped: Collection[Node]) -> bool:
         looper, fused = self._looper(graph), self.fusion(_torch.module(self.joint, graph))
         is_done = False
-        for region, side in narrow_regions(graph, rows, skipped=logits):
+        for region, side in narrow_regions(graph, rows, skipped):
             if tiles := sizing.for_narrow(region, fused):
                 with contextlib.suppress(UnsuitableError):  # Its ops stay as they are.
                     looper.loop(region, [region.root, *region.ends], region.tile_for(tiles), side)

@@ -2,8 +2,8 @@
 
 import copy
 import operator
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Self
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -14,6 +14,8 @@ from tightfit_graph._fx.programs import PROGRAM, Program
 
 aten = torch.ops.aten
 
+MOVABLE = "tightfit_movable"
+"""The key in `Node.meta` for a draw of our own, which need not keep its place among the others."""
 _INHERITED = (
     *("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom"),
     *("partitioner_tag", "recompute", "ac_graph_id"),
@@ -51,10 +53,16 @@ class Writer:
 
     def of_body(self) -> "Writer":
         """Returns a writer of a new graph, whose first inputs are this graph's symbolic sizes."""
+        inner = self.apart(self._mode)
+        for node in self._sizes.values():
+            inner.given(_nodes.value(node))
+        return inner
+
+    def apart(self, mode: Any) -> "Writer":
+        """Returns a writer of a new graph, whose values and sizes belong to another fake mode."""
         inner = copy.copy(self)
-        inner.graph, inner.added = Graph(), []
+        inner.graph, inner.added, inner._mode, inner._sizes = Graph(), [], mode, {}
         inner._before = inner.graph.output(())
-        inner._sizes = {size: inner.given(_nodes.value(node)) for size, node in self._sizes.items()}
         return inner
 
     def given(self, value: Any) -> Node:
@@ -62,6 +70,8 @@ class Writer:
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
             node = self.graph.placeholder(f"given_{len(self.graph.nodes)}")
         node.meta["val"] = value
+        if isinstance(value, torch.SymInt):
+            self._sizes[_torch.expression(value)] = node
         return node
 
     def program(
@@ -70,18 +80,23 @@ class Writer:
         """Adds a call of `program`, and returns the nodes of its results."""
         call = self(program.op, program.register(), list(tensors), list(sizes))
         call.meta[PROGRAM] = program
+        return self.parts(call)
+
+    def parts(self, call: Node) -> list[Node]:
         return [self(operator.getitem, call, i) for i in range(len(_nodes.value(call)))]
 
     def undo(self) -> None:
         while self.added:
             self.graph.erase_node(self.added.pop())
 
-    def erase(self, node: Node) -> None:
-        """Erases a node of which only sizes are still read. Those then come from the inputs."""
-        for query in list(node.users):
-            query.replace_all_uses_with(self.size(_nodes.value(query)))  # type: ignore[arg-type]
-            self.graph.erase_node(query)
-        self.graph.erase_node(node)
+    def erase_unread(self, nodes: Iterable[Node]) -> None:
+        """Erases the nodes of which only sizes are still read. Those then come from the inputs."""
+        for node in sorted((each for each in nodes if not _torch.is_erased(each)), reverse=True):
+            if all(map(_nodes.is_size_query, node.users)):
+                for query in list(node.users):
+                    query.replace_all_uses_with(self.size(_nodes.value(query)))  # type: ignore[arg-type]
+                    self.graph.erase_node(query)
+                self.graph.erase_node(node)
 
     def like(self, node: Node, before: Node | None = None, **meta: Any) -> None:
         """Makes later nodes inherit the source location and tags of `node`, and go `before`."""
@@ -131,6 +146,53 @@ class Writer:
         return self.size(argument) if isinstance(argument, torch.SymInt) else argument
 
 
+class Trial:
+    """A context in which nodes are replaced on trial. An `UnsuitableError` puts them back."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.write = Writer(graph)
+        self.unread: set[Node] = set()
+        """The nodes that the replacements have left without a reader, which are still there."""
+        self._swaps: list[tuple[Node, Node, list[Node]]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        if kind is None:
+            self.write.erase_unread(_nodes.reachable(self.unread, self._dead_operands))
+        elif issubclass(kind, UnsuitableError):
+            for old, new, users in reversed(self._swaps):
+                for user in users:
+                    user.replace_input_with(new, old)
+            self.write.undo()
+
+    def swap(self, old: Node, new: Node, also: Iterable[Node] = ()) -> None:
+        """Gives the readers of `old` to `new`. `also` are dropped with it, whatever they may do."""
+        self._swaps.append((old, new, old.replace_all_uses_with(new)))
+        self.unread |= {old, *also}
+        for node in (pending := [old, *also]):
+            dead = self._dead_operands(node) - self.unread
+            self.unread |= dead
+            pending += dead
+
+    def _dead_operands(self, node: Node) -> set[Node]:
+        def is_dead(source: Node) -> bool:
+            readers = (user for user in source.users if not _nodes.is_size_query(user))
+            may_go = _nodes.is_tensor(source) and source.op == "call_function"
+            return may_go and not _nodes.must_run(source) and self.unread.issuperset(readers)
+
+        return set(filter(is_dead, node.all_input_nodes))
+
+
+def replace_parts(node: Node, parts: Sequence[Node]) -> None:
+    """Replaces an op that has several results, and erases it."""
+    for user in list(node.users):
+        user.replace_all_uses_with(parts[user.args[1]])  # type: ignore[index]
+        node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
 def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:
     pairs = zip(one, other, strict=False)
     return len(one) == len(other) and all(_torch.surely(a == b) for a, b in pairs)
@@ -144,7 +206,7 @@ def move_before(reader: Node, nodes: Sequence[Node], replaced: Collection[Node])
             if source in replaced or source is reader:
                 raise UnsuitableError("would be needed to make itself", source)
             if source not in late and source > reader:
-                if _nodes.must_run(source):
+                if _nodes.must_run(source) and MOVABLE not in source.meta:
                     raise UnsuitableError(
                         "must keep its place, and would have to run early", source
                     )

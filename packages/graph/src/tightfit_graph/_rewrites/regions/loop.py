@@ -6,7 +6,7 @@ a fixed number of rows, so a symbolic length changes only the number of tiles.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
@@ -60,7 +60,7 @@ class Looper:
         for node, users in readers.items():
             for user in users:
                 user.replace_input_with(node, made[node])
-        _erase_unread(region, outer)
+        outer.erase_unread(region.members)
 
     def _call(
         self, region: Region, results: Sequence[Node], body: Body, outer: Writer, tile: int
@@ -69,7 +69,7 @@ class Looper:
         tiled = body.masks | body.entries
         if not tiled:
             raise UnsuitableError("reads no rows", region.root)
-        if written := [node for node in (*tiled, *body.wholes) if self._is_changing(node)]:
+        if written := [node for node in (*tiled, *body.wholes) if self.is_changing(node)]:
             raise UnsuitableError("is written in place", written[0])
         inputs = [*tiled.values(), *body.wholes.values(), *body.totals.values()]
         module, symbols = _finished(body.write, inputs, list(joined.values()))
@@ -96,32 +96,26 @@ class Looper:
             made[node] = outer.reshape(outer.cast(whole, _nodes.value(node).dtype), shape(node))
         return made
 
-    def _is_changing(self, node: Node) -> bool:
+    def is_changing(self, node: Node) -> bool:
         is_view = _nodes.is_view(node)
-        return node in self.changing or (is_view and self._is_changing(node.all_input_nodes[0]))
+        return node in self.changing or (is_view and self.is_changing(node.all_input_nodes[0]))
 
     def _program(
         self, body: GraphModule, settings: dict[str, Any], rows: Any, copied: list[Node]
     ) -> Program:
         """Describes the loop. Each tile rereads the weights and totals, so small tiles cost."""
-        tile, fused = settings["tile"], self.fusion(body)
+        tile, costs = settings["tile"], body_costs(body, self.fusion)
         runs = (_torch.expression(rows) + tile - 1) // tile
-        calls = [node for node in _nodes.calls(body.graph) if not _nodes.is_view(node)]
-        calls = [node for node in calls if _work.tensors(_nodes.value(node))]
-        kernels = [node for node in calls if fused.get(node.name) != "inline"]
-        stored = {each for node in kernels for each in node.all_input_nodes if each.name in fused}
-        traffic = sum(map(_work.traffic, [*kernels, *stored]))
-        traffic += 2 * sum(_work.dense_bytes(_nodes.value(x)) for x in _nodes.results(body.graph))
         return Program(
             name="loop",
             body=body,
             settings=settings,
             tiles=-(-_torch.traced_size(rows) // tile),
-            flops=runs * sum(map(_work.flops, calls)),
-            scalar_ops=runs * sum(map(_work.scalar_ops, calls)),
-            traffic=runs * traffic,
-            launches=runs * (len(kernels) + _LAUNCHES),
-            communicates=any(map(_nodes.is_collective, calls)),
+            flops=runs * costs.flops,
+            scalar_ops=runs * costs.scalar_ops,
+            traffic=runs * costs.traffic,
+            launches=runs * costs.launches,
+            communicates=any(map(_nodes.is_collective, _nodes.calls(body.graph))),
             workspace=sum(_work.copy_bytes(_nodes.value(node)) for node in copied),
         )
 
@@ -142,10 +136,24 @@ def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[G
     return GraphModule({}, graph), [_nodes.value(node) for node in sizes]
 
 
-def _erase_unread(region: Region, outer: Writer) -> None:
-    for node in reversed(region.members):
-        if all(map(_nodes.is_size_query, node.users)):
-            outer.erase(node)
+class Costs(NamedTuple):
+    flops: Any
+    scalar_ops: Any
+    traffic: Any
+    launches: int
+
+
+def body_costs(body: GraphModule, fusion: Fusion) -> Costs:
+    """Returns what one tile costs, with the storing of its results."""
+    fused = fusion(body)
+    calls = [node for node in _nodes.calls(body.graph) if not _nodes.is_view(node)]
+    calls = [node for node in calls if _work.tensors(_nodes.value(node))]
+    kernels = [node for node in calls if fused.get(node.name) != "inline"]
+    stored = {each for node in kernels for each in node.all_input_nodes if each.name in fused}
+    traffic = sum(map(_work.traffic, [*kernels, *stored]))
+    traffic += 2 * sum(_work.dense_bytes(_nodes.value(x)) for x in _nodes.results(body.graph))
+    arithmetic = (sum(map(count, calls)) for count in (_work.flops, _work.scalar_ops))
+    return Costs(next(arithmetic), next(arithmetic), traffic, len(kernels) + _LAUNCHES)
 
 
 def _keep_products_whole(region: Region) -> None:

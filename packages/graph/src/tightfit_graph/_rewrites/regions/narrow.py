@@ -4,7 +4,8 @@ Going up the graph, an op joins a region if all its readers are in that region, 
 exit and no cycle. A sum over rows does not count as a reader: it joins its operand's region. A
 backward region also includes the forward intermediates that it reads, and so recomputes them.
 
-The rows must be all dimensions but the last, and their count must be that of some matmul.
+The rows must be all dimensions but the last, and their count must be that of some matmul, or that
+times the heads of a norm.
 """
 
 import math
@@ -55,6 +56,17 @@ def narrow_regions(
     remaining = {node for node in forward if not _torch.is_erased(node)}
     for region in _regions(_roots(remaining, ignored=()), {}):
         yield region, "forward"
+
+
+def rows_of_heads(graph: Graph, rows: Any) -> list[Any]:
+    """Returns the row counts of the norms that take each head of a row alone, as Qwen3's do."""
+    found = {}
+    for node in _nodes.calls(graph):
+        if ops.short_name(node) == "mean" and ops.dims(node) == {-1} and len(shape(node)) > 2:
+            *tokens, heads, _ = shape(node.args[0])
+            if not ops.is_one(heads) and _torch.surely(math.prod(tokens) == rows):
+                found[_torch.expression(heads)] = rows * heads
+    return list(found.values())
 
 
 def _roots(members: Collection[Node], ignored: Collection[Node]) -> dict[Node, Node]:

@@ -9,14 +9,16 @@ from torch.fx import Graph, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites.writer import Writer, aten
+from tightfit_graph._rewrites.writer import Writer, aten, replace_parts
 
 _NONE, _MEAN = 0, 1
+_FILLS: dict[str, int | None]
 _FILLS = {"aten.zeros_like": 0, "aten.new_zeros": 0, "aten.zeros": 0, "aten.ones_like": 1}
+_FILLS |= {"aten.full_like": None}
 
 
 def spell_out(graph: Graph, near: set[Node]) -> None:
-    """Decomposes the losses, splits and dropouts in `near`, and turns every fill into `full`."""
+    """Decomposes the losses, splits and maxima in `near`, and turns every fill into `full`."""
     write = Writer(graph)
     for node in [node for node in graph.nodes if _torch.is_op(node.target)]:
         name = _nodes.name(node.target)
@@ -24,22 +26,17 @@ def spell_out(graph: Graph, near: set[Node]) -> None:
             continue
         write.like(node, before=node)
         if name in ("aten.nll_loss_forward", "aten.nll_loss2d_forward"):
-            _replace_parts(node, _loss(write, _torch.arguments(node)))
+            replace_parts(node, _loss(write, _torch.arguments(node)))
         elif name in ("aten.nll_loss_backward", "aten.nll_loss2d_backward"):
             node.replace_all_uses_with(_loss_gradient(write, _torch.arguments(node)))
         elif name in ("aten.split", "aten.split_with_sizes"):
-            _replace_parts(node, _slices(write, node))
-        elif name == "aten.native_dropout" and _torch.surely_contiguous(_nodes.value(node)[0]):
-            _spell_dropout(write, node)
+            replace_parts(node, _slices(write, node))
+        elif node.target is aten.max.dim:
+            replace_parts(node, _highest(write, node))
         elif name in _FILLS and _torch.surely_contiguous(_nodes.value(node)):
-            node.replace_all_uses_with(write.full(_nodes.value(node).shape, _FILLS[name], node))
-
-
-def _replace_parts(node: Node, parts: Sequence[Node]) -> None:
-    for user in list(node.users):
-        user.replace_all_uses_with(parts[user.args[1]])  # type: ignore[index]
-        node.graph.erase_node(user)
-    node.graph.erase_node(node)
+            fill = node.args[1] if _FILLS[name] is None else _FILLS[name]
+            node.replace_all_uses_with(write.full(_nodes.value(node).shape, fill, node))
+            graph.erase_node(node)
 
 
 def _slices(write: Writer, split: Node) -> list[Node]:
@@ -48,22 +45,10 @@ def _slices(write: Writer, split: Node) -> list[Node]:
     return [write(aten.slice.Tensor, split.args[0], dim, *span) for span in pairwise(stops)]
 
 
-def _spell_dropout(write: Writer, dropout: Node) -> None:
-    """Decomposes a dropout. The mask is drawn whole, at a byte per element, without the input."""
-    given, (_, mask) = _torch.arguments(dropout), _nodes.value(dropout)
-    if given["train"] is False or not 0 < given["p"] < 1:
-        return
-    seed = write(aten.full.default, [], False, dtype=torch.bool, device=mask.device)
-    kept = write(aten.bernoulli.p, write(aten.expand.default, seed, mask.shape), 1 - given["p"])
-
-    def dropped(value: Any) -> Node:
-        return write(aten.mul.Tensor, write(aten.mul.Tensor, value, kept), 1 / (1 - given["p"]))
-
-    _replace_parts(dropout, [dropped(given["input"]), kept])
-    for user in list(kept.users):
-        if user.target is aten.native_dropout_backward.default:
-            write.like(user, before=user)
-            user.replace_all_uses_with(dropped(user.args[0]))
+def _highest(write: Writer, node: Node) -> list[Node]:
+    source, dim, *keeps = node.args
+    values = write(aten.amax.default, source, [dim], *keeps, **node.kwargs)
+    return [values, write(aten.argmax.default, *node.args, **node.kwargs)]
 
 
 def _loss(write: Writer, given: dict[str, Any]) -> tuple[Node, Node]:

@@ -12,15 +12,15 @@ from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, traced
 from tightfit_graph._rewrites.regions.wide import WIDENING
 from tightfit_graph._rewrites.writer import UnsuitableError
 
-_FINER = 4
+FINER = 4
 """How many times more tiles the small form has than the fast form."""
 _SHORT_HEAD = 8
 """Tiles that a head may have however few its rows are, since it is often most of the peak."""
 _LEAST_ROWS = 2
 """The fewest rows in a tile. Torch specializes a size of 1, and a tile must stay a matrix."""
-_LEAST_BYTES = 2**17
+LEAST_BYTES = 2**17
 """The fewest bytes of a tile's widest value. Below this, call overhead outweighs the work."""
-_ROWS_PER_WIDTH = 0.25
+ROWS_PER_WIDTH = 0.25
 """With fewer rows than this share of its narrow side, a product mostly waits for its weight."""
 _LONG = 2
 """With fewer rows than this many times the narrow side, the weights outweigh what tiles save."""
@@ -31,7 +31,7 @@ _WORTH_A_LOOP = 3
 def for_head(root: Node, is_fine: bool) -> int:
     """Returns a power of two. Tiles below half the weight's size add traffic and save little."""
     rows, narrow, width = _sides(root)
-    tiles = min(max(_power(2 * rows // narrow), 2), _SHORT_HEAD) * (_FINER if is_fine else 1)
+    tiles = min(max(_power(2 * rows // narrow), 2), _SHORT_HEAD) * (FINER if is_fine else 1)
     if is_fine:
         tiles = max(tiles, 2 * _tiles(root, narrow, width // narrow, is_fine=False))
     while tiles * _LEAST_ROWS > rows:
@@ -93,13 +93,13 @@ def is_smaller_late(head: Region) -> bool:
 def _tiles(wide: Node, narrow: int, wanted: int, is_fine: bool) -> int:
     rows = math.prod(map(traced, shape(wide)[:-1]))
     most = _power(int(rows / _least_rows(wide, narrow)) + 1) // 2
-    tiles = min(_power(wanted) * _FINER, most) if is_fine else min(_power(wanted), most)
+    tiles = min(_power(wanted) * FINER, most) if is_fine else min(_power(wanted), most)
     return tiles if tiles > 1 else 0
 
 
 def _least_rows(wide: Node, narrow: int) -> float:
     row_bytes: int = max(traced(shape(wide)[-1]) * _nodes.value(wide).element_size(), 1)
-    return max(narrow * _ROWS_PER_WIDTH, _LEAST_BYTES / row_bytes, _LEAST_ROWS)
+    return max(narrow * ROWS_PER_WIDTH, LEAST_BYTES / row_bytes, _LEAST_ROWS)
 
 
 def _sides(product: Node) -> tuple[int, int, int]:

@@ -2,7 +2,7 @@
 
 From the product, frames spread to readers and to wide operands, until every path has ended in
 something narrow. There is no region if an op mixes rows or a wide value is returned. A wide operand
-that is not made row by row, such as a dropout mask, stays whole and is read in tiles.
+that is not made row by row, such as random noise, stays whole and is read in tiles.
 """
 
 import math
@@ -61,6 +61,12 @@ def before_products(root: Node) -> set[Node]:
         return _is_forward(user) and not (is_last or _nodes.is_size_query(user))
 
     return _nodes.reachable([root], lambda node: filter(continues, node.users))
+
+
+def feeds_attention(root: Node) -> bool:
+    """True if the matmul makes queries, keys or values, which attention needs whole."""
+    names = {_nodes.name(user.target) for node in before_products(root) for user in node.users}
+    return any("attention" in name or name in ("aten.bmm", "tightfit.grid") for name in names)
 
 
 def _is_forward(node: Node) -> bool:
