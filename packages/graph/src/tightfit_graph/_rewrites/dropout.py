@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.regions.row_ops import is_one, short_name
-from tightfit_graph._rewrites.writer import MOVABLE, UnsuitableError, Writer, aten, replace_parts
+from tightfit_graph._rewrites.writer import MOVABLE, Writer, aten, replace_parts
 
 _KEYS = 2**25
 """Keys are the odd numbers below this, as many as a uniform float32 has values."""
@@ -32,7 +32,7 @@ def hash_inductors_masks(graph: Graph) -> None:
         kept, value = next(iter(draw.users), draw), _nodes.value(draw)
         is_mask = len(draw.users) == 1 and kept.target is aten.gt.Scalar
         is_plain = draw.args[2] == "rand" and not draw.kwargs
-        if is_mask and is_plain and _can_hash(value, kept.args[1]):
+        if is_mask and is_plain and _can_hash(graph, value, kept.args[1]):
             _replace_draw(draw, kept)
 
 
@@ -58,14 +58,13 @@ def _is_eager_dropout(node: Node) -> bool:
     if node.target is not aten.native_dropout.default:
         return False
     given = _torch.arguments(node)
-    return given["train"] is not False and _can_hash(_nodes.value(node)[0], given["p"])
+    return given["train"] is not False and _can_hash(node.graph, _nodes.value(node)[0], given["p"])
 
 
-def _can_hash(value: torch.Tensor, rate: Any) -> bool:
-    if not (isinstance(rate, float) and 0 < rate < 1 and _torch.surely_contiguous(value)):
-        return False
-    is_known = all(_torch.traced_size(side) for side in value.shape)
-    return is_known and value.dim() > 1 and not is_one(value.size(-1))
+def _can_hash(graph: Graph, value: torch.Tensor, rate: Any) -> bool:
+    has_columns = value.dim() > 1 and not is_one(value.size(-1))
+    is_rate = isinstance(rate, float) and 0 < rate < 1
+    return has_columns and is_rate and Writer(graph).can_make(value)
 
 
 def _replace_draw(draw: Node, kept: Node) -> None:
@@ -75,11 +74,7 @@ def _replace_draw(draw: Node, kept: Node) -> None:
     def uniform(count: Any) -> Node:
         return write(draw.target, [count], *draw.args[1:])
 
-    try:
-        kept.replace_all_uses_with(_mask(write, uniform, _nodes.value(draw).shape, kept.args[1])[0])
-    except UnsuitableError:
-        write.undo()
-        return
+    kept.replace_all_uses_with(_mask(write, uniform, _nodes.value(draw).shape, kept.args[1])[0])
     draw.graph.erase_node(kept)
     draw.graph.erase_node(draw)
 

@@ -124,6 +124,12 @@ class Writer:
         value = _nodes.value(like)
         return self(aten.full.default, list(shape), fill, dtype=value.dtype, device=value.device)
 
+    def can_make(self, value: Any) -> bool:
+        """True if a tensor is contiguous, and its sizes follow from the graph's inputs."""
+        sides = (_torch.expression(side) for side in value.shape if not isinstance(side, int))
+        is_known = all(side.free_symbols <= self._sizes.keys() for side in sides)
+        return is_known and _torch.surely_contiguous(value)
+
     def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
         value = _nodes.value(node)
         if same_shape(value.shape, shape):

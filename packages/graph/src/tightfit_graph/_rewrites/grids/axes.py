@@ -78,9 +78,9 @@ class Axes:
                     return None
         if any(found.get(dim, "") not in ("", KEYS, WIDER) for dim in signature.whole):
             return None
-        last = signature.dims[0][1][-1:]
-        if last and last[0] not in found and kind_of(node) in ("map", "along"):
-            found[last[0]] = self.label_of(shape(node)[-1])  # A row's statistic meets the keys.
+        wide, dims = signature.dims[kind_of(node) == "reduce"]
+        if dims and dims[-1] not in found and kind_of(node) in ("map", "along", "reduce"):
+            found[dims[-1]] = self.label_of(shape(wide)[-1])  # A row's statistic meets the keys.
         tiling: Tiling = {}
         for tensor, dims in signature.dims:
             labels = tuple("" if dim is None else found.get(dim, "") for dim in dims)

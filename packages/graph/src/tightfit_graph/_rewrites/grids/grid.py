@@ -80,17 +80,19 @@ class Grid:
         tiling = self.axes.tiling(node, {node: labels})
         return tiling if tiling and tiling[node] == labels else None
 
-    def entries(self) -> Iterator[tuple[Node, Labels]]:
-        """Yields the values that tiles read, and do not compute."""
+    def operands(self) -> Iterator[tuple[Node, Labels, Tiling | None]]:
+        """Yields all else that the members need, and how a tile computes it, if it does."""
         pending = [each for tiling in self.members.values() for each in tiling.items()]
         seen = set()
         for node, labels in pending:
             if node not in self.members and (node, labels) not in seen:
                 seen.add((node, labels))
-                if tiling := self.tiling(node, labels):
-                    pending += tiling.items()
-                else:
-                    yield node, labels
+                yield node, labels, (tiling := self.tiling(node, labels))
+                pending += (tiling or {}).items()
+
+    def entries(self) -> list[tuple[Node, Labels]]:
+        """Returns the values that tiles read, and do not compute."""
+        return [(node, labels) for node, labels, tiling in self.operands() if not tiling]
 
     def missing_axes(self, labels: Labels) -> set[str]:
         """Returns the axes that a member with these labels has summed over, apart from the keys."""

@@ -10,13 +10,14 @@ from typing import Any, Literal
 from torch.fx import Node
 
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites.grids.axes import Labels, added_rows, tensors_read
+from tightfit_graph._rewrites.grids.axes import Labels, Tiling, added_rows, tensors_read
 from tightfit_graph._rewrites.grids.grid import Grid, is_cast, linear_operand
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, short_name
 from tightfit_graph._rewrites.writer import Writer, aten, same_shape
 from tightfit_graph._runs.grid import KEYS, WIDER
 
+_MASKING = ("add", "sub", "rsub", "where", "masked_fill", "baddbmm", "fma", "minimum")
 _State = Literal["low", "zero", "tested"] | None
 """What a value is at hidden keys. It is "tested" if it says whether a low value is -inf."""
 
@@ -30,7 +31,7 @@ def masking(scores: Node, products: set[Node]) -> list[tuple[Node, Node]]:
     while len(sources := [x for x in tensors_read(scores) if x in products]) == 1:
         name, (source,) = short_name(scores), sources
         is_fill = name in ("where", "masked_fill") and source is not scores.args[name != "where"]
-        is_sum = name == "add" and not scores.kwargs
+        is_sum = (name == "add" or (name, scores.args[0]) == ("sub", source)) and not scores.kwargs
         if (is_fill or is_sum) and same_shape(shape(scores), shape(source)):
             found.append((scores, source))
         elif not (is_cast(scores) or kind_of(scores) in ("reshape", "join")):
@@ -39,6 +40,12 @@ def masking(scores: Node, products: set[Node]) -> list[tuple[Node, Node]]:
             break
         scores = source
     return found
+
+
+def has_other_mask(scores: Node, products: set[Node]) -> bool:
+    """True if something is added to or filled into these scores, which may hide keys too."""
+    earlier = _nodes.reachable([scores], lambda node: products.intersection(node.all_input_nodes))
+    return any(short_name(node) in _MASKING for node in earlier)
 
 
 def additive_mask(write: Writer, steps: list[tuple[Node, Node]]) -> Node:
@@ -63,6 +70,8 @@ def can_skip_keys(grid: Grid) -> bool:
     """True if leaving out the keys that the root's mask hides changes none of the exits."""
     states: dict[Node, _State] = {grid.root: "low"}
     exits = grid.exits()
+    if any(_combines_keys(node, tiling) for node, _, tiling in grid.operands() if tiling):
+        return False
     for node in sorted(grid.members.keys() - states.keys()):
         tiling = grid.members[node]
         keyed = [each for each in tensors_read(node) if _has_keys(tiling[each])]
@@ -80,6 +89,16 @@ def can_skip_keys(grid: Grid) -> bool:
     edges = [*(grid.labels(node) for node in exits), *(labels for _, labels in grid.entries())]
     are_zero = (states.get(node) == "zero" for node in exits if _has_keys(grid.labels(node)))
     return all(are_zero) and not any(WIDER in labels for labels in edges)
+
+
+def _combines_keys(node: Node, tiling: Tiling) -> bool:
+    """True if one element of the op's result may depend on several keys of an operand."""
+    if not any(_has_keys(tiling[each]) for each in tensors_read(node)):
+        return False
+    if short_name(node) == "gather":
+        return _has_keys(tiling[node.all_input_nodes[0]])
+    is_along = kind_of(node) == "along" or short_name(node) == "_safe_softmax"
+    return is_along or not _has_keys(tiling[node])
 
 
 def _has_keys(labels: Labels) -> bool:
@@ -121,7 +140,8 @@ def _state(node: Node, keyed: list[Node], states: dict[Node, _State]) -> _State:
 
 def _is_highest(node: Any, states: dict[Node, _State]) -> bool:
     """True for the largest or the log-sum-exp of each row of masked scores."""
-    is_named = isinstance(node, Node) and short_name(node) in ("amax", "logsumexp")
+    node = _nodes.base_of(node) if isinstance(node, Node) else None
+    is_named = node is not None and short_name(node) in ("amax", "logsumexp")
     return is_named and states.get(node.args[0]) == "low"
 
 

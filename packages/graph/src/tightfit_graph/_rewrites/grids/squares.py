@@ -45,7 +45,7 @@ _SKIPPING_TILES = 8
 class _Attention:
     root: Node
     steps: list[tuple[Node, Node]]
-    """The ops that mask the scores, as `hidden.masking` gives them."""
+    """The ops that mask the scores, as `hidden.masking` gives them, if they are the only ones."""
     width: int
     """The width of a head."""
 
@@ -99,6 +99,7 @@ def _attentions(graph: Graph) -> Iterator[_Attention]:
         elif name in _SOFTMAXES and source in widths and ops.dims(node) == {-1}:
             steps = hidden.masking(source, set(widths))
             root = steps[0][0] if steps else source
+            steps = [] if steps and hidden.has_other_mask(steps[-1][1], set(widths)) else steps
             covered |= _squares_after(root)
             if 3 <= len(shape(root)) <= len(_OUTER) + 2:
                 yield _Attention(root, steps, widths[source])
@@ -177,7 +178,8 @@ def _region(root: Node, shared: set[Node], looks_up: bool) -> Grid:
 
     def is_large(node: Node, labels: Labels) -> bool:
         is_allowed = node not in shared and (looks_up or short_name(node) != "embedding")
-        return is_allowed and _has_both(labels)
+        is_statistic = _is_inner(node, labels) and _is_of_squares(node)
+        return is_allowed and (_has_both(labels) or is_statistic)
 
     def may_join(node: Node, tiling: Tiling) -> bool:
         if node in shared or (added_rows(node) and not looks_up):
@@ -195,6 +197,14 @@ def _region(root: Node, shared: set[Node], looks_up: bool) -> Grid:
         readers = (user for users in grid.exits().values() for user in users)
         raise UnsuitableError("needs all the queries at once", min(readers, default=root))
     return grid
+
+
+def _is_of_squares(node: Node) -> bool:
+    """True for a reduction of a square value, and for what is computed from one by rows."""
+    if ops.kind_of(node) == "reduce":
+        return _is_square(node.all_input_nodes[0])
+    is_by_rows = ops.kind_of(node) in ("map", "reshape") and same_shape(shape(node)[-1:], [1])
+    return is_by_rows and any(map(_is_of_squares, node.all_input_nodes))
 
 
 def _has_both(labels: Labels) -> bool:

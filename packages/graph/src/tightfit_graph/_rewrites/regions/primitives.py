@@ -33,7 +33,7 @@ def spell_out(graph: Graph, near: set[Node]) -> None:
             replace_parts(node, _slices(write, node))
         elif node.target is aten.max.dim:
             replace_parts(node, _highest(write, node))
-        elif name in _FILLS and _torch.surely_contiguous(_nodes.value(node)):
+        elif name in _FILLS and write.can_make(_nodes.value(node)):
             fill = node.args[1] if _FILLS[name] is None else _FILLS[name]
             node.replace_all_uses_with(write.full(_nodes.value(node).shape, fill, node))
             graph.erase_node(node)
