@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+from families import dropout_as_in_tiles
 from stack import EAGER
 from torch import nn
 
@@ -67,8 +68,10 @@ def gradients(model, loss, *batch):
 
 
 def assert_like_eager(model, step, loss, *batch, tolerance=1e-5):
-    pairs = zip(gradients(model, step, *batch), gradients(model, loss, *batch), strict=True)
-    for got, want in pairs:
+    found = gradients(model, step, *batch)
+    with dropout_as_in_tiles():
+        wanted = gradients(model, loss, *batch)
+    for got, want in zip(found, wanted, strict=True):
         assert (got - want).float().norm() <= tolerance * want.float().norm()
 
 
@@ -94,8 +97,7 @@ def test_an_mlp_fits_in_less_than_one_wide_value(form, dtype, compiler):
     step = tightfit.compile(loss, {"compile": {"compiler": compiler}}, budget="min")
     assert_like_eager(model, step, loss, x, tolerance=1e-5 if dtype == torch.float32 else 2e-2)
     measured, report = held(model, step, x), tightfit.report(step)
-    mask = ONE_WIDE // 4 if form is dropped else 0  # It is drawn whole, a byte for each entry.
-    assert measured <= report.predicted_peak <= min(1.05 * measured, TIGHT + mask)
+    assert measured <= report.predicted_peak <= min(1.05 * measured, TIGHT)
 
 
 @slow

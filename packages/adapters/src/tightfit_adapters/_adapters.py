@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tightfit_adapters._checkpointing import Checkpointing, give_back
 from tightfit_adapters._evaluation import Evaluation, coming_evaluation
+from tightfit_adapters._experts import LoopedExperts, MergedWeights
 from tightfit_adapters._library import Adapter
 from tightfit_adapters._liger import Liger
 from tightfit_adapters._peft import Peft
@@ -17,6 +18,7 @@ from tightfit_adapters._trl import Trl
 from tightfit_step import release_patches
 
 KINDS: tuple[type[Adapter], ...] = Transformers, Peft, Checkpointing, Trl, Liger
+KINDS += LoopedExperts, MergedWeights
 
 
 class Coming(NamedTuple):

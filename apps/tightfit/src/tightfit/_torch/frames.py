@@ -18,7 +18,7 @@ from torch._dynamo import convert_frame, utils
 from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables import DeletedVariable
+from torch._dynamo.variables import ConstDictVariable, DeletedVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch.fx import GraphModule
 
@@ -139,13 +139,20 @@ def changes_python_objects() -> bool:
     """True if the frame that is being compiled leaves an object changed that existed before it."""
     effects = InstructionTranslator.current_tx().output.side_effects
     for variable in effects._get_modified_vars():
-        if isinstance(variable.mutation_type, ValueMutationExisting):
+        if isinstance(variable.mutation_type, ValueMutationExisting) and not _is_restored(variable):
             return True
         if isinstance(variable.mutation_type, AttributeMutationExisting):
             owner, stored = getattr(variable, "value", None), effects.store_attr_mutations
             if not all(_is_same(owner, *pair) for pair in stored.get(variable, {}).items()):
                 return True
     return False
+
+
+def _is_restored(variable: Any) -> bool:
+    """True for a dictionary that ends with the items that it began with."""
+    if not isinstance(variable, ConstDictVariable):
+        return False
+    return len(variable.items) == len(variable.original_items) and not variable.has_new_items()
 
 
 def _is_same(owner: object, name: str, new: Any) -> bool:

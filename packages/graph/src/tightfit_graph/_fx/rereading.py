@@ -4,8 +4,8 @@ Between forward and backward the caller may write to any tensor that eager's aut
 have saved, and still expects the right gradients. That holds for parameters too: a write through
 `.data` leaves no trace, so nothing proves that one has not changed.
 
-The exception is a frozen parameter of which eager saves a copy in another dtype, as under autocast.
-Keeping those copies would cost half the model, so it is read again, and autograd's version check
+The exception is a frozen parameter of which eager saves a changed copy: in another dtype, as under
+autocast, or merged with its LoRA factors, as peft does with experts. Keeping those copies would cost half the model, so it is read again, and autograd's version check
 refuses a change to it.
 """
 
@@ -125,6 +125,12 @@ def volatile_roots(joint: GraphModule, values: Values, num_fwd_outputs: int) -> 
     return {root for root in found if isinstance(values.roots[root].value, torch.Tensor)}
 
 
+def _adds_to_first(node: Node) -> bool:
+    """True if the op adds a batch of products to a tensor of that shape, as in merging LoRA."""
+    is_sum = node.target is torch.ops.aten.baddbmm.default
+    return is_sum and _nodes.value(node.all_input_nodes[0]).dim() == _nodes.value(node).dim()
+
+
 def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> None:
     saved: set[int] = set()
     casts: defaultdict[int, list[int]] = defaultdict(list)
@@ -137,15 +143,16 @@ def _note(joint: GraphModule, values: Values, parameters: Collection[int]) -> No
         # Eager checkpointing saves the inputs of a region.
         if sides[node] == "backward" or _torch.checkpoint_tag(node):
             saved.update(values.reads(node))
-        elif node.target in _CASTS:
-            for root in values.reads(node):
+        elif node.target in _CASTS or _adds_to_first(node):
+            for root in values.held_by(node.args[:1]):
                 casts[root] += values.made[node]
     for node in joint.graph.find_nodes(op="placeholder"):
         is_tangent = _nodes.is_tangent(node)
         node.meta[_PARAMETER] = _torch.input_position(node) in parameters
         is_frozen = node.meta[_PARAMETER] and node not in trained
         forms = values.made[node]
-        forms = [*forms, *(cast for root in forms for cast in casts[root] if is_frozen)]
+        for _ in range(2 * is_frozen):  # A merged copy may be cast in its turn.
+            forms = [*forms, *(cast for root in forms for cast in casts[root])]
         node.meta[_INPUT] = is_tangent or not saved.isdisjoint(forms)
         contents = [user.args[1:] for user in node.users if _torch.written(user) == [node]]
         contents += (results[i] for i, target in overwriting.items() if target is node)

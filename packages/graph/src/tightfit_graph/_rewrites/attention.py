@@ -45,7 +45,8 @@ def unmask(graph: Graph, may_wait: bool, every: bool = False) -> list[str]:
         query, mask = given["query"], given.get("attn_mask") or given.get("attn_bias")
         queries, keys, width = _sizes(query)[2], _sizes(given["key"])[2], _sizes(query)[3]
         is_large = mask is not None and keys >= _sizes(query)[1] * width
-        if queries >= _LONG and (every or is_large) and (why := rewriter.replace(node, mask)):
+        why = queries >= _LONG and (every or is_large) and rewriter.replace(node, mask)
+        if why and mask is not None:  # Without a mask, a fused kernel holds nothing large.
             reasons.append(f"The attention at {place_of(node)} stays whole: {why}.")
     return reasons
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tightfit_graph._runs.flash_block import flash_block
 from tightfit_graph._runs.masks import CAUSAL, WHOLE
 
 ROWS, KEYS, WIDER = "q", "k", "+"
@@ -43,6 +44,7 @@ def run_grid(
     step: int,
     tile: int,
     guide: str | None,
+    flash: Mapping[str, Any] | None,
     reads: Sequence[Mapping[str, Any]],
     writes: Sequence[Mapping[str, Any]],
 ) -> list[torch.Tensor]:
@@ -51,6 +53,7 @@ def run_grid(
     After the results' shapes, `sizes` has the `outer` axes, the rows, the keys, and the body's
     other sizes. A tile takes `step` of the last outer axis, one of each other, and at most `tile`
     rows. With a `guide`, the first tensor has the "spans" of a mask or the "ends" of experts' rows.
+    `flash` says how flash attention can take the place of the tiles, under a plain causal mask or none.
     """
     results = [each.zero_() for each in grid_results(tensors, sizes, writes=writes)]
     rest = sizes[sum(each.dim() for each in results) :]
@@ -65,6 +68,9 @@ def run_grid(
             tiles = list(_rows_with_keys(table, rows, keys, tile))
         operands = list(map(block.cut, tensors[-len(reads) :], reads))
         places = list(map(block.cut, results, writes))
+        is_plain = not table or (guide == "spans" and table[0][0] == CAUSAL)
+        if flash and is_plain and _add_flash(places, operands, bool(table), **flash):
+            continue
         sums = [
             place.float() if each["is_staged"] and len(tiles) > 1 else place
             for place, each in zip(places, writes, strict=True)
@@ -144,6 +150,24 @@ def _add(
             place.add_(piece.narrow(labels.index(ROWS), 0, 1))
         else:
             place.add_(piece, alpha=0.5)
+
+
+def _add_flash(
+    places: Tensors,
+    tensors: Tensors,
+    is_causal: bool,
+    *,
+    scale: float,
+    operands: Mapping[str, tuple[int, bool]],
+    results: Sequence[tuple[str, bool]],
+) -> bool:
+    """Runs a block's rows all at once. Returns False if there is no kernel for that."""
+    given = {name: tensors[i].mT if turned else tensors[i] for name, (i, turned) in operands.items()}
+    if (made := flash_block(given, is_causal, scale)) is None:
+        return False
+    for place, (name, is_turned) in zip(places, results, strict=True):
+        place.add_((made[name].mT if is_turned else made[name]).view(place.shape))
+    return True
 
 
 def _is_single(at: Mapping[str, slice]) -> bool:

@@ -30,6 +30,8 @@ class Body:
         """The body's input for each tile that it reads."""
         self.symbols: list[tuple[Node, Any]] = []
         """Each of the body's sizes with its largest value: the rows, any keys, and then others."""
+        self.computed: set[Node] = set()
+        """The nodes of the enclosing graph that the body computes."""
         self._pieces: dict[tuple[Node, Labels], Node] = {}
         self._others: dict[Any, Any] = {}
         self._rows = self._symbol(tile)
@@ -48,12 +50,16 @@ class Body:
             tiling = needed[node, labels]
             piece = self._computed(node, tiling) if tiling else self._entry(node, labels)
             self._pieces[node, labels] = piece
+            self.computed |= {node} if tiling else set()
         graph = self.write.graph
         graph.output_node().args = (tuple(self._pieces[each] for each in results),)
         _nodes.move_to_front(graph, [*self.entries.values(), *(node for node, _ in self.symbols)])
         for node in graph.nodes:  # A body saves nothing, so only its loop is in a checkpoint.
             node.meta.pop("recompute", None)
         return GraphModule({}, graph)
+
+    def piece_of(self, member: Node) -> Node:
+        return self._pieces[member, self._grid.labels(member)]
 
     def _entry(self, node: Node, labels: Labels) -> Node:
         value = _nodes.value(node)

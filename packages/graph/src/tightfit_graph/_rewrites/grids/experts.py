@@ -123,7 +123,7 @@ def _as_plain_products(trial: Trial, node: Node) -> Iterator[Node]:
 def _region(products: list[Node], trial: Trial) -> Grid:
     ends: Any = products[0].args[2]
     axes = Axes({EXPERTS: shape(ends)[0], ROWS: shape(products[0])[0]})
-    grid = Grid(axes, lambda _, labels: ROWS in labels, _is_wide, ignored=trial.unread)
+    grid = Grid(axes, _is_inner, _is_large, ignored=trial.unread)
     for node in products:
         left: Any = node.args[0]
         labels = (ROWS, "") if len(shape(node)) == 2 else ("", ROWS)
@@ -132,6 +132,16 @@ def _region(products: list[Node], trial: Trial) -> Grid:
         grid.members[node] = tiling
     grid.grow(lambda *_: True)
     return grid
+
+
+def _is_inner(_: Node, labels: Labels) -> bool:
+    return ROWS in labels or EXPERTS in labels
+
+
+def _is_large(node: Node, labels: Labels) -> bool:
+    """True for wide rows, and for weights that are cast or merged, which need not exist whole."""
+    is_made = EXPERTS in labels and _nodes.base_of(node).op != "placeholder"
+    return is_made or _is_wide(node, labels)
 
 
 def _is_wide(node: Node, labels: Labels) -> bool:

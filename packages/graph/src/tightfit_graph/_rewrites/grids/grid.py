@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites.grids.axes import Axes, Labels, Tiling, added_rows, tensors_read
+from tightfit_graph._rewrites.grids.axes import EXPERTS, Axes, Labels, Tiling, added_rows, tensors_read
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import kind_of, short_name
 from tightfit_graph._rewrites.writer import UnsuitableError
@@ -77,6 +77,8 @@ class Grid:
         is_wanted = self.is_large(node, labels) or ops.is_constant(node)
         if not is_wanted or node.op != "call_function" or _reads_numbers(node):
             return None
+        if any(map(self._is_term, node.all_input_nodes)):
+            return None
         tiling = self.axes.tiling(node, {node: labels})
         return tiling if tiling and tiling[node] == labels else None
 
@@ -98,16 +100,20 @@ class Grid:
         """Returns the axes that a member with these labels has summed over, apart from the keys."""
         return {*self.axes.sizes} - {KEYS, *"".join(labels)}
 
+    def _is_term(self, node: Node) -> bool:
+        """True for a member that is a sum over tiles, of which each tile has only one term."""
+        return node in self.members and bool(self.missing_axes(self.labels(node)) - {EXPERTS})
+
     def _is_view(self, member: Node) -> bool:
         return _nodes.is_view(member) and member.args[0] in self.members
 
     def _joining(self, node: Node, known: Tiling) -> Tiling | None:
         if not known or not self.ends.isdisjoint(known) or _reads_numbers(node):
             return None
-        # Once attention's values are summed over the batch, a tile has only one term of each.
-        terms = [x for x in known if KEYS in self.axes.sizes and self.missing_axes(known[x])]
-        if terms and terms != [linear_operand(node)]:
-            return None
+        if any(map(self._is_term, known)):
+            is_product = short_name(node) in ("mul", "bmm") and node.args[0] is not node.args[1]
+            if len(known) > 1 or not (is_product or linear_operand(node) in known):
+                return None
         tiling = self.axes.tiling(node, known)
         return tiling if tiling and tiling[node].count(ROWS) < 2 else None
 

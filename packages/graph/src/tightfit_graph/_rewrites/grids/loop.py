@@ -14,6 +14,7 @@ from tightfit_graph._fx import work as _work
 from tightfit_graph._fx.programs import Program
 from tightfit_graph._rewrites.grids.axes import EXPERTS, Labels, added_rows
 from tightfit_graph._rewrites.grids.body import Body
+from tightfit_graph._rewrites.grids.flash import as_flash, flash_bytes
 from tightfit_graph._rewrites.grids.grid import Grid
 from tightfit_graph._rewrites.regions.body import summed_in
 from tightfit_graph._rewrites.regions.loop import Looper, body_costs
@@ -31,6 +32,8 @@ class Tiles:
     guide: str | None = None
     table: Node | None = None
     """The tensor of spans or ends."""
+    masking: list[tuple[Node, Node]] | None = None
+    """For attention whose mask, if any, is read at run time: the ops that apply the mask."""
 
 
 def replace(grid: Grid, tiles: Tiles, forward: Collection[Node], looper: Looper) -> None:
@@ -76,6 +79,8 @@ class _Loop:
         reads = [_layout(node, labels) for node, labels in body.entries]
         settings = {"outer": axes.outer, "step": tiles.step, "tile": tiles.tile}
         settings |= {"guide": tiles.guide, "reads": reads, "writes": writes}
+        may_fuse = tiles.masking is not None and self._grid.root in body.computed
+        settings["flash"] = may_fuse and as_flash(self._grid, body, module, tiles.masking) or None
         sizes = [side for node in exits for side in shape(node)]
         sizes += [axes.sizes.get(axis, 0) for axis in (*axes.outer, ROWS, KEYS)]
         sizes += [most for _, most in body.symbols[1 + (KEYS in axes.sizes) :]]
@@ -145,6 +150,11 @@ class _Loop:
         staged = [
             x for x, write in zip(widened, settings["writes"], strict=True) if write["is_staged"]
         ]
+        workspace = at(sum(staged) + _work.largest(copies, *widened))
+        if flash := settings["flash"]:
+            query, _ = [*self._body.entries][flash["operands"]["query"][0]]
+            for_flash = flash_bytes(self._grid, settings["step"], traced(shape(query)[-1]))
+            workspace = _work.largest(workspace, for_flash)
         return Program(
             name="grid",
             body=body,
@@ -154,7 +164,7 @@ class _Loop:
             scalar_ops=total(costs.scalar_ops),
             traffic=total(costs.traffic + 2 * copies + 2 * sum(staged)),
             launches=runs * (costs.launches + len(self._body.entries) + len(pieces)),
-            workspace=at(sum(staged) + _work.largest(copies, *widened)),
+            workspace=workspace,
             body_sizes=most,
         )
 

@@ -245,9 +245,10 @@ def _tiles(attention: _Attention, grid: Grid, spans: MaskSpans | None, is_fine: 
     steps = range(1, max(min(elements // (tile * keys), traced(heads)), 1) + 1)
     step = max(filter(partial(_divides, heads), steps))
     if not (mask and spans):
-        return Tiles(step, tile)
+        return Tiles(step, tile, masking=None if attention.steps else [])
     sizes = [shape(grid.root)[i] for i in (0, 2, 3)]
-    return Tiles(step, tile, "spans", spans.of(write, mask, sizes, tile, has_blocks=False)[0])
+    table, _ = spans.of(write, mask, sizes, tile, has_blocks=False)
+    return Tiles(step, tile, "spans", table, attention.steps)
 
 
 def _divides(count: Any, step: int) -> bool:

@@ -1,0 +1,120 @@
+"""Mixtures, attention that is spelled out and dropout: eager's gradients, in little memory."""
+
+import copy
+
+import pytest
+import torch
+from cards import ATEN
+from families import assert_close, batch_of, dropout_as_in_tiles, gradients, model_of, with_lora
+from torch.profiler import ProfilerActivity, profile
+
+import tightfit
+from tightfit_measure import peak
+
+pytestmark = pytest.mark.usefixtures("fresh")
+slow = pytest.mark.slow
+MERGED = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+MODELS = {
+    "sinks and experts": lambda **how: model_of("gpt_oss", **how),
+    "merged weights": lambda **how: with_lora(
+        model_of("qwen3_moe", num_experts=64, moe_intermediate_size=128, **how), **MERGED
+    ),
+    "looped experts": lambda **how: model_of("qwen3_moe", experts_implementation="eager", **how),
+    "soft cap": lambda **how: model_of("gemma2", **how),
+    "shared experts and their loss": lambda **how: model_of("qwen2_moe", **how),
+}
+
+
+def held(model, batch):
+    model.zero_grad()
+    return peak(lambda: model(**batch).loss.backward())
+
+
+def notes(model):
+    report = tightfit.report(model)
+    return [note for graph in report.graphs for note in graph.unsplit]
+
+
+@pytest.mark.slow_after(3)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_has_eagers_gradients_in_a_third_of_its_memory(name):
+    model, batch = MODELS[name](), batch_of()
+    want, plain = gradients(model, batch), held(model, batch)
+    tightfit.apply(model, ATEN, budget="min")
+    assert_close(gradients(model, batch), want, 1e-5)
+    assert held(model, batch) <= min(tightfit.report(model).predicted_peak, plain / 3)
+    assert notes(model) == []
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_chain_under_inductor_serves_other_lengths(name, dtype):
+    model = MODELS[name](dtype=dtype, num_hidden_layers=2)
+    plain, batches = copy.deepcopy(model), [batch_of(length) for length in (520, 385, 513)]
+    budget = held(plain, batches[0]) // 3
+    tightfit.apply(model, {"remat": {"blocks": ["*.layers.*"]}}, budget=budget)
+    for batch in batches:
+        # In 16 bits, a router's rounding may send a token to another expert.
+        tolerance = 1e-4 if dtype == torch.float32 else 0.1
+        assert_close(gradients(model, batch), gradients(plain, batch), tolerance)
+        assert held(model, batch) <= budget
+
+
+def test_attentions_dropout_has_the_gradients_of_eager_with_the_same_masks():
+    model, batch = model_of("llama", attention_dropout=0.2), batch_of()
+    with dropout_as_in_tiles():
+        want, plain = gradients(model, batch), held(model, batch)
+    tightfit.apply(model, ATEN, budget="min")
+    assert_close(gradients(model, batch), want, 1e-5)
+    assert held(model, batch) < plain / 8
+
+
+@slow
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize("blocks", ["never", ["*.layers.*"]])
+def test_with_lora_dropout_backward_uses_the_forwards_masks(compiler, blocks):
+    model = model_of("llama", torch.float64, num_hidden_layers=2, attention_dropout=0.1)
+    model, batch = with_lora(model, lora_dropout=0.1, target_modules="all-linear"), batch_of(1024)
+    spec = {"compile": {"compiler": compiler}, "remat": {"blocks": blocks}}
+    tightfit.apply(model, spec, budget="min" if blocks == "never" else held(model, batch) // 12)
+    gradients(model, batch)  # A chain's first step may take other plans.
+    found, losses = gradients(model, batch), []
+    length = sum(each.square().sum() for each in found.values()).sqrt()
+    for move in (0.02, -0.04):
+        for name, gradient in found.items():
+            model.get_parameter(name).data += move * gradient / length
+        torch.manual_seed(1)
+        (loss := model(**batch).loss).backward()
+        losses.append(loss.item())
+    assert (losses[0] - losses[1]) / 0.04 == pytest.approx(length.item(), rel=5e-3)
+
+
+@pytest.mark.card
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_card_a_family_has_eagers_gradients(name, dtype):
+    model, batch = MODELS[name](dtype=dtype, device="cuda"), batch_of(device="cuda")
+    want = gradients(model, batch)
+    tightfit.apply(model, ATEN, budget="min")
+    assert_close(gradients(model, batch), want, 1e-4 if dtype == torch.float32 else 0.05)
+    assert notes(model) == []
+
+
+@pytest.mark.card
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma2"])
+def test_on_a_card_flash_attention_runs_where_it_computes_the_same(family, compiler):
+    # Every token takes every expert, so that rounding cannot change the routing.
+    model = model_of(family, torch.bfloat16, "cuda", sliding_window=4096, num_local_experts=3)
+    plain = copy.deepcopy(model)
+    tightfit.apply(model, {"compile": {"compiler": compiler}}, budget="min")
+    for padding in 0, 37:
+        batch = batch_of(device="cuda", padding=padding)
+        assert_close(gradients(model, batch), gradients(plain, batch), 0.05)
+        with profile(activities=[ProfilerActivity.CPU]) as seen:
+            gradients(model, batch)
+        has_flash = any("flash_attention_backward" in event.name for event in seen.events())
+        assert has_flash == (not padding and family != "gemma2")
