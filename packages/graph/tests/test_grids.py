@@ -47,7 +47,7 @@ def in_tiles(function, variant=-1, decomposed=False, dynamic=False):
 
 
 def with_gradients(function, inputs):
-    leaves = [each for each in inputs if each.requires_grad]
+    leaves = [each for each in inputs if each is not None and each.requires_grad]
     value = function(*inputs)
     return value, torch.autograd.grad((3 * value).sin().sum(), leaves, materialize_grads=True)
 
@@ -63,7 +63,7 @@ def operands(batch=2, queries=257, keys=257):
 
 
 def distance(scores):
-    queries, keys = (torch.arange(side) for side in scores.shape[-2:])
+    queries, keys = (torch.arange(side, device=scores.device) for side in scores.shape[-2:])
     return queries[:, None] - keys
 
 
@@ -90,8 +90,9 @@ SCORES = {
     "plain": lambda s, _: s / 3,
     "soft cap": lambda s, _: (s / 5).tanh() * 5,
     "alibi": lambda s, given: s - given.sinks.detach().abs()[:, None, None] * distance(s) / 64,
-    "table": lambda s, given: s
-    + F.embedding(distance(s).abs().clamp(max=15), given.table).permute(2, 0, 1),
+    "table": lambda s, given: (
+        s + F.embedding(distance(s).abs().clamp(max=15), given.table).permute(2, 0, 1)
+    ),
     "temperature": lambda s, given: s * given.sinks[:, None, None],
     "normalized": lambda s, _: s.log_softmax(-1).sin(),
     "by rows": lambda s, _: s * s.square().mean(-1, keepdim=True).rsqrt(),
@@ -104,9 +105,11 @@ MASKS = {
     "window": lambda s, _: s.masked_fill(~window(s), LOW),
     "padded": lambda s, given: s + torch.where(padded(s, given), 0.0, LOW),
     "filled": lambda s, given: torch.where(padded(s, given), s, LOW),
-    "two": lambda s, given: s
-    + torch.where(distance(s) >= 0, 0.0, -1e9)
-    + torch.where(given.is_real[:, None, None], 0.0, -1e9),
+    "two": lambda s, given: (
+        s
+        + torch.where(distance(s) >= 0, 0.0, -1e9)
+        + torch.where(given.is_real[:, None, None], 0.0, -1e9)
+    ),
     "soft": lambda s, _: s + torch.where(window(s), 0.0, -5.0),
     "before a cap": lambda s, _: (s + torch.where(window(s), 0.0, LOW)).tanh(),
 }
@@ -227,6 +230,41 @@ def test_dropout_is_drawn_in_tiles_and_backward_uses_the_same_mask():
         assert unit.mean(dim).var() * unit.size(dim) == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.card
+@pytest.mark.parametrize(
+    ("form", "hook", "has_flash"),
+    [
+        (("plain", "none", "softmax"), None, True),
+        (("plain", "causal", "sinks"), None, True),
+        (("plain", "filled", "by hand"), None, True),
+        (("soft cap", "causal", "softmax"), None, False),
+        (("plain", "causal", "gated"), None, False),
+        (("plain", "causal", "softmax"), lambda gradient: 1.01 * gradient, False),
+        (("plain", "causal", "softmax"), lambda gradient: gradient.clamp(-100, 100), False),
+    ],
+)
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_flash_attention_is_used_only_where_it_computes_the_same(
+    monkeypatch, form, hook, has_flash, decomposed
+):
+    class Hooked(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: hook(gradient))
+
+    if hook:
+        monkeypatch.setitem(WEIGHTS, "softmax", lambda s, _: Hooked.apply(s.softmax(-1)))
+    monkeypatch.setitem(MASKS, "causal", lambda s, _: s.masked_fill(distance(s) < 0, -math.inf))
+    monkeypatch.setitem(MASKS, "filled", lambda s, _: s.where(distance(s) >= 0, -math.inf))
+    function, inputs = attention(*form), [each.detach().cuda() for each in operands()[:5]]
+    short = [*(each.bfloat16().requires_grad_() for each in inputs), None]
+    exact = [*(each.detach().double().requires_grad_() for each in short[:5]), None]
+    step, seen = in_tiles(function, decomposed=decomposed)
+    got, want = (with_gradients(*each)[1] for each in ((step, short), (function, exact)))
+    for ours, right in zip(got, want, strict=True):
+        assert (ours - right).norm() <= 0.03 * right.norm()
+    assert bool(seen.grids[-1].settings["flash"]) == has_flash
+
+
 def check(seed):
     """Tries a random attention, and returns whether it was tiled."""
     torch.manual_seed(seed)
@@ -250,7 +288,9 @@ def mixture(form):
         experts, order = experts.flatten().sort()
         ends = (experts[:, None] <= torch.arange(len(up))).sum(0).int()
         hidden = F.grouped_mm(x[order // 2], up, offs=ends) + bias[experts]
-        gate, linear = hidden.chunk(2, -1) if form != "copied" else (hidden[:, ::2], hidden[:, 1::2])
+        gate, linear = (
+            hidden.chunk(2, -1) if form != "copied" else (hidden[:, ::2], hidden[:, 1::2])
+        )
         rows = F.grouped_mm(F.silu(gate) * linear, down, offs=ends)
         if form == "copied":
             rows = torch.empty_like(rows).index_copy_(0, order, rows)
@@ -270,7 +310,13 @@ def experts_operands():
     x, router = torch.randn(1500, 32), torch.randn(32, 6) / 4
     x[:, :2], x[0, 1], router[:2] = 1, -1, 0
     router[0, 0], router[0, 1], router[1, 2] = -30, 30, -30
-    leaves = x, router, torch.randn(6, 32, 128) / 6, torch.randn(6, 128), torch.randn(6, 64, 32) / 64
+    leaves = (
+        x,
+        router,
+        torch.randn(6, 32, 128) / 6,
+        torch.randn(6, 128),
+        torch.randn(6, 64, 32) / 64,
+    )
     return [each.bfloat16().requires_grad_() for each in leaves]
 
 

@@ -35,4 +35,6 @@ def flash_block(
         through_output = output.float().mul_(incoming).sum(3)
         found["sinks"] = -((sinks - sums).exp() * through_output).sum(2).view(-1, 1, 1)
     gradients = kernel.backward(incoming, operands, output, sums)
-    return found | {n: each[0] for n, each in zip(("query", "key", "value"), gradients, strict=True)}
+    return found | {
+        n: each[0] for n, each in zip(("query", "key", "value"), gradients, strict=True)
+    }

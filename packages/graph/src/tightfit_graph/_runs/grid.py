@@ -162,7 +162,9 @@ def _add_flash(
     results: Sequence[tuple[str, bool]],
 ) -> bool:
     """Runs a block's rows all at once. Returns False if there is no kernel for that."""
-    given = {name: tensors[i].mT if turned else tensors[i] for name, (i, turned) in operands.items()}
+    given = {
+        name: tensors[i].mT if turned else tensors[i] for name, (i, turned) in operands.items()
+    }
     if (made := flash_block(given, is_causal, scale)) is None:
         return False
     for place, (name, is_turned) in zip(places, results, strict=True):

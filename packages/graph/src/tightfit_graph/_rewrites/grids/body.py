@@ -32,7 +32,7 @@ class Body:
         """Each of the body's sizes with its largest value: the rows, any keys, and then others."""
         self.computed: set[Node] = set()
         """The nodes of the enclosing graph that the body computes."""
-        self._pieces: dict[tuple[Node, Labels], Node] = {}
+        self.pieces: dict[tuple[Node, Labels], Node] = {}
         self._others: dict[Any, Any] = {}
         self._rows = self._symbol(tile)
         self._keys = self._symbol(grid.axes.sizes[KEYS]) if KEYS in grid.axes.sizes else None
@@ -49,17 +49,14 @@ class Body:
             self.write.like(node)
             tiling = needed[node, labels]
             piece = self._computed(node, tiling) if tiling else self._entry(node, labels)
-            self._pieces[node, labels] = piece
+            self.pieces[node, labels] = piece
             self.computed |= {node} if tiling else set()
         graph = self.write.graph
-        graph.output_node().args = (tuple(self._pieces[each] for each in results),)
+        graph.output_node().args = (tuple(self.pieces[each] for each in results),)
         _nodes.move_to_front(graph, [*self.entries.values(), *(node for node, _ in self.symbols)])
         for node in graph.nodes:  # A body saves nothing, so only its loop is in a checkpoint.
             node.meta.pop("recompute", None)
         return GraphModule({}, graph)
-
-    def piece_of(self, member: Node) -> Node:
-        return self._pieces[member, self._grid.labels(member)]
 
     def _entry(self, node: Node, labels: Labels) -> Node:
         value = _nodes.value(node)
@@ -75,7 +72,7 @@ class Body:
         write, name, sides = self.write, short_name(node), self._sides(node, tiling[node])
 
         def piece(operand: Any) -> Any:
-            return self._pieces[operand, tiling[operand]] if operand in tiling else number(operand)
+            return self.pieces[operand, tiling[operand]] if operand in tiling else number(operand)
 
         if name in FILLS:
             return write.full(sides, node.args[name != "scalar_tensor"], node)

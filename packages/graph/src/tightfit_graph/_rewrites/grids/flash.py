@@ -5,6 +5,7 @@ hold only smooth arithmetic, which is then compared with the formulas on one til
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ def as_flash(
     if not (is_short and len(widths) == 1 and widths.pop() <= _WIDEST):
         return None
     with _torch.outside_tracing():
-        results = _match_results(body, module, roles, body.piece_of(grid.root), scale)
+        run = _InFloat64(module, dict(_hiding_nothing(body, masking)))
+        results = _match_results(body, run, roles, scale)
     nodes = [node for node, _ in body.entries]
     operands = {name: (nodes.index(node), turned) for name, (node, turned) in roles.items()}
     return results and {"scale": scale, "operands": operands, "results": results}
@@ -91,16 +93,24 @@ def _roles(
     return roles if is_whole else None  # type: ignore[return-value]
 
 
+def _hiding_nothing(body: Body, masking: list[tuple[Node, Node]]) -> Iterator[tuple[Node, bool]]:
+    """Yields each of the mask's tiles in the body, with the value at which it hides no key."""
+    for step, scores in masking:
+        is_where = short_name(step) == "where"
+        mask = step.args[0 if is_where or step.args[1] is scores else 1]
+        tiles = (piece for (node, _), piece in body.pieces.items() if node is mask)
+        yield from ((tile, is_where and step.args[1] is scores) for tile in tiles)
+
+
 def _match_results(
-    body: Body, module: GraphModule, roles: dict[str, tuple[Node, bool]], root: Node, scale: float
+    body: Body, run: Interpreter, roles: dict[str, tuple[Node, bool]], scale: float
 ) -> list[tuple[str, bool]] | None:
     """Returns which of the kernel's results each of the body's is, and whether it is transposed."""
     inputs = _random_inputs(body)
-    run = _InFloat64(module, garbage_collect_values=False)
     results = run.run(*(inputs[entry] for entry in body.entries), *[_SIDE] * len(body.symbols))
     given = {node: value for (node, _), value in inputs.items()}
     operands = {name: given[x].mT if turned else given[x] for name, (x, turned) in roles.items()}
-    wanted = _by_formulas(run.env[root].reshape(-1, _SIDE, _SIDE), operands, scale)
+    wanted = _by_formulas(operands, scale)
     forms = {(name, False): value for name, value in wanted.items()}
     forms |= {(name, True): value.mT for name, value in wanted.items()}
 
@@ -117,11 +127,8 @@ def _random_inputs(body: Body) -> dict[Any, torch.Tensor]:
     generator, drawn, inputs = torch.Generator().manual_seed(0), dict[Node, torch.Tensor](), {}
     for (node, labels), tile in body.entries.items():
         sides = [side if isinstance(side, int) else _SIDE for side in shape(tile)]
-        if not (dtype := _nodes.value(node).dtype).is_floating_point:
-            # Under the usual masks, equal positions hide no key, and these flags only some.
-            least = int(dtype != torch.bool or math.prod(sides) < _SIDE**2)
-            how: Any = {"generator": generator, "dtype": dtype, "device": "cpu"}
-            inputs[node, labels] = torch.randint(least, 2, sides, **how)
+        if not _nodes.value(node).is_floating_point():  # Only the mask reads positions and flags.
+            inputs[node, labels] = torch.zeros(sides, dtype=_nodes.value(node).dtype, device="cpu")
             continue
         is_turned = kind_of(node) == "permute" and ops.order_of(node) == [0, 2, 1]
         source = node.all_input_nodes[0] if is_turned else node
@@ -132,9 +139,8 @@ def _random_inputs(body: Body) -> dict[Any, torch.Tensor]:
     return inputs
 
 
-def _by_formulas(
-    scores: torch.Tensor, given: dict[str, torch.Tensor], scale: float
-) -> dict[str, torch.Tensor]:
+def _by_formulas(given: dict[str, torch.Tensor], scale: float) -> dict[str, torch.Tensor]:
+    scores = given["query"] @ given["key"].mT * scale
     sinks = [given["sinks"].reshape(-1, _SIDE, 1)] if "sinks" in given else []
     weights, of_sinks = torch.cat([scores, *sinks], 2).softmax(2).split([_SIDE, len(sinks)], 2)
     if "incoming" not in given:
@@ -152,6 +158,14 @@ def _by_formulas(
 
 class _InFloat64(Interpreter):
     """Runs a graph on the CPU, with float64 in the place of every floating-point type."""
+
+    def __init__(self, module: GraphModule, fills: dict[Node, bool]) -> None:
+        super().__init__(module)
+        self._fills = fills
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        return torch.full_like(result, self._fills[n]) if n in self._fills else result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         def widened(argument: Any) -> Any:

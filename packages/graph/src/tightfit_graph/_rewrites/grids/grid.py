@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._rewrites.grids.axes import EXPERTS, Axes, Labels, Tiling, added_rows, tensors_read
+from tightfit_graph._rewrites.grids.axes import (
+    EXPERTS,
+    Axes,
+    Labels,
+    Tiling,
+    added_rows,
+    tensors_read,
+)
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import kind_of, short_name
 from tightfit_graph._rewrites.writer import UnsuitableError
