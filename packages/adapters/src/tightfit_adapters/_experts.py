@@ -22,7 +22,7 @@ _ALIGNMENT = 16
 
 
 class LoopedExperts(Adapter):
-    """Has transformers' loop over the experts, which reads the routing, traced as grouped matmuls."""
+    """Has transformers' loop over the experts, which reads the routing, traced in grouped form."""
 
     library = Library(
         "transformers",

@@ -324,7 +324,7 @@ def faking(mode: Any) -> Iterator[None]:
         yield
 
 
-def new_symbolic_mode() -> FakeTensorMode:
+def new_symbolic_mode() -> Any:
     """Returns a fake mode with symbols of its own, on which Dynamo has no guards."""
     return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
 

@@ -5,8 +5,8 @@ have saved, and still expects the right gradients. That holds for parameters too
 `.data` leaves no trace, so nothing proves that one has not changed.
 
 The exception is a frozen parameter of which eager saves a changed copy: in another dtype, as under
-autocast, or merged with its LoRA factors, as peft does with experts. Keeping those copies would cost half the model, so it is read again, and autograd's version check
-refuses a change to it.
+autocast, or merged with its LoRA factors, as peft does with experts. Keeping those copies would
+cost half the model or more, so it is read again, and autograd's version check refuses a change.
 """
 
 from collections import defaultdict

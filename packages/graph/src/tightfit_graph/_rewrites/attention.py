@@ -146,11 +146,11 @@ class _Rewriter:
         tile = max(heads * width // MASK_COPIES // ALIGNMENT * ALIGNMENT, _LEAST_QUERIES)
         has_spans = mask is not None and (self.may_wait or _nodes.value(query).is_cpu)
         settings = {"tile": tile, "tables": len(mask.tables) if mask else 0}
-        settings["has_blocks"] = has_spans and _suits_flash(forward)
+        settings["has_blocks"] = has_blocks = has_spans and _suits_flash(forward)
         rest = [*mask.tables, *mask.parts] if mask else []
         if mask and has_spans:
             sizes = [*shape(query)[::2], shape(given["key"])[2]]
-            rest = [*self._spans.of(self.write, mask, sizes, tile, settings["has_blocks"]), *rest]
+            rest = [*self._spans.of(self.write, mask, sizes, tile, has_blocks), *rest]
         how = {"has_spans": has_spans, "is_causal": given["is_causal"], "scale": given["scale"]}
         return settings | how | {"heads": heads, "is_masked": mask is not None}, rest
 

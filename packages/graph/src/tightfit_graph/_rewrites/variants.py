@@ -1,4 +1,4 @@
-"""Offers joint graphs tiled further and further: the loss head, then MLPs, then the rest."""
+"""Offers joint graphs tiled further and further: the loss head, attention, MLPs, then the rest."""
 
 import contextlib
 import copy
@@ -17,6 +17,7 @@ from tightfit_graph._fx.simplify import simplify
 from tightfit_graph._rewrites import attention
 from tightfit_graph._rewrites.dropout import hash_inductors_masks, tentatively_hashed
 from tightfit_graph._rewrites.grids.experts import tile_experts
+from tightfit_graph._rewrites.grids.loop import Request
 from tightfit_graph._rewrites.grids.squares import tile_squares
 from tightfit_graph._rewrites.regions import columns, sizing, wide
 from tightfit_graph._rewrites.regions.early import scale_afterwards, separate_returned
@@ -50,7 +51,8 @@ def tiled(
     If `heads` is set and there is a loss head, two forms of it come first. The fast form computes
     the head's gradients in forward, so that nothing is projected twice. The small form has finer
     tiles, and never holds a large gradient of the head's weight twice. The next copy also tiles
-    the MLPs. The last has finer tiles, and adds norms, projections and attention's heads.
+    attention that is spelled out, and the one after it the MLPs and experts. The last has finer
+    tiles, and adds norms, projections and the heads of fused attention.
 
     `on_refusal` is called with the reason for each tile region that stays whole.
     `fusion` is as for `extract`, and `may_wait` as for `without_square_masks`.
@@ -73,9 +75,10 @@ def tiled(
 
 
 def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:
-    """Rewrites long masked attention in place. The result is no slower, so it is not a variant.
+    """Rewrites long masked attention and Inductor's dropout in place.
 
-    Without `may_wait`, as under a CUDA graph, a mask on a GPU is not checked for being causal.
+    The result is no slower, so it is not a variant. Without `may_wait`, as under a CUDA graph, a
+    mask on a GPU is not checked for being causal.
     """
     hash_inductors_masks(joint.graph)
     if any("attention" in _nodes.name(node.target) for node in joint.graph.nodes):
@@ -162,11 +165,10 @@ class _Tiler:
             self.on_refusal(f"The loss head at {place_of(root)} stays whole: {reason}.")
             return whole
 
-    def tile_grids(self, finder: Callable[..., bool], graph: Graph, is_fine: bool) -> bool:
+    def tile_grids(self, finder: Callable[[Request], bool], graph: Graph, is_fine: bool) -> bool:
         """Tiles what `tile_squares` or `tile_experts` finds. Returns True if there is any."""
-        forward = partial(wide.needed_by_forward, graph, self.outputs)
-        how = {"is_fine": is_fine, "may_wait": self.may_wait, "on_refusal": self.on_refusal}
-        if is_done := finder(graph, forward, self._looper(graph), **how):
+        how = self._looper(graph), is_fine, self.may_wait, self.on_refusal
+        if is_done := finder(Request(graph, self.outputs, *how)):
             simplify(graph)
         return is_done
 
@@ -204,7 +206,7 @@ class _Tiler:
         rows = max((shape(node)[0] for node in products), key=traced)
         with tentatively_hashed(graph.nodes):
             counts = [rows, *rows_of_heads(graph, rows)]
-            return any([self._tile_rows(graph, each, logits) for each in counts])
+            return sum(self._tile_rows(graph, each, logits) for each in counts) > 0
 
     def _tile_rows(self, graph: Graph, rows: Any, skipped: Collection[Node]) -> bool:
         looper, fused = self._looper(graph), self.fusion(_torch.module(self.joint, graph))

@@ -53,7 +53,7 @@ def run_grid(
     After the results' shapes, `sizes` has the `outer` axes, the rows, the keys, and the body's
     other sizes. A tile takes `step` of the last outer axis, one of each other, and at most `tile`
     rows. With a `guide`, the first tensor has the "spans" of a mask or the "ends" of experts' rows.
-    `flash` says how flash attention can take the place of the tiles, under a plain causal mask or none.
+    `flash` says how flash attention can stand for the tiles, under a plain causal mask or none.
     """
     results = [each.zero_() for each in grid_results(tensors, sizes, writes=writes)]
     rest = sizes[sum(each.dim() for each in results) :]

@@ -42,7 +42,7 @@ def _by_expert(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> t
 BY_EXPERT = _torch.plain_op(
     "by_expert", "(Tensor a, Tensor b, Tensor c) -> Tensor", None, _by_expert
 )
-"""`_grouped_mm` for any dtype. It never runs: it stands in a graph only until a loop replaces it."""
+"""`_grouped_mm` for any dtype. It never runs: it is in a graph only until a loop replaces it."""
 
 
 @dataclass(frozen=True)

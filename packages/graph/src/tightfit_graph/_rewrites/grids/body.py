@@ -18,7 +18,7 @@ from tightfit_graph._rewrites.writer import UnsuitableError, Writer, aten, same_
 from tightfit_graph._runs.grid import KEYS, ROWS, WIDER
 
 _LONG_SUM = 4097
-"""Inductor's CPU code for a sum serves any length only if it was made for one at least this long."""
+"""Inductor's CPU code for a sum serves any length only if it was made for one this long."""
 
 
 class Body:
@@ -35,7 +35,7 @@ class Body:
         self.pieces: dict[tuple[Node, Labels], Node] = {}
         self._others: dict[Any, Any] = {}
         self._rows = self._symbol(tile)
-        self._keys = self._symbol(grid.axes.sizes[KEYS]) if KEYS in grid.axes.sizes else None
+        self._keys: Any = self._symbol(grid.axes.sizes[KEYS]) if KEYS in grid.axes.sizes else None
 
     def module(self, results: Sequence[tuple[Node, Labels]]) -> GraphModule:
         """Returns the body that computes these tiles. It takes the entries, and then the sizes."""
@@ -77,7 +77,7 @@ class Body:
         if name in FILLS:
             return write.full(sides, node.args[name != "scalar_tensor"], node)
         if is_grouped(node):
-            return self._product(*map(piece, node.args[:2]), sides=sides)
+            return self._product(piece(node.args[0]), piece(node.args[1]), sides)
         if kind_of(node) == "reshape":
             return self._view(piece(node.args[0]), sides)
         if name == "expand":

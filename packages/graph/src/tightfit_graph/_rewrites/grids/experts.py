@@ -5,21 +5,20 @@ own tokens, and adds its weighted results into theirs.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
 from tightfit_graph._rewrites.dropout import tentatively_hashed
 from tightfit_graph._rewrites.grids.axes import BY_EXPERT, EXPERTS, Axes, Labels, is_grouped
 from tightfit_graph._rewrites.grids.grid import Grid
-from tightfit_graph._rewrites.grids.loop import Tiles, replace
+from tightfit_graph._rewrites.grids.loop import Request, Tiles, replace
 from tightfit_graph._rewrites.grids.routing import combine_in_sorted_order
 from tightfit_graph._rewrites.regions import sizing
-from tightfit_graph._rewrites.regions.loop import Looper
 from tightfit_graph._rewrites.regions.primitives import spell_out
 from tightfit_graph._rewrites.regions.row_ops import is_one, kind_of, shape, traced
 from tightfit_graph._rewrites.writer import Trial, UnsuitableError, aten, place_of
@@ -29,16 +28,9 @@ _LOOPED = "transformers.grouped_mm_fallback"
 """The custom op that stands for `_grouped_mm` where that does not trace, as in float32."""
 
 
-def tile_experts(
-    graph: Graph,
-    forward: Callable[[], Collection[Node]],
-    looper: Looper,
-    *,
-    is_fine: bool,
-    may_wait: bool,
-    on_refusal: Callable[[str], None],
-) -> bool:
+def tile_experts(request: Request) -> bool:
     """Tiles the experts of each layer. Returns True if there are any."""
+    graph, is_fine, on_refusal = request.graph, request.is_fine, request.on_refusal
     layers = defaultdict[Any, list[Node]](list)
     for node in _nodes.calls(graph):
         if is_grouped(node) or _nodes.name(node.target) in (_LOOPED, f"{_LOOPED}_backward"):
@@ -50,7 +42,7 @@ def tile_experts(
         place, near = place_of(products[0]), _with_sorted_rows(products)
         spell_out(graph, near)
         try:
-            if not (may_wait or _nodes.value(ends).is_cpu):
+            if not (request.may_wait or _nodes.value(ends).is_cpu):
                 raise UnsuitableError("a CUDA graph cannot wait to learn each expert's rows")
             with tentatively_hashed(near), Trial(graph) as trial:
                 roots = [new for node in products for new in _as_plain_products(trial, node)]
@@ -58,7 +50,7 @@ def tile_experts(
                 combine_in_sorted_order(trial, sorted({x for each in exits.values() for x in each}))
                 grid = _region([root for root in roots if root not in trial.unread], trial)
                 reasons = list(_whole_rows(grid))
-                replace(grid, Tiles(1, tile, "ends", ends), forward(), looper)
+                replace(grid, Tiles(1, tile, "ends", ends), request)
             is_done = True
         except UnsuitableError as reason:
             on_refusal(f"The experts at {place} stay whole: {reason}.")

@@ -5,6 +5,7 @@ hold only smooth arithmetic, which is then compared with the formulas on one til
 """
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,9 +21,9 @@ from tightfit_graph._rewrites.grids.grid import Grid, is_cast
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import kind_of, shape, short_name
 
-_SMOOTH = frozenset(
-    "bmm mul div add sub neg fma exp sum amax argmax scatter cat slice slice_backward slice_scatter"
-    " _softmax _safe_softmax _softmax_backward_data expand where masked_fill".split()
+_SMOOTH = re.compile(
+    r"bmm|mul|div|add|sub|neg|fma|exp|sum|amax|argmax|scatter|cat|slice(_backward|_scatter)?"
+    r"|_(safe_)?softmax|_softmax_backward_data|expand|where|masked_fill"
 )
 _SIDE = 24
 """The queries and keys of the trial's tile."""
@@ -34,7 +35,7 @@ def as_flash(
 ) -> dict[str, Any] | None:
     """Returns the `flash` setting of `run_grid`, or None. `masking` is from `hidden.masking`."""
     product, scale = _scaled_product(masking[-1][1] if masking else grid.root)
-    if product is None or not (roles := _roles(grid, body, product, masking)):
+    if product not in body.computed or not (roles := _roles(grid, body, product, masking)):
         return None
     values = {name: _nodes.value(node) for name, (node, _) in roles.items() if name != "sinks"}
     widths = {ops.traced(value.size(-1 - roles[name][1])) for name, value in values.items()}
@@ -46,7 +47,7 @@ def as_flash(
         results = _match_results(body, run, roles, scale)
     nodes = [node for node, _ in body.entries]
     operands = {name: (nodes.index(node), turned) for name, (node, turned) in roles.items()}
-    return results and {"scale": scale, "operands": operands, "results": results}
+    return {"scale": scale, "operands": operands, "results": results} if results else None
 
 
 def flash_bytes(grid: Grid, step: int, width: int) -> Any:
@@ -55,7 +56,7 @@ def flash_bytes(grid: Grid, step: int, width: int) -> Any:
     return step * (width + -width % 64) * (20 * (queries + 128) + 8 * keys)
 
 
-def _scaled_product(scores: Node) -> tuple[Node | None, float]:
+def _scaled_product(scores: Node) -> tuple[Any, float]:
     """Returns the product of queries and keys, if the scores are that times a constant."""
     scale = 1.0
     while (name := short_name(scores)) != "bmm":
@@ -78,7 +79,9 @@ def _roles(
     roles = {"query": (product.args[0], False), "key": (product.args[1], True)}
     for node in sorted(following):
         name, others = short_name(node), [x for x in tensors_read(node) if x not in following]
-        if not (name in _SMOOTH or is_cast(node) or kind_of(node) in ("reshape", "permute")):
+        if not (
+            _SMOOTH.fullmatch(name) or is_cast(node) or kind_of(node) in ("reshape", "permute")
+        ):
             return None
         if name == "bmm" and node is not product and len(others) == 2:
             roles |= {"incoming": (others[0], False), "value": (others[1], True)}

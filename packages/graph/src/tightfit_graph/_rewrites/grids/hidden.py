@@ -32,11 +32,11 @@ def masking(scores: Node, products: set[Node]) -> list[tuple[Node, Node]]:
         name, (source,) = short_name(scores), sources
         is_fill = name in ("where", "masked_fill") and source is not scores.args[name != "where"]
         is_sum = (name == "add" or (name, scores.args[0]) == ("sub", source)) and not scores.kwargs
-        if (is_fill or is_sum) and same_shape(shape(scores), shape(source)):
+        is_alike = same_shape(shape(scores), shape(source))
+        is_neutral = is_cast(scores) or kind_of(scores) in ("reshape", "join")
+        if (is_fill or is_sum) and is_alike:
             found.append((scores, source))
-        elif not (is_cast(scores) or kind_of(scores) in ("reshape", "join")):
-            break
-        elif found and not same_shape(shape(scores), shape(source)):
+        elif not is_neutral or (found and not is_alike):
             break
         scores = source
     return found

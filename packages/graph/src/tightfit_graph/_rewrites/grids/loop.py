@@ -1,12 +1,12 @@
 """Replaces a grid region by two loops. The backward one recomputes what it needs of the forward."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
@@ -19,6 +19,7 @@ from tightfit_graph._rewrites.grids.grid import Grid
 from tightfit_graph._rewrites.regions.body import summed_in
 from tightfit_graph._rewrites.regions.loop import Looper, body_costs
 from tightfit_graph._rewrites.regions.row_ops import shape, traced
+from tightfit_graph._rewrites.regions.wide import needed_by_forward
 from tightfit_graph._rewrites.writer import UnsuitableError, Writer, aten, move_before
 from tightfit_graph._runs.grid import KEYS, ROWS
 
@@ -36,11 +37,26 @@ class Tiles:
     """For attention whose mask, if any, is read at run time: the ops that apply the mask."""
 
 
-def replace(grid: Grid, tiles: Tiles, forward: Collection[Node], looper: Looper) -> None:
-    """Computes the exits in `forward` by one loop, and the others by a second.
+@dataclass(frozen=True)
+class Request:
+    """A graph in which to tile grid regions, and how."""
+
+    graph: Graph
+    outputs: int
+    """The number of the forward's results."""
+    looper: Looper
+    is_fine: bool
+    may_wait: bool
+    """False if the host must not read a value from a card, as in a CUDA graph."""
+    on_refusal: Callable[[str], None]
+
+
+def replace(grid: Grid, tiles: Tiles, request: Request) -> None:
+    """Computes the exits that forward needs by one loop, and the others by a second.
 
     If this raises, the graph computes what it did before.
     """
+    forward, looper = needed_by_forward(request.graph, request.outputs), request.looper
     exits, writers, made = grid.exits(), list[Writer](), dict[Node, Node]()
     try:
         for side in ("forward", "backward"):
@@ -55,7 +71,7 @@ def replace(grid: Grid, tiles: Tiles, forward: Collection[Node], looper: Looper)
             outer.undo()
         raise
     for node, new in made.items():
-        node.replace_all_uses_with(new, lambda user, node=node: not _nodes.is_size_query(user))
+        node.replace_all_uses_with(new, lambda user: not _nodes.is_size_query(user))
     if writers:
         writers[0].erase_unread(grid.members)
 
@@ -79,8 +95,8 @@ class _Loop:
         reads = [_layout(node, labels) for node, labels in body.entries]
         settings = {"outer": axes.outer, "step": tiles.step, "tile": tiles.tile}
         settings |= {"guide": tiles.guide, "reads": reads, "writes": writes}
-        may_fuse = tiles.masking is not None and self._grid.root in body.computed
-        settings["flash"] = may_fuse and as_flash(self._grid, body, module, tiles.masking) or None
+        masking = tiles.masking
+        settings["flash"] = None if masking is None else as_flash(self._grid, body, module, masking)
         sizes = [side for node in exits for side in shape(node)]
         sizes += [axes.sizes.get(axis, 0) for axis in (*axes.outer, ROWS, KEYS)]
         sizes += [most for _, most in body.symbols[1 + (KEYS in axes.sizes) :]]

@@ -46,7 +46,7 @@ def _permutation(node: Node) -> tuple[Node, Node, bool] | None:
 def _is_order(node: Node) -> bool:
     """True for the positions that sort a vector, each of which therefore comes once."""
     is_second = _nodes.is_getitem(node) and node.args[1] == 1 and len(shape(node)) == 1
-    return is_second and short_name(node.all_input_nodes[0]) == "sort"
+    return bool(is_second) and short_name(node.all_input_nodes[0]) == "sort"
 
 
 def _inverted(node: Node) -> Node | None:

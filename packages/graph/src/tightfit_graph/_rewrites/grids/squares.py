@@ -7,7 +7,7 @@ from, such as the product of queries and keys, a soft cap, a mask or a bias, eac
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,10 +21,9 @@ from tightfit_graph._rewrites.dropout import tentatively_hashed
 from tightfit_graph._rewrites.grids import hidden
 from tightfit_graph._rewrites.grids.axes import Axes, Labels, Tiling, added_rows
 from tightfit_graph._rewrites.grids.grid import Grid, linear_operand
-from tightfit_graph._rewrites.grids.loop import Tiles, replace
+from tightfit_graph._rewrites.grids.loop import Request, Tiles, replace
 from tightfit_graph._rewrites.masks import MaskSpans, read_mask
 from tightfit_graph._rewrites.regions import row_ops as ops
-from tightfit_graph._rewrites.regions.loop import Looper
 from tightfit_graph._rewrites.regions.primitives import spell_out
 from tightfit_graph._rewrites.regions.row_ops import is_one, shape, short_name, traced
 from tightfit_graph._rewrites.regions.sizing import FINER, LEAST_BYTES
@@ -50,19 +49,12 @@ class _Attention:
     """The width of a head."""
 
 
-def tile_squares(
-    graph: Graph,
-    forward: Callable[[], Collection[Node]],
-    looper: Looper,
-    *,
-    is_fine: bool,
-    may_wait: bool,
-    on_refusal: Callable[[str], None],
-) -> bool:
+def tile_squares(request: Request) -> bool:
     """Tiles each attention that is spelled out. Returns True if there is any.
 
     Only fine tiles look up a trained position bias for themselves, which is slower than sharing it.
     """
+    graph, is_fine, on_refusal = request.graph, request.is_fine, request.on_refusal
     found = list(_attentions(graph))
     if not found:
         return False
@@ -76,8 +68,8 @@ def tile_squares(
             with tentatively_hashed(_squares_after(attention.root)):
                 grid = _region(attention.root, shared, is_fine)
                 reasons = list(_whole_squares(grid)) if is_fine else []
-                tiles = _tiles(attention, grid, spans if may_wait else None, is_fine)
-                replace(grid, tiles, forward(), looper)
+                tiles = _tiles(attention, grid, spans if request.may_wait else None, is_fine)
+                replace(grid, tiles, request)
             is_done = True
         except UnsuitableError as reason:
             on_refusal(f"The attention at {place} stays whole: {reason}.")

@@ -37,8 +37,7 @@ def as_one_op(join: Node) -> Node:
         shard = shard.args[0]
     write.like(join, before=join)
     join.replace_all_uses_with(merged := write(GATHER_COLUMNS, shard, width, ranks, group))
-    for node in reversed([*steps, join]):
-        write.erase(node)
+    write.erase_unread([*steps, join])
     return merged
 
 

@@ -1,6 +1,5 @@
 """Decomposes composite ops into the simpler ones that a tile region can hold."""
 
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
