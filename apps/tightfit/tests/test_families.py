@@ -75,19 +75,20 @@ def test_attentions_dropout_has_the_gradients_of_eager_with_the_same_masks():
 @pytest.mark.parametrize("blocks", ["never", ["*.layers.*"]])
 def test_with_lora_dropout_backward_uses_the_forwards_masks(compiler, blocks):
     model = model_of("llama", torch.float64, num_hidden_layers=2, attention_dropout=0.1)
-    model, batch = with_lora(model, lora_dropout=0.1, target_modules="all-linear"), batch_of(1024)
+    model = with_lora(model, lora_dropout=0.1, target_modules="all-linear")
+    batch = batch_of(1024, padding=0)
     spec = {"compile": {"compiler": compiler}, "remat": {"blocks": blocks}}
     tightfit.apply(model, spec, budget="min" if blocks == "never" else held(model, batch) // 12)
     gradients(model, batch)  # A chain's first step may take other plans.
     found, losses = gradients(model, batch), []
     length = sum(each.square().sum() for each in found.values()).sqrt()
-    for move in (0.02, -0.04):
+    for move in (0.002, -0.004):
         for name, gradient in found.items():
             model.get_parameter(name).data += move * gradient / length
         torch.manual_seed(1)
         (loss := model(**batch).loss).backward()
         losses.append(loss.item())
-    assert (losses[0] - losses[1]) / 0.04 == pytest.approx(length.item(), rel=5e-3)
+    assert (losses[0] - losses[1]) / 0.004 == pytest.approx(length.item(), rel=5e-3)
 
 
 @pytest.mark.card
