@@ -35,6 +35,8 @@ class Tiles:
     """The tensor of spans or ends."""
     masking: list[tuple[Node, Node]] | None = None
     """For attention whose mask, if any, is read at run time: the ops that apply the mask."""
+    is_causal: bool = False
+    """True if the mask compares positions, and so is expected to hide about half of the keys."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class _Loop:
         return layout | {"dtype": dtype, "is_staged": is_staged, "index": index}
 
     def _program(self, body: GraphModule, settings: Mapping[str, Any]) -> Program:
-        """Describes the loop, as if no key were skipped."""
+        """Describes the loop. Its FLOPs are counted as if no key were skipped."""
         sizes, tile = self._grid.axes.sizes, self._tiles.tile
         most = {_symbol(node): _torch.expression(size) for node, size in self._body.symbols}
         rows = _symbol(self._body.symbols[0][0])
@@ -156,6 +158,8 @@ class _Loop:
             return runs * at(cost, 0) + all_rows * (at(cost) - at(cost, 0)) // tile
 
         costs = body_costs(body, self._looper.fusion)
+        tiles = -(-traced(sizes[ROWS]) // tile)
+        seen = tiles + 1 if self._tiles.is_causal else 2 * tiles  # in halves of a tile
         copies = sum(map(self._copied, self._body.entries))
         pieces = [_nodes.value(node) for node in _nodes.results(body.graph)]
         widened = [
@@ -177,8 +181,8 @@ class _Loop:
             settings=settings,
             tiles=max(int(visits(traced)[0]), 2),
             flops=total(costs.flops),
-            scalar_ops=total(costs.scalar_ops),
-            traffic=total(costs.traffic + 2 * copies + 2 * sum(staged)),
+            scalar_ops=total(costs.scalar_ops) * seen // (2 * tiles),
+            traffic=total(costs.traffic + 2 * copies + 2 * sum(staged)) * seen // (2 * tiles),
             launches=runs * (costs.launches + len(self._body.entries) + len(pieces)),
             workspace=workspace,
             body_sizes=most,

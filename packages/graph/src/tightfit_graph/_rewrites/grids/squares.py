@@ -240,7 +240,8 @@ def _tiles(attention: _Attention, grid: Grid, spans: MaskSpans | None, is_fine: 
         return Tiles(step, tile, masking=None if attention.steps else [])
     sizes = [shape(grid.root)[i] for i in (0, 2, 3)]
     table, _ = spans.of(write, mask, sizes, tile, has_blocks=False)
-    return Tiles(step, tile, "spans", table, attention.steps)
+    is_causal = any(short_name(x) in ("le", "lt", "ge", "gt") for x in mask.function.graph.nodes)
+    return Tiles(step, tile, "spans", table, attention.steps, is_causal)
 
 
 def _divides(count: Any, step: int) -> bool:
