@@ -1,6 +1,7 @@
 """Mixtures, attention that is spelled out and dropout: eager's gradients, in little memory."""
 
 import copy
+import runpy
 
 import pytest
 import torch
@@ -59,6 +60,48 @@ def test_a_chain_under_inductor_serves_other_lengths(name, dtype):
         tolerance = 1e-4 if dtype == torch.float32 else 0.1
         assert_close(gradients(model, batch), gradients(plain, batch), tolerance)
         assert held(model, batch) <= budget
+
+
+def test_evaluation_is_tiled_too():
+    model, batch = model_of("gpt_oss").eval(), batch_of()
+    with torch.no_grad():
+        want, plain = model(**batch).loss, peak(lambda: model(**batch))
+        tightfit.apply(model, ATEN, budget=plain // 4)
+        torch.testing.assert_close(model(**batch).loss, want)
+        assert peak(lambda: model(**batch)) <= plain // 4
+
+
+@slow
+def test_under_autocast_no_copy_of_all_the_experts_is_held():
+    model, batch = MODELS["merged weights"](num_hidden_layers=2), batch_of()
+    experts = sum(x.nbytes for name, x in model.named_parameters() if name.endswith("down_proj"))
+    with torch.autocast("cpu"):
+        want = gradients(model, batch)
+        tightfit.apply(model, ATEN, budget="min")
+        assert_close(gradients(model, batch), want, 0.05)
+        assert held(model, batch) < 1.5 * experts
+
+
+@slow
+def test_a_dump_with_tiles_of_every_kind_runs_alone(tmp_path):
+    model = model_of("gpt_oss")
+    tightfit.apply(model, ATEN | {"graph": {"dump": tmp_path}}, budget="min")
+    gradients(model, batch_of(1024))
+    scripts = [path for path in tmp_path.rglob("*.py") if "= run_grid(" in path.read_text()]
+    assert len(scripts) == 2 and any("= run_loop(" in each.read_text() for each in scripts)
+    for script in scripts:
+        runpy.run_path(str(script), run_name="__main__")
+
+
+@slow
+def test_under_inductor_dropout_keeps_its_share_and_follows_the_seed():
+    x = torch.ones(512, 1024, requires_grad=True)
+    step = tightfit.compile(lambda x: torch.nn.functional.dropout(x, 0.25))
+    found = [torch.manual_seed(seed) and step(x) for seed in (0, 0, 1)]
+    assert torch.equal(found[0], found[1])
+    assert torch.equal(torch.autograd.grad(found[0].sum(), x)[0], found[0])
+    assert (found[0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.003)
+    assert (found[0] == found[2]).float().mean().item() == pytest.approx(0.625, abs=0.003)
 
 
 def test_attentions_dropout_has_the_gradients_of_eager_with_the_same_masks():

@@ -206,6 +206,17 @@ def test_a_value_that_stays_whole_is_named():
     assert "aten.cumsum needs all of it" in seen.notes[0]
 
 
+def test_a_large_value_that_is_not_recognized_is_named_once():
+    def function(x, weight):
+        rows = x @ weight
+        return (rows @ rows.mT).sigmoid().square() @ rows
+
+    step, seen = in_tiles(function)
+    step(torch.randn(2, 300, WIDTH), torch.randn(WIDTH, WIDTH, requires_grad=True))
+    (note,) = seen.notes
+    assert "aten.bmm, of shape (2, 300, 300), stays whole" in note
+
+
 def test_dropout_is_drawn_in_tiles_and_backward_uses_the_same_mask():
     def function(query, key, value):
         return F.dropout((query @ key.mT).softmax(-1), 0.25) @ value

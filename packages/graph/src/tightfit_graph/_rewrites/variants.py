@@ -19,6 +19,7 @@ from tightfit_graph._rewrites.dropout import hash_inductors_masks, tentatively_h
 from tightfit_graph._rewrites.grids.experts import tile_experts
 from tightfit_graph._rewrites.grids.loop import Request
 from tightfit_graph._rewrites.grids.squares import tile_squares
+from tightfit_graph._rewrites.leftovers import unrecognized
 from tightfit_graph._rewrites.regions import columns, sizing, wide
 from tightfit_graph._rewrites.regions.early import scale_afterwards, separate_returned
 from tightfit_graph._rewrites.regions.loop import Fusion, Looper
@@ -57,7 +58,13 @@ def tiled(
     `on_refusal` is called with the reason for each tile region that stays whole.
     `fusion` is as for `extract`, and `may_wait` as for `without_square_masks`.
     """
-    tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, on_refusal, may_wait), joint.graph
+    reasons: list[str] = []
+
+    def refuse(reason: str) -> None:
+        reasons.append(reason)
+        on_refusal(reason)
+
+    tiler, graph = _Tiler(joint, num_fwd_outputs, fusion, refuse, may_wait), joint.graph
     for graph in tiler.heads() if heads else ():
         yield tiler.module(tiler.copy(graph))
     if tiler.tile_grids(tile_squares, coarse := tiler.copy(graph), is_fine=False):
@@ -66,12 +73,17 @@ def tiled(
         yield tiler.module(coarse)
     fine = tiler.copy(graph)
     for reason in attention.unmask(fine, may_wait, every=True):
-        on_refusal(reason)
+        refuse(reason)
     is_done = attention.split_heads(fine)
     for finder in (tile_squares, tile_experts):
         is_done |= tiler.tile_grids(finder, fine, is_fine=True)
-    if is_done | tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine):
-        yield tiler.module(fine)
+    is_done |= tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine)
+    finest = tiler.module(fine)
+    if not reasons:  # Any reason so far may be about these very values.
+        for reason in unrecognized(joint.graph, fine, num_fwd_outputs, fusion(finest)):
+            on_refusal(reason)
+    if is_done:
+        yield finest
 
 
 def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:

@@ -27,7 +27,7 @@ def grid_results(
     tensors: Tensors, sizes: Sequence[int], *, writes: Sequence[Mapping[str, Any]], **_: Any
 ) -> list[torch.Tensor]:
     """Allocates the results, whose shapes are the first of `sizes`."""
-    sides, device = iter(sizes), tensors[-1].device
+    sides, device = iter(sizes), min(tensors, key=lambda each: each.is_cpu).device
     shapes = [list(islice(sides, len(each["order"]))) for each in writes]
     return [
         torch.empty_permuted(shape, list(each["order"]), dtype=each["dtype"], device=device)
@@ -77,7 +77,7 @@ def run_grid(
         ]
         for at in tiles:
             counted = [max(span.stop - span.start, 2) for span in at.values()]
-            parts = (_tile(*each, at) for each in zip(operands, reads, strict=True))
+            parts = (_dense_tile(*each, at) for each in zip(operands, reads, strict=True))
             _add(sums, body(*parts, *counted, *others), writes, at, tensors)
         for place in places:
             place.copy_(sums.pop(0))
@@ -118,7 +118,7 @@ def _rows_with_keys(spans: Any, rows: int, keys: int, tile: int) -> Iterator[dic
         yield {ROWS: slice(start, stop), KEYS: slice(first, last)}
 
 
-def _tile(tensor: torch.Tensor, layout: Mapping[str, Any], at: Mapping[str, slice]) -> Any:
+def _dense_tile(tensor: torch.Tensor, layout: Mapping[str, Any], at: Mapping[str, slice]) -> Any:
     """Returns a dense tile. A single row is doubled, since compiled code assumes two or more."""
     labels, order = layout["labels"], layout["order"]
     part = tensor[tuple(at.get(label, WHOLE) for label in labels)]

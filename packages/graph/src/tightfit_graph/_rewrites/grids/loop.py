@@ -92,8 +92,9 @@ class _Loop:
         tensors = [*self._tensors, *(node for node, _ in body.entries)]
         if written := [node for node in tensors if self._looper.is_changing(node)]:
             raise UnsuitableError("is written in place", written[0])
-        if _nodes.value(tensors[-1]).device != _nodes.value(exits[0]).device:
-            raise UnsuitableError("is on another device", tensors[-1])
+        cards = {_nodes.value(x).device for x in (*tensors, *exits) if not _nodes.value(x).is_cpu}
+        if moved := [x for x in exits if cards - {_nodes.value(x).device}]:
+            raise UnsuitableError("is on another device than its operands", moved[0])
         reads = [_layout(node, labels) for node, labels in body.entries]
         settings = {"outer": axes.outer, "step": tiles.step, "tile": tiles.tile}
         settings |= {"guide": tiles.guide, "reads": reads, "writes": writes}
