@@ -36,6 +36,7 @@ def size(tensors):
     return sum(each.nbytes for each in {x.data_ptr(): x for x in tensors}.values())
 
 
+@pytest.mark.slow
 def test_qlora_has_the_footprint_of_the_real_thing(ask, folder):  # noqa: F811
     bnb = pytest.importorskip("bitsandbytes")
     factory = transformers.AutoModelForCausalLM
