@@ -88,7 +88,8 @@ def test_a_dump_with_tiles_of_every_kind_runs_alone(tmp_path):
     tightfit.apply(model, ATEN | {"graph": {"dump": tmp_path}}, budget="min")
     gradients(model, batch_of(1024))
     scripts = [path for path in tmp_path.rglob("*.py") if "= run_grid(" in path.read_text()]
-    assert len(scripts) == 2 and any("= run_loop(" in each.read_text() for each in scripts)
+    assert len(scripts) == 2
+    assert any("= run_loop(" in each.read_text() for each in scripts)
     for script in scripts:
         runpy.run_path(str(script), run_name="__main__")
 
