@@ -62,6 +62,14 @@ def test_a_chain_under_inductor_serves_other_lengths(name, dtype):
         assert held(model, batch) <= budget
 
 
+def test_the_experts_products_are_counted_in_float32_too():
+    model, batch = model_of("qwen3_moe"), batch_of(64)
+    tightfit.apply(model, ATEN, budget="100%")
+    gradients(model, batch)
+    (graph,) = tightfit.report(model).graphs
+    assert graph.flops >= 3 * 2 * (2 * 64 * 3) * (3 * 64 * 48) + 3 * 2 * 128 * 64 * (3 * 64 + 96)
+
+
 def test_evaluation_is_tiled_too():
     model, batch = model_of("gpt_oss").eval(), batch_of()
     with torch.no_grad():

@@ -33,6 +33,11 @@ _PRODUCTS = {
     "tightfit.add_product": 1,
 }
 """Matrix products, with the position of the left operand."""
+LOOPED_PRODUCTS = {
+    "transformers.grouped_mm_fallback": 1,
+    "transformers.grouped_mm_fallback_backward": 2,
+}
+"""The ops that stand for `_grouped_mm` where that does not trace, with their number of products."""
 _CLONE_THEIR_BASE = frozenset(
     {
         "aten.copy",
@@ -160,9 +165,9 @@ def flops(node: Node) -> Any:
     if program := program_of(node) or scan_usage(node):
         return program.flops
     name = _nodes.name(node.target)
-    if name == "aten._grouped_mm":
+    if name == "aten._grouped_mm" or name in LOOPED_PRODUCTS:
         left, right = map(shape, operands(node)[:2])
-        return 2 * math.prod(left) * right[-1]
+        return 2 * LOOPED_PRODUCTS.get(name, 1) * math.prod(left) * right[-1]
     if name not in _PRODUCTS and "convolution" not in name and "attention" not in name:
         return sum(flops(inner) for inner in _nodes.inner_nodes(node))
     args: Any = map_arg(node.args, _nodes.value)
@@ -199,6 +204,8 @@ def scalar_ops(node: Node) -> Any:
     touched = results if _picks_elements(name) else [*results, *operands(node)]
     most = largest(*map(elements, touched))
     launch = launch_of(node)
+    if name in LOOPED_PRODUCTS:
+        return 0
     if _nodes.is_opaque(node) or (launch and launch.multiplies):
         return _OPAQUE * most
     if _nodes.is_random(node) or "rand" in name:

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
+from tightfit_graph._fx.work import LOOPED_PRODUCTS
 from tightfit_graph._rewrites.dropout import tentatively_hashed
 from tightfit_graph._rewrites.grids.axes import BY_EXPERT, EXPERTS, Axes, Labels, is_grouped
 from tightfit_graph._rewrites.grids.grid import Grid
@@ -24,16 +25,13 @@ from tightfit_graph._rewrites.regions.row_ops import is_one, kind_of, shape, tra
 from tightfit_graph._rewrites.writer import Trial, UnsuitableError, aten, place_of
 from tightfit_graph._runs.grid import ROWS
 
-_LOOPED = "transformers.grouped_mm_fallback"
-"""The custom op that stands for `_grouped_mm` where that does not trace, as in float32."""
-
 
 def tile_experts(request: Request) -> bool:
     """Tiles the experts of each layer. Returns True if there are any."""
     graph, is_fine, on_refusal = request.graph, request.is_fine, request.on_refusal
     layers = defaultdict[Any, list[Node]](list)
     for node in _nodes.calls(graph):
-        if is_grouped(node) or _nodes.name(node.target) in (_LOOPED, f"{_LOOPED}_backward"):
+        if is_grouped(node) or _nodes.name(node.target) in LOOPED_PRODUCTS:
             layers[node.args[2]].append(node)
     is_done = False
     for ends, products in layers.items():
