@@ -32,9 +32,17 @@ from ._fx.rereading import SavedByEager as SavedByEager
 from ._fx.rereading import not_saved_by_eager as not_saved_by_eager
 from ._fx.rereading import note_rereadable as note_rereadable
 from ._fx.rereading import saved_by_eager as saved_by_eager
+from ._offload.copier import ADDING as ADDING
+from ._offload.copier import Copier as Copier
 from ._offload.host import link_to_host as link_to_host
+from ._offload.host import pool_of as pool_of
 from ._offload.host import release_host as release_host
 from ._offload.ops import Parked as Parked
+from ._offload.pool import Pool as Pool
+from ._offload.pool import disown as disown
+from ._offload.pool import is_away as is_away
+from ._offload.pool import shape_away as shape_away
+from ._offload.space import Wait as Wait
 from ._problem import Card as Card
 from ._problem import Handover as Handover
 from ._problem import Link as Link

@@ -23,7 +23,7 @@ class File:
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         except OSError as error:
-            raise _failure(error) from error
+            raise failure(error) from error
         self._worker = ThreadPoolExecutor(1, "tightfit-offload")
         weakref.finalize(self, self._file.close)
 
@@ -52,12 +52,12 @@ class File:
                     rest = rest[move(rest) :]
                 address += len(part)
         except OSError as error:
-            raise _failure(error) from error
+            raise failure(error) from error
         finally:
             held.clear()
 
 
-def _failure(error: OSError) -> RuntimeError:
+def failure(error: OSError) -> RuntimeError:
     return RuntimeError(
         f"Offload cannot use a temporary file in {tempfile.gettempdir()}: {error.strerror}. Make "
         "room there, point TMPDIR at another disk, or lower remat.host_budget."

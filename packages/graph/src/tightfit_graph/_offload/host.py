@@ -8,6 +8,7 @@ import torch
 from tightfit_graph import _torch
 from tightfit_graph._offload.file import File
 from tightfit_graph._offload.pinned import Pinned
+from tightfit_graph._offload.pool import Pool
 from tightfit_graph._problem import Link
 
 Memory = File | Pinned
@@ -20,6 +21,14 @@ _MEMORIES = weakref.WeakValueDictionary[str, Memory]()
 """The offload space by device type. A file is closed as soon as nothing is parked in it."""
 _KEPT: set[Memory] = set()
 """Strong references to the pinned pools, which are slow to allocate again."""
+_POOLS = weakref.WeakValueDictionary[str, Pool]()
+
+
+def pool_of(device: torch.device) -> Pool:
+    """Returns the process's pool for weights, gradients and state. Its tensors keep it alive."""
+    if (pool := _POOLS.get(device.type)) is None:
+        pool = _POOLS[device.type] = Pool(is_card=device.type != "cpu")
+    return pool
 
 
 def memory_of(device: torch.device) -> Memory:

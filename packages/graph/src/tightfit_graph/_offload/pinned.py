@@ -7,9 +7,11 @@ has been told to wait for the copy, so the allocator cannot reuse the block too 
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 
+from tightfit_graph._offload.pool import warn_of_pageable
 from tightfit_graph._offload.space import Space, Wait
 
 _SLABS = 2**26, 2**30
@@ -36,7 +38,7 @@ class Pinned:
         self._latest = side
         rest = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         side.wait_stream(own)
-        flight = _Flight(own, tensor)
+        flight = Flight(own, tensor)
         try:
             with torch.cuda.stream(side):
                 for place in self._places(parts):
@@ -73,26 +75,30 @@ class Pinned:
 
 
 def _pin(size: int) -> torch.Tensor:
-    try:
+    with suppress(RuntimeError):
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    try:
+        pageable = torch.empty(size, dtype=torch.uint8, device="cpu")
     except RuntimeError as error:
         raise RuntimeError(
             f"Offload cannot pin another {size} bytes of host memory. Lower remat.host_budget, "
             "or free some memory."
         ) from error
+    warn_of_pageable(size)
+    return pageable
 
 
-class _Flight:
+class Flight:
     """A copy in progress. If it is dropped, as after an error, the stream still waits for it."""
 
-    def __init__(self, own: torch.cuda.Stream, tensor: torch.Tensor) -> None:
+    def __init__(self, own: torch.cuda.Stream, *tensors: torch.Tensor) -> None:
         self.event = torch.cuda.Event()
-        self._land = weakref.finalize(self, _land, own, self.event, tensor)
+        self._land = weakref.finalize(self, _land, own, self.event, tensors)
         self._land.atexit = False
 
     def __call__(self) -> None:
         self._land()
 
 
-def _land(own: torch.cuda.Stream, event: torch.cuda.Event, _: torch.Tensor) -> None:
+def _land(own: torch.cuda.Stream, event: torch.cuda.Event, _: object) -> None:
     own.wait_event(event)
