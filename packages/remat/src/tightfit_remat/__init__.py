@@ -9,6 +9,10 @@ from tightfit_remat._chain.links import ChainLink as ChainLink
 from tightfit_remat._chain.links import ChainPlan as ChainPlan
 from tightfit_remat._chain.links import LinkOption as LinkOption
 from tightfit_remat._chain.links import Rerun as Rerun
+from tightfit_remat._chain.placement import Offloaded as Offloaded
+from tightfit_remat._chain.placement import Parcel as Parcel
+from tightfit_remat._chain.placement import count_kept as count_kept
+from tightfit_remat._chain.placement import room_costs as room_costs
 from tightfit_remat._check import check as check
 from tightfit_remat._check_step import check_step as check_step
 from tightfit_remat._errors import BudgetError as BudgetError

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tightfit_remat import Footprint
+from tightfit_remat import Footprint, Offloaded
 from tightfit_report._chain import LinkReport
 from tightfit_report._explain import GraphReport
 
@@ -32,6 +32,8 @@ class Figures:
     footprint: Footprint = field(default_factory=Footprint)
     chain: tuple[LinkReport, ...] = ()
     """The step's links in the order of forward. It is empty unless the step ran as a chain."""
+    offloaded: Offloaded | None = None
+    """What is kept off the device and what an update copies, if weights are."""
 
     @property
     def extra_compute(self) -> float:

@@ -1,6 +1,6 @@
 """The sentences that the text report and the web page share."""
 
-from tightfit_remat import format_size
+from tightfit_remat import Offloaded, format_size
 from tightfit_report import _stacks
 from tightfit_report._chain import LinkReport
 from tightfit_report._explain import CORRECTION, GraphReport
@@ -39,6 +39,8 @@ def step_facts(report: Figures) -> dict[str, str]:
             f"about {format_size(report.engine_bytes)}, which a total counts"
         )
     facts |= _device_facts(report)
+    if report.offloaded:
+        facts |= _offload_facts(report.offloaded)
     if report.allocated_bytes is not None and report.reserved_bytes is not None:
         facts["The card so far"] = (
             f"at most {format_size(report.allocated_bytes)} allocated and "
@@ -87,6 +89,29 @@ def _device_facts(report: Figures) -> dict[str, str]:
         f"{phase.lower()} {format_size(sum(held.values()))}" for phase, held in found.items()
     )
     return facts
+
+
+def _offload_facts(away: Offloaded) -> dict[str, str]:
+    parts = {
+        "weights": away.weights,
+        "gradients": away.gradients,
+        "optimizer state": away.state,
+        "activations": away.parked,
+    }
+    listed = ", ".join(f"{what} {format_size(size)}" for what, size in parts.items() if size)
+    steps = f" of {away.micro_batches} micro-batches" * (away.micro_batches > 1)
+    hidden = share(away.copying_seconds - away.waiting_seconds, away.copying_seconds)
+    return {
+        "On the host": f"{format_size(away.host)}: {listed}",
+        "Moved": (
+            f"{format_size(away.fetched)} to the device and {format_size(away.sent)} from it in "
+            f"each update{steps}, at {format_size(int(away.link_speed))}/s"
+        ),
+        "By the cost model": (
+            f"compute hides {hidden} of the copying, and the job runs at "
+            f"{share(away.fitting_seconds, away.seconds)} of the speed that it would if it fitted"
+        ),
+    }
 
 
 def _verdict(spare: int) -> str:
