@@ -25,6 +25,8 @@ class Backward:
     keeps_graph: bool = False
     returned: int = 0
     """The bytes of the gradients that `autograd.grad` returns for leaves that have a `.grad`."""
+    inputs: Collection[Any] = ()
+    """The tensors that it is confined to, if it was given any."""
     at_end: ExitStack = field(default_factory=ExitStack)
     """What must be done before the call returns or raises."""
     is_scaled: bool = False
@@ -88,9 +90,8 @@ def _noting(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(roots, *args, **kwargs)
         asked = (each for each in _torch.returned_inputs(args, kwargs) if each.is_leaf)
         returned = sum(_torch.local_bytes(each) for each in asked if each.grad is not None)
-        backward = Backward(
-            roots, sys._getframe(1), _torch.is_asked_to_keep(args, kwargs), returned
-        )
+        keeps_graph, inputs = _torch.is_asked_to_keep(args, kwargs), _torch.given_inputs(args)
+        backward = Backward(roots, sys._getframe(1), keeps_graph, returned, inputs)
         _RUNNING[threading.get_ident()] = backward
         try:
             with backward.at_end:

@@ -9,6 +9,7 @@ from tightfit_remat import BudgetError, format_size
 _SMALLER_BATCH = BudgetError.remedies[0]
 _FEWER = "train fewer parameters, as with LoRA"
 _IN_BACKWARD = "use tightfit.step_in_backward(optimizer), which keeps no gradients"
+OFFLOAD = 'pass offload="auto", which keeps on the host what does not fit'
 _NO_ACCUMULATION = "do not accumulate gradients"
 _NO_LOGITS = (
     "have the model compute the loss or the metric, and read no logits (in Trainer, "
@@ -116,11 +117,11 @@ def with_planned(error: BudgetError, found: Fitting) -> BudgetError:
             planned.append(f"{_SMALLER_BATCH} to {size('rows', found.rows)}{then}, {fits}")
         if found.length:
             planned.append(f"shorten the rows to {size('length', found.length)} tokens, {fits}")
-    if found.offloaded:
+    if found.offloaded and OFFLOAD not in others:
         way = "raise remat.host_budget" if found.has_offload else "set remat.offload to auto"
         planned.append(f"{way}, to keep saved activations on the host")
     planned += [_NO_ACCUMULATION] * found.without_accumulation + [_IN_BACKWARD] * found.in_backward
-    first = [each for each in others if each == _NO_LOGITS]
+    first = [each for each in others if each in (_NO_LOGITS, OFFLOAD)]
     return replace(error, remedies=tuple(dict.fromkeys([*first, *planned, *others])))
 
 

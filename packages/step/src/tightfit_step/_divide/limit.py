@@ -105,6 +105,16 @@ class Limit:
             most, reserved = max(most, self.step), reserved + max(self.step - most, 0)
         return Room(most, reserved, slack, reading.use)
 
+    @property
+    def scattered(self) -> int:
+        """What weights that come and go leave unused in a card's pages: the margin once more."""
+        return self.margin.of(self.total or 0) if self.margin.share else 0
+
+    def beside(self, reading: Reading) -> int:
+        """Returns what a total leaves beside what lasts between iterations. It may be negative."""
+        total = self.total or 0
+        return total - self.margin.of(total) - int(_SLACK * total) - reading.lasting
+
     def room_without_gradients(self, reading: Reading, trained_in: int | None) -> Room:
         """Returns the room of a call that has no backward. `trained_in` is the latest budget.
 
@@ -181,6 +191,14 @@ class Limit:
                 reading, {"gradients": held.gradients, "temporaries": held.update}, needed
             ),
         )
+
+    def with_offload(self, error: BudgetError, reading: Reading, needed: int | None) -> BudgetError:
+        """Returns a total's refusal with offload as its first remedy, if `needed` bytes fit."""
+        held = reading.footprint
+        free = self.beside(reading) + held.parameters + held.state - self.scattered
+        if error.kind != "total" or needed is None or needed * self.margin.fragmentation > free:
+            return error
+        return replace(error, remedies=tuple(dict.fromkeys([advice.OFFLOAD, *error.remedies])))
 
     def overrun(self, peak: int, reading: Reading) -> str:
         """Returns a warning if a step of this peak may go over the total and is not refused."""

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit_step import _torch
+from tightfit_step._stand_ins import weight_behind
 from tightfit_step._torch.ddp import is_distributed, running_ddp
 from tightfit_step._torch.fsdp import FsdpGroup, fsdp_groups
 
@@ -31,12 +32,14 @@ def sharded_inputs(inputs: Sequence[Any]) -> dict[int, int]:
 def at_rest(values: Sequence[Any], model: torch.nn.Module | None = None) -> list[Any]:
     """Returns the values as they are between steps.
 
-    A shard takes the place of each parameter that an engine has gathered. DDP hands the backend
-    fakes, in whose place come all its module's tensors.
+    A shard takes the place of each parameter that an engine has gathered, and an offloaded
+    weight that of its stand-in. DDP hands the backend fakes, in whose place come all its module's
+    tensors.
     """
     groups = [*fsdp_groups(), *fsdp_groups([model] if model is not None else [])]
     shards = {id(whole): shard for group in groups for whole, shard in group.pairs}
     found = [x.ds_tensor if _is_zero3(x) else shards.get(id(x), x) for x in values]
+    found = list(map(weight_behind, found))
     if (ddp := running_ddp()) is None or not any(map(_torch.is_fake, found)):
         return found
     return [*(x for x in found if not _torch.is_fake(x)), *ddp.parameters(), *ddp.buffers()]

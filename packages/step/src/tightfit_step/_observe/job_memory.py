@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tightfit_graph import is_away
 from tightfit_remat import Footprint
 from tightfit_step import _torch
 from tightfit_step._backward.in_backward.handle import owner_of
@@ -37,6 +38,8 @@ class JobMemory:
         """The device that holds most of the parameters."""
         self.is_card = False
         """True if that is a CUDA device, and the tensors on it are real."""
+        self.has_away = False
+        """True if some weights are offloaded. An update then takes only the memory that is free."""
         self._arena, self._storages, self._optimizers = arena, LiveStorages(), Optimizers()
         self._lasting = WeakIdKeyDictionary()
         self._model: Callable[[], torch.nn.Module | None] = lambda: None
@@ -50,6 +53,14 @@ class JobMemory:
 
     def note_model(self, model: torch.nn.Module) -> None:
         self._model = weakref.ref(model)
+
+    def note_moved(self, has_away: bool) -> None:
+        """Counts the weights anew, since some have left the device or come to it."""
+        self.has_away = has_away
+        self.note_inputs((), ())
+        self._optimizers.forget_needs()
+        if self.is_card:
+            self.read_card()
 
     def note_whole_model(self) -> None:
         """Counts the model's parameters, though no graph may have read them."""
@@ -109,8 +120,8 @@ class JobMemory:
 
     def note_outside(self, weights: list[torch.Tensor], saved: list[torch.Tensor]) -> list[Any]:
         """Counts the weights of code outside the model. Returns the `saved` that are new."""
-        self._storages.add("parameters", weights)
-        here = (each for each in saved if each.device == self.device)
+        self._storages.add("parameters", _here(weights))
+        here = (each for each in saved if each.device == self.device and not is_away(each))
         return [
             x for x in here if not (x.untyped_storage() in self._storages or self._is_argument(x))
         ]
@@ -205,7 +216,7 @@ class JobMemory:
             assumed_state=needs.assumed,
             gradients=gradients,
             accumulated=gradients * use.adds,
-            update=needs.temporaries,
+            update=needs.temporaries * (not self.has_away),
         )
         return Reading(footprint, use, waiting, min(saved, latest))
 
@@ -223,7 +234,11 @@ class JobMemory:
         self._storages.bytes()
         self._storages.lost.clear()
         weights = [x for x in self._lasting if isinstance(x, torch.nn.Parameter) or x.requires_grad]
-        self._storages.add("parameters", _torch.dense_parts(weights))
-        self._storages.add("buffers", _torch.dense_parts(list(self._lasting)))
+        self._storages.add("parameters", _here(weights))
+        self._storages.add("buffers", _here(list(self._lasting)))
         self._storages.add("state", self._optimizers.tensors())
         self._needs = None
+
+
+def _here(tensors: object) -> list[torch.Tensor]:
+    return [each for each in _torch.dense_parts(tensors) if not is_away(each)]

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
+from tightfit_graph import is_away
 from tightfit_step import _torch
 from tightfit_step._backward.in_backward.handle import owner_of
 from tightfit_step._backward.in_backward.updates import parameters_of
@@ -51,11 +52,15 @@ class Optimizers:
                 del self._tried[other]
         self._tried.setdefault(optimizer, {})
 
+    def forget_needs(self) -> None:
+        for tried in self._tried.values():
+            tried.clear()
+
     def tensors(self) -> list[torch.Tensor]:
         """Returns the state that exists, in `state` or in any other attribute."""
         own = [v for each in self._tried for k, v in vars(each).items() if k != "param_groups"]
         found = _torch.dense_parts(own, but=torch.nn.Parameter)
-        return [each for each in found if not getattr(each, "is_paged", False)]
+        return [each for each in found if not (getattr(each, "is_paged", False) or is_away(each))]
 
     def measure(self, optimizer: Optimizer) -> Callable[[], object] | None:
         """Starts to measure an update, if nothing is known of it. Returns what stops the meter."""
@@ -128,21 +133,51 @@ def update_bytes(parameters: Iterable[torch.Tensor]) -> list[int]:
     return found
 
 
+def needs_of_each(
+    optimizer: Optimizer, device: torch.device, known: dict[Any, Needs]
+) -> dict[torch.Tensor, Needs]:
+    """Returns what updating each trained parameter alone would take on a device.
+
+    `known` keeps the answers for later calls. If none is found, it is AdamW's in float32.
+    """
+    found = {}
+    for index, group in enumerate(optimizer.param_groups):
+        for each in (x for x in group["params"] if x.requires_grad or x.grad is not None):
+            if (key := (index, each.shape, each.dtype, device)) not in known:
+                needs = _trial(optimizer, [each], device, is_moved=True)
+                known[key] = needs or Needs("", 8 * each.numel(), 8 * each.numel())
+            found[each] = known[key]
+    return found
+
+
+def temporaries_on(optimizer: Optimizer, device: torch.device) -> int:
+    """Returns the temporaries of a whole update, if all its parameters were on a device."""
+    trained = [each for each in parameters_of(optimizer) if each.requires_grad]
+    return (_trial(optimizer, trained, device, is_moved=True) or Needs()).temporaries
+
+
 def _group_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
     return next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
 
 
-def _trial(optimizer: Optimizer, own: list[torch.Tensor], device: torch.device) -> Needs | None:
-    """Returns the needs of an update of these parameters, or None if it must have values."""
+def _trial(
+    optimizer: Optimizer, own: list[torch.Tensor], device: torch.device, is_moved: bool = False
+) -> Needs | None:
+    """Returns the needs of an update of these parameters, or None if it must have values.
+
+    Only those on the device count, unless each `is_moved` there for its update.
+    """
     if getattr(optimizer, "is_paged", False):  # Its state is in memory that the driver moves out.
         return Needs(type(optimizer).__name__)
-    wanted, meter, groups = {each for each in own if each.device == device}, _Valueless(), []
+    wanted, meter, groups = {x for x in own if is_moved or x.device == device}, _Valueless(), []
+    # torch chooses the form of an update from real tensors.
+    there = [torch.empty(0, device=device)] * is_moved
     try:
         with _torch.only_shapes():
             for group in optimizer.param_groups:
                 if real := [each for each in group["params"] if each in wanted]:
-                    stand_ins = {"params": list(map(_stand_in, real))}
-                    groups.append(group | _torch.chosen_form(group, real) | stand_ins)
+                    stand_ins = {"params": [_stand_in(each, device) for each in real]}
+                    groups.append(group | _torch.chosen_form(group, there or real) | stand_ins)
             if not groups:
                 return Needs(type(optimizer).__name__)
             twin = _torch.bare_twin(optimizer, groups, defaultdict(dict))
@@ -153,9 +188,9 @@ def _trial(optimizer: Optimizer, own: list[torch.Tensor], device: torch.device) 
     return Needs(type(optimizer).__name__, meter.live, meter.peak - meter.live + NUMBERS)
 
 
-def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
+def _stand_in(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
     local = _torch.local(parameter)
-    made = torch.empty(local.shape, dtype=local.dtype, device=local.device, requires_grad=True)
+    made = torch.empty(local.shape, dtype=local.dtype, device=device, requires_grad=True)
     made.grad = torch.empty_like(made)
     return made
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tightfit_graph import is_away
 from tightfit_step import _torch
 from tightfit_step._backward.in_backward.handle import owner_of
 from tightfit_step._divide.room import GradientUse
@@ -46,11 +47,16 @@ class Parameters:
 
     def note(self, inputs: Iterable[object]) -> None:
         self._seen.update((x, None) for x in inputs if _is_parameter(x))
-        self._sized = [(weakref.ref(each), _torch.local_bytes(each)) for each in self._seen]
+        self._sized = [
+            (weakref.ref(each), _torch.local_bytes(each))
+            for each in self._seen
+            if not is_away(each)
+        ]
 
     @property
     def trained(self) -> list[torch.Tensor]:
-        return [each for each in self._seen if each.requires_grad]
+        """Those that need a gradient, and are not offloaded."""
+        return [each for each in self._seen if each.requires_grad and not is_away(each)]
 
     @property
     def bytes(self) -> int:
@@ -58,7 +64,7 @@ class Parameters:
 
     @property
     def trained_bytes(self) -> int:
-        return sum(map(_torch.local_bytes, self.trained))
+        return sum(_torch.local_bytes(each) for each in self._seen if each.requires_grad)
 
     def read(self) -> tuple[GradientUse, int, int]:
         """Returns the gradients' use, the bytes of those that stay, and of those that exist now."""

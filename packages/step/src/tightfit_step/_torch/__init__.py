@@ -168,6 +168,11 @@ def returned_inputs(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.T
     return [each for each in asked if isinstance(each, torch.Tensor)]
 
 
+def given_inputs(args: Sequence[Any]) -> list[torch.Tensor]:
+    """Returns, for the same arguments, the tensors that were given as `inputs`."""
+    return [each for given in args[3:4] for each in given if isinstance(each, torch.Tensor)]
+
+
 def root_edges(roots: Iterable[Any]) -> list[tuple[Any, int]]:
     """Returns the node and the output at which each root of a backward starts."""
     return [(x.grad_fn if isinstance(x, torch.Tensor) else x.node, x.output_nr) for x in roots]

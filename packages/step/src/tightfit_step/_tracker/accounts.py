@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -29,6 +29,18 @@ class Arena(Protocol):
         """Takes, before a step's first graph, the most that it may hold for the graphs."""
 
 
+class SharedRoom(NamedTuple):
+    """The part of a total that the weights, their gradients and state, and a step share."""
+
+    bytes: int
+    fragmentation: float
+    """A factor on the step's part."""
+    scattered: int
+    """What is lost to partly used pages once some weights come and go."""
+    has_waiting: bool
+    """True if a forward waits for its backward, so that the weights must stay where they are."""
+
+
 class Accounts:
     """The state that all the parts of a tracker share. `reserve` is what `auto` leaves free."""
 
@@ -44,6 +56,8 @@ class Accounts:
         """The latest training step that has ended."""
         self.reserved = 0
         """What the graphs that are being planned should leave free."""
+        self.with_offload: int | None = None
+        """What the latest training call and the weights would need if offload were turned on."""
         self._reserve = reserve
         self._supposes_accumulation = False
         self._evaluation_peak = 0
@@ -92,6 +106,38 @@ class Accounts:
         else:
             self.evaluation = self._read(self.evaluation.waiting)
 
+    def shared_room(
+        self, devices: Devices, arguments: object, waiting: tuple[GraphCall, ...]
+    ) -> SharedRoom:
+        """Reads it before a call begins."""
+        memory = self.memory
+        memory.note_arguments(arguments)
+        if devices is not self._latest_devices:
+            self._reach(devices)
+            self.cap.release("forward")
+        if memory.is_card:
+            memory.read_card()
+        reading = memory.read(waiting)
+        free = self.limit.beside(reading) + reading.footprint.parameters + reading.footprint.state
+        free -= self.surroundings.most_wanted(memory.argument_bytes)
+        return SharedRoom(
+            free, self.limit.margin.fragmentation, self.limit.scattered, bool(waiting)
+        )
+
+    def room_for_update(self) -> tuple[int, int]:
+        """Returns what is free for an update of a few weights at a time, and the total."""
+        if self.memory.is_card:
+            self.memory.read_card()
+        reading = self.memory.read()
+        held = reading.footprint
+        free = self.limit.beside(reading) - held.gradients - held.assumed_state
+        free -= min(self._scattered, free // 2)
+        return max(int(free / self.limit.margin.fragmentation), 0), self.limit.total or 0
+
+    def note_moved(self, has_away: bool) -> None:
+        self.memory.note_moved(has_away)
+        self.forget_room()
+
     def room(self, is_training: bool) -> Room:
         if is_training:
             return self.division.room
@@ -108,7 +154,8 @@ class Accounts:
         limit = self.limit
         reading = self.reading if is_training else without_gradients(self.evaluation)
         advised = limit.advised(error, reading, self.memory.batch, is_training)
-        return limit.restated(advised, reading)
+        restated = limit.restated(advised, reading)
+        return limit.with_offload(restated, reading, self.with_offload if is_training else None)
 
     def read_again(self) -> None:
         self.reading, self._began_with = self._read(self.reading.waiting), None
@@ -116,6 +163,7 @@ class Accounts:
 
     def check_update(self) -> None:
         if error := self.limit.update_refusal(self.reading):
+            error = self.limit.with_offload(error, self.reading, self.with_offload)
             if self.limit.is_strict:
                 raise error
             self.warn_once("update", str(error).rpartition("\n")[0])
@@ -213,7 +261,12 @@ class Accounts:
             return room
         around = self.surroundings.reserved(room, self.memory.argument_bytes)
         reserved += max(around, self.forwards.reserved(room))
-        return room._replace(reserved=room.reserved + reserved)
+        return room._replace(reserved=room.reserved + reserved + self._scattered)
+
+    @property
+    def _scattered(self) -> int:
+        """What plans leave free on a card, beyond the margin, while weights are offloaded."""
+        return self.limit.scattered * self.memory.has_away
 
     def _reach(self, devices: Devices) -> None:
         """Takes in the devices of a graph, once the libraries that it needs have started."""

@@ -74,7 +74,14 @@ class Surroundings:
         """For the code after a step under True, and for a forward without one under False."""
         self._leaves_room = False
         """True once the measured code has been found not to fit beside the step's plan."""
-        self._for_retaining = 0
+        self._for_retaining = self._most_wanted = 0
+
+    def most_wanted(self, batch: int) -> int:
+        """Returns the most that the script has been seen to add, or will with these arguments."""
+        if known := self._measured.get(True):
+            growth = batch / known.batch if known.batch else 1
+            self._most_wanted = max(self._most_wanted, int(growth * known.extra))
+        return max(self._most_wanted, self._for_retaining)
 
     def reserved(self, room: Room, batch: int) -> int:
         """Returns what the plans of a step with arguments of this size should leave free."""

@@ -31,8 +31,9 @@ from tightfit_step._divide.room import PlannedFor, Room
 from tightfit_step._observe.gap import OPEN_GAPS, Gap
 from tightfit_step._observe.optimizers import update_bytes, watch_updates
 from tightfit_step._observe.parameters import GraphInputs, read_inputs
+from tightfit_step._offload.residence import Residence
 from tightfit_step._patches import release_patches
-from tightfit_step._tracker.accounts import Accounts, Arena
+from tightfit_step._tracker.accounts import Accounts, Arena, SharedRoom
 from tightfit_step._tracker.backwards import BackwardChecks
 from tightfit_step._tracker.calls import Calls, LetGo, Running
 from tightfit_step._tracker.figures import Figures
@@ -52,12 +53,31 @@ class Tracker:
     """
 
     def __init__(self, budget: Budget | None, reserve: int = 0, arena: Arena | None = None) -> None:
+        self.residence: Residence | None = None
+        """Where the weights are, if they may be offloaded."""
         self._accounts = accounts = Accounts(budget, reserve, arena)
         self._reviews = reviews = Reviews(accounts)
         self._calls = Calls(accounts, reviews, arena)
         self._backwards = BackwardChecks(accounts, self._calls, reviews.measurements)
         self._updates = UpdateChecks(accounts)
         self._lock, self._is_open = threading.RLock(), False
+
+    def allow_offload(self, device: torch.device | None) -> Residence:
+        """Lets weights leave the device, which is this one or else wherever they are."""
+        accounts = self._accounts
+        self.residence = self._updates.residence = residence = Residence(
+            device, accounts.room_for_update, accounts.note_moved
+        )
+        return residence
+
+    def note_prospect(self, needed: int | None) -> None:
+        """Takes in what the next call would need with offload, so that a refusal can name that."""
+        self._accounts.with_offload = needed
+
+    def shared_room(self, devices: Devices, arguments: object) -> SharedRoom:
+        """Returns what a total leaves for the weights, their gradients and state, and a call."""
+        keep_allocator(self)
+        return self._accounts.shared_room(devices, arguments, self._calls.still_waiting())
 
     def adopt(
         self, model: object = None, optimizer: object = None, *, is_in_place: bool = False
@@ -81,7 +101,9 @@ class Tracker:
             accounts.memory.note_model(model)
         several = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         for each in several if optimizer is not None else ():
-            accounts.memory.name_optimizer(unwrapped(each, "optimizer="))
+            accounts.memory.name_optimizer(own := unwrapped(each, "optimizer="))
+            if self.residence:
+                self.residence.note_optimizer(own)
             accounts.limit = replace(accounts.limit, is_strict=accounts.limit.is_whole_device)
             accounts.forget_room()
 
@@ -120,10 +142,16 @@ class Tracker:
         room = accounts.division.room if is_whole else accounts.division.shares.planned_for.room
         return read_inputs(inputs, room.use)
 
-    def note_chained(self, roots: Collection[torch.nn.Module]) -> None:
-        """Takes in the modules of a chain, which counts FSDP2's passing memory by itself."""
+    def note_chained(
+        self, roots: Collection[torch.nn.Module], device: torch.device | None = None
+    ) -> None:
+        """Takes in the modules of a chain, which counts FSDP2's passing memory by itself.
+
+        `device` is the job's, if its weights may all be elsewhere.
+        """
         memory = self._accounts.memory
         tensors = [each for root in roots for each in (*root.parameters(), *root.buffers())]
+        memory.device = device or memory.device
         memory.note_inputs(tensors, tensors)
         memory.engines.is_planned = True
         for root in roots:
@@ -231,6 +259,8 @@ class Tracker:
             own = unwrapped(optimizer, "A trainer")
             if not accounts.memory.knows(own) and accounts.memory.owns(parameters_of(own)):
                 accounts.memory.name_optimizer(own)
+                if self.residence:
+                    self.residence.note_optimizer(own)
                 accounts.forget_room()
 
     @property

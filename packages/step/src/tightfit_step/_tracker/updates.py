@@ -6,6 +6,7 @@ from functools import partial
 from torch.optim import Optimizer
 
 from tightfit_step import _torch
+from tightfit_step._offload.residence import Residence
 from tightfit_step._tracker.accounts import Accounts
 
 
@@ -14,10 +15,13 @@ class UpdateChecks:
 
     def __init__(self, accounts: Accounts) -> None:
         self._accounts, self._is_check_due = accounts, False
+        self.residence: Residence | None = None
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Counts and checks an optimizer. Under a total it is called before every `step()`."""
         memory = self._accounts.memory
+        if self.residence:
+            self.residence.before_update(optimizer)
         is_new = not memory.knows(optimizer)
         is_due = is_new or self._is_check_due or not optimizer.state
         if memory.note_optimizer(optimizer) and is_due and not _torch.in_backward():
@@ -33,7 +37,7 @@ class UpdateChecks:
         memory, cap = self._accounts.memory, self._accounts.cap
         if not memory.knows(optimizer) or _torch.in_backward():
             return []
-        undo = [None if has_closure else memory.measure_update(optimizer)]
+        undo = [None if has_closure or memory.has_away else memory.measure_update(optimizer)]
         if cap.card is not None:
             cap.hold("update")
             undo.append(partial(cap.release, "update"))

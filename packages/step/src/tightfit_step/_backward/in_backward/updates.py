@@ -66,34 +66,41 @@ class Updates:
             held.update(changes)
 
 
-def updates_each_alone(optimizer: Optimizer) -> bool:
+def updates_each_alone(optimizer: Optimizer, strictly_on: torch.device | None = None) -> bool:
     """False if a miniature of the optimizer gives other weights for one parameter at a time.
 
-    Nothing can be told of one that draws random numbers, or whose miniature does not run.
+    Nothing can be told of one that draws random numbers, or whose miniature does not run. But if it
+    is tried `strictly_on` a device, it draws the same numbers each time, and any doubt gives False.
     """
     if _is_torchs(optimizer):
         return not isinstance(optimizer, torch.optim.LBFGS)
-    cards = {each.device for each in parameters_of(optimizer) if each.is_cuda}
+    devices = {strictly_on or each.device for each in parameters_of(optimizer)}
+    cards = [each for each in devices if each.type == "cuda"]
+
+    def trial(apart: bool) -> list[torch.Tensor]:
+        with torch.random.fork_rng(cards, enabled=strictly_on is not None):
+            return _trial(optimizer, apart, strictly_on)
+
     with torch.random.fork_rng(cards):
         try:
-            plain = _trial(optimizer, apart=False)
-            if not _are_close(plain, _trial(optimizer, apart=False)):
-                return True
+            plain = trial(apart=False)
+            if not _are_close(plain, trial(apart=False)):
+                return strictly_on is None
         except Exception:  # It is somebody else's code, and may fail in any way.
-            return True
+            return strictly_on is None
         try:
-            return _are_close(plain, _trial(optimizer, apart=True))
+            return _are_close(plain, trial(apart=True))
         except Exception:
             return False
 
 
-def _trial(optimizer: Optimizer, apart: bool) -> list[torch.Tensor]:
+def _trial(optimizer: Optimizer, apart: bool, device: torch.device | None) -> list[torch.Tensor]:
     """Returns the weights of a miniature after a few steps, on gradients from small to large."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(like: torch.Tensor) -> torch.Tensor:
         shape = [min(side, _SIDE) for side in like.shape]
-        return torch.randn(shape, generator=generator, device="cpu").to(like.device)
+        return torch.randn(shape, generator=generator, device="cpu").to(device or like.device)
 
     copies: dict[int, Any] = {id(optimizer.state): defaultdict(dict)}
     copies |= {
