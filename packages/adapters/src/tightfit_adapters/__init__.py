@@ -27,3 +27,4 @@ from tightfit_adapters._scope import BUDGETED as BUDGETED
 from tightfit_adapters._scope import has_budget as has_budget
 from tightfit_adapters._trainers import step_in_backward as step_in_backward
 from tightfit_adapters._transformers import CACHES as CACHES
+from tightfit_adapters._transformers import is_generating as is_generating

@@ -25,8 +25,12 @@ from tightfit_chain._run.job import Job as Job
 from tightfit_chain._run.job import Unfit as Unfit
 from tightfit_chain._run.job import Untraceable as Untraceable
 from tightfit_chain._run.peers import Fitted as Fitted
+from tightfit_chain._run.placing import HostError as HostError
+from tightfit_chain._run.placing import Placer as Placer
+from tightfit_chain._run.placing import Prospect as Prospect
 from tightfit_chain._run.refusals import too_large as too_large
 from tightfit_chain._run.sharded import Sharded as Sharded
 from tightfit_chain._run.step import Step as Step
+from tightfit_chain._run.streamed import Streamed as Streamed
 from tightfit_chain._run.uncompiled import CHECKPOINT as CHECKPOINT
 from tightfit_chain._run.uncompiled import Uncompiled as Uncompiled

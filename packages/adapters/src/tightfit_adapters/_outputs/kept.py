@@ -17,7 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit_adapters import _torch
-from tightfit_step import install_patch, is_gathered
+from tightfit_step import install_patch, is_gathered, weight_behind
 
 _COLUMNS = 251
 """A prime, so that rows which trade places change the checksum."""
@@ -37,14 +37,17 @@ class Kept:
         self.checksum = _checksum(_span(tensor))
         self.copy: torch.Tensor | None = None
         """A copy of its memory, off the device."""
-        self.is_gathered, self._weight = is_gathered(tensor), weakref.ref(tensor)
+        weight = weight_behind(tensor)
+        self.is_gathered, self._weight = is_gathered(tensor), weakref.ref(weight)
+        self._home = None if weight is tensor else weight
+        """The weight on the host, if the tensor stands in for one and will be emptied."""
         if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
             install_patch(_watch_optimizers, user, _watch_optimizers)
-            _WEIGHTS.setdefault(tensor, _Weight()).holders.add(self)
+            _WEIGHTS.setdefault(weight, _Weight()).holders.add(self)
         if tensor.requires_grad and tensor.is_leaf:
             with torch.inference_mode(False):
                 node = torch.autograd.graph.get_gradient_edge(tensor).node
-            handle = node.register_prehook(partial(_before_gradient, weakref.ref(tensor)))
+            handle = node.register_prehook(partial(_before_gradient, self._weight))
             weakref.finalize(self, handle.remove)
 
     def copy_out(self) -> None:
@@ -56,11 +59,18 @@ class Kept:
         alias = self.alias
         if alias.untyped_storage().nbytes() and self._is(_span(alias)):  # Sharding empties it.
             return alias
-        if self.copy is None or not self._is(span := self.copy.to(alias.device)):
+        copy = _span(self._home) if self.copy is None and self._home is not None else self.copy
+        if copy is None or not self._is(span := copy.to(alias.device)):
             return None
         earlier: torch.Tensor = _Alias.apply(alias)
         earlier.data = span.view(alias.dtype).as_strided(alias.shape, alias.stride())
         return earlier
+
+    def off_device(self) -> torch.Tensor:
+        """Returns a copy of its memory as it is now."""
+        if self._home is None:
+            return _off_device(_span(self.alias))
+        return _off_device(_span(self._home)) if self.alias.is_cpu else _span(self._home).clone()
 
     def _is(self, span: torch.Tensor) -> bool:
         return torch.equal(_checksum(span), self.checksum)
@@ -94,7 +104,7 @@ class _Weight:
             with suppress(OSError):  # A full disk must not stop a script that reads nothing.
                 if not (self.latest and torch.equal(self.latest[0], holder.checksum)):
                     self.latest = None
-                    self.latest = holder.checksum, _off_device(_span(holder.alias))
+                    self.latest = holder.checksum, holder.off_device()
                 holder.copy = self.latest[1]
             self.holders.discard(holder)
 

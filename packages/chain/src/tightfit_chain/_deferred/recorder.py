@@ -8,11 +8,9 @@ That code runs as written, once. Two kinds of op give a `Deferred` tensor in pla
 - Those that build a square mask. Each block is handed them, and makes the tiles that it needs.
 """
 
-import signal
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -24,7 +22,7 @@ from tightfit_chain._deferred import calls
 from tightfit_chain._deferred.program import Context, Op, Value, ancestors, call, is_real
 from tightfit_chain._deferred.tensor import Deferred, become, resolved
 from tightfit_graph import unread
-from tightfit_step import release_patches, replace_attribute
+from tightfit_step import release_patches, replace_attribute, uninterrupted
 
 _WITH_EFFECTS = "batch_norm", "batch_norm_legit", "batch_norm_with_update", "renorm_"
 
@@ -32,6 +30,9 @@ _WITH_EFFECTS = "batch_norm", "batch_norm_legit", "batch_norm_with_update", "ren
 class Listener(Protocol):
     def resolve(self, values: Sequence[Value]) -> None:
         """Makes these values."""
+
+    def reading(self, name: str, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[None]:
+        """Returns the context in which the op of this name runs on these tensors."""
 
     def before_write(self, tensor: torch.Tensor) -> None: ...
 
@@ -120,7 +121,7 @@ class Recorder(TorchFunctionMode):
         is_tail = is_tail or (self.expects_head and calls.widens(name, args))
         is_mask = name in calls.MASK_OPS if deferred else calls.squares(name, tensors)
         if (is_tail or is_mask) and self._can_record(func, args, kwargs, tensors, written):
-            with _uninterrupted():
+            with uninterrupted():  # Inside an op on fake tensors, Ctrl-C can abort the process.
                 made = self._record(func, args, kwargs, bool(written), is_mask=not is_tail)
             if made is not None:
                 return made
@@ -134,11 +135,12 @@ class Recorder(TorchFunctionMode):
             args, kwargs = resolved((args, kwargs))
         if calls.may_change(func) and (readers := self.readers(tensors)):
             self._listener.resolve(readers)
-        for tensor in filter(_torch.is_dense, written):
-            self._before_write(tensor)
-        if func in calls.BACKWARDS:
-            self._listener.before_backward(args[0])
-        result = func(*args, **kwargs)
+        with self._listener.reading(name, tensors):
+            for tensor in filter(_torch.is_dense, written):
+                self._before_write(tensor)
+            if func in calls.BACKWARDS:
+                self._listener.before_backward(args[0])
+            result = func(*args, **kwargs)
         if is_tail:
             self.follow(result)
         return result
@@ -320,21 +322,3 @@ def _safe_from_numpy(tensor: torch.Tensor) -> torch.Tensor:
     is_data = not (isinstance(tensor, Deferred | torch.nn.Parameter) or tensor.requires_grad)
     is_shared = is_data and tensor.is_cpu and not tensor.untyped_storage().resizable()
     return tensor.clone() if is_shared else tensor
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back. Inside an op on fake tensors it can abort the process."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    caught = list[int]()
-    earlier = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, earlier)
-        if caught:
-            signal.raise_signal(signal.SIGINT)

@@ -7,12 +7,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tightfit_chain._plan.engine import Beside, Engine
+from tightfit_chain._plan.streams import Moved, Streams
 from tightfit_chain._plan.visits import History, Offer, Sizes, Subject, Visit
-from tightfit_remat import Chain, ChainLink, LinkOption, Rerun
+from tightfit_remat import Chain, ChainLink, LinkOption, Needs, Rerun
 
 Offers = Callable[[Subject, Sizes], list[Offer]]
 _NOTHING = (LinkOption(None, 0, 0, 0, 0.0),)
-_TRAFFIC = 0.1
+TRAFFIC = 0.1
 """The share of a copy's time that it costs even when compute hides it."""
 
 
@@ -49,11 +50,12 @@ class Situation:
     """The parameters that are updated in backward, whose gradients do not stay either."""
     engine: Engine = field(default_factory=Engine)
     has_backward: bool = True
+    streams: Streams = field(default_factory=Streams)
 
     @cached_property
     def beside(self) -> list[Beside]:
-        """What FSDP2 holds at each visit."""
-        return self.engine.beside(self.visits, self.has_backward)
+        """What FSDP2 holds at each visit, or else the weights that are off the device."""
+        return (self.streams or self.engine).beside(self.visits, self.has_backward)
 
     def chain(self, offers: Offers, is_sure: bool = False) -> Chain:
         """Returns the step with these offers. If `is_sure`, it counts nothing that is estimated."""
@@ -62,7 +64,15 @@ class Situation:
         for i, (visit, engine) in enumerate(zip(self.visits, self.beside, strict=True)):
             ran = self.ran[i] if i < len(self.ran) else None
             is_source = i + 1 < len(self.ran) and self.ran[i + 1].is_dropped
-            key = visit.subject, visit.sizes, visit.input, visit.copies, ran, is_source
+            key = (
+                visit.subject,
+                visit.sizes,
+                visit.input,
+                visit.copies,
+                ran,
+                is_source,
+                self._moved(visit),
+            )
             if key not in known:
                 known[key] = self._options(visit, offers, ran, is_source)
             options, flops = known[key]
@@ -86,7 +96,12 @@ class Situation:
 
     @cached_property
     def _rebuilding(self) -> list[int | None]:
-        return self.engine.rebuilding(self.visits)
+        """Rebuilding would fetch a block's weights once more, and so inputs are parked instead."""
+        return [None] * len(self.visits) if self.streams else self.engine.rebuilding(self.visits)
+
+    def _passes(self, key: int) -> bool:
+        """True if a weight's gradient does not stay on the device once autograd has it."""
+        return self.adds or key in self.stepped or key in self.streams.keys
 
     @cached_property
     def _gradients(self) -> list[int]:
@@ -101,7 +116,7 @@ class Situation:
         changes = [0] * (len(parts) + 1)
         for key in sizes.keys() - self.engine.owners.keys():
             size = sizes[key]  # Autograd keeps a gradient until all its terms have come.
-            changes[first[key] if self.adds or key in self.stepped else 0] += size
+            changes[first[key] if self._passes(key) else 0] += size
             changes[last[key]] -= size
         return list(accumulate(changes))
 
@@ -133,7 +148,7 @@ class Situation:
         else:
             scratch = backward.most(visit.volume) if backward else visit.before.scratch
         weights = ((key, n) for key, n in visit.weights.items() if key not in self.engine.owners)
-        passing = sum(n for key, n in weights if self.adds or key in self.stepped)
+        passing = sum(n for key, n in weights if self._passes(key))
         own = max(scratch + sum(visit.before.weights.values()), passing + visit.taking)
         own = max(own + copy + engine.before_backward, engine.reducing)
         is_idle = is_sure and not (visit.subject and visit.before.weights)
@@ -193,13 +208,16 @@ class Situation:
                     activations="recomputed",
                 )
             )
-        yield from ways
+        moved = self._moved(visit)
+        yield from (self._beside(moved, each, needs) for each in ways) if moved else ways
         if not self.host.room:
             return
 
         def parking(option: LinkOption, size: int) -> LinkOption:
+            if moved:
+                return self._beside(moved, option._replace(parked=size, parks_input=True), needs)
             copying = size / self.host.speed * needs.of_a_second
-            waiting = max(copying - needs.forward_cost, 0) + _TRAFFIC * copying
+            waiting = max(copying - needs.forward_cost, 0) + TRAFFIC * copying
             return option._replace(cost=option.cost + 2 * waiting, parked=size, parks_input=True)
 
         if visit.input:
@@ -208,3 +226,21 @@ class Situation:
             yield parking(
                 kept._replace(held=needs.states, activations="parked"), size + visit.input
             )
+
+    def _moved(self, visit: Visit) -> Moved | None:
+        """Returns the weights and gradients whose copies run beside a link, if any do."""
+        moved = self.streams.blocks.get(visit.place[0])
+        return moved if moved and moved.weights and self.streams.overlaps else None
+
+    def _beside(self, moved: Moved, option: LinkOption, needs: Needs) -> LinkOption:
+        """Returns an option with the wait for its own copies and for those of the weights.
+
+        They share the link to the host. And while a link waits for weights, recomputing is free.
+        """
+        parked, weights, gradients = (
+            size / self.host.speed * needs.of_a_second for size in (option.parked, *moved)
+        )
+        forward = max(needs.forward_cost, weights, parked)
+        computing = option.cost - needs.forward_cost
+        hidden, backward = sorted([computing, weights + gradients * self.adds + parked])
+        return option._replace(cost=forward + backward + TRAFFIC * (parked + hidden))

@@ -1,7 +1,8 @@
 """Runs one call of a block: as a graph, as several, or uncompiled."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
@@ -16,6 +17,7 @@ from tightfit_chain._deferred.tensor import Deferred, resolved
 from tightfit_chain._find.blocks import Block
 from tightfit_chain._run.job import Job, Untraceable
 from tightfit_chain._run.ledger import Call, Ledger
+from tightfit_chain._run.streamed import Streamed
 from tightfit_chain._run.uncompiled import Uncompiled
 from tightfit_step import plain_tensors
 
@@ -39,7 +41,8 @@ class _Kind:
 class Blocks:
     """Calls the blocks of one step."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, streamed: Streamed | None, fills_cache: bool) -> None:
+        self._streamed, self._fills_cache = streamed, fills_cache
         self._job, self._traced_in_a_row = job, Counter[_Call]()
         self.has_run_uncompiled = self.has_given_up = False
         """True if blocks that Dynamo could trace one by one run uncompiled, with no checkpoint."""
@@ -53,16 +56,20 @@ class Blocks:
         kwargs: dict[str, Any],
     ) -> Any:
         job, args = self._job, _with_gradient(block.module, args)
-        is_disabled = job.tools.is_disabled()
-        key = block.kind, torch.is_grad_enabled(), block.module.training, is_disabled
+        why = "it is called under torch.compiler.disable" * job.tools.is_disabled()
+        why = why or "it fills a cache, and would need a trace of its own" * self._fills_cache
+        key = block.kind, torch.is_grad_enabled(), block.module.training, why
         may_checkpoint = partial(job.tools.may_checkpoint, block, [*args, *kwargs.values()])
         if (kind := job.kinds.get(key)) is None:
             most = _TRACES if may_checkpoint() else _TRACES_WITHOUT_A_CHECKPOINT
             kind = job.kinds[key] = _Kind(self._compiled(block, is_whole=True, most=most))
-            kind.why_uncompiled = "it is called under torch.compiler.disable" * is_disabled
+            kind.why_uncompiled = why
         while not kind.why_uncompiled:
             try:
-                return self._traced(kind, forward, args, kwargs, may_checkpoint)
+                links, result = (
+                    ledger.links,
+                    self._traced(kind, forward, args, kwargs, may_checkpoint),
+                )
             except Untraceable as error:
                 if job.has_collectives and error.is_limit:
                     # Other ranks may still run it compiled, and so would not repeat them.
@@ -76,6 +83,10 @@ class Blocks:
                     )
                 else:
                     kind.why_uncompiled = error.why
+            else:
+                if self._streamed and ledger.links == links:  # Only a link's weights are planned.
+                    kind.why_uncompiled = "Dynamo compiles no part of it"
+                return result
         args, kwargs = resolved((args, kwargs))
         self.has_run_uncompiled = True
         with ledger.unmetered():
@@ -144,8 +155,17 @@ class Blocks:
         call = Call(
             block.name, kind.measured[key], sizes, inputs, leaves * has_backward, has_backward
         )
-        again = partial(job.tools.planning, [block])
+        in_place = self._streamed.rerunning(block.name) if self._streamed else nullcontext
+        again = partial(_again, partial(job.tools.planning, [block]), in_place)
         return kind.measured[key].run(ledger, call, module, forward, args, kwargs, again)
+
+
+@contextmanager
+def _again(*contexts: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context())
+        yield
 
 
 def _run_block(call: _Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -81,16 +81,18 @@ class Refused:
         def fits(size: int) -> bool:
             return self._fits(grown(step, self.sides, {side: size}), most - self.fixed)
 
-        return math.ceil(_SHORT_OF * largest_below(side, fits))
+        # Attention's kernels are tried at each length, and cuDNN's backward takes no single query.
+        least = 2 if side == self.batch.length else 1
+        return math.ceil(_SHORT_OF * largest_below(side, fits, least))
 
 
-def largest_below(size: int, fits: Callable[[int], bool]) -> int:
+def largest_below(size: int, fits: Callable[[int], bool], least: int = 1) -> int:
     """Returns about the largest smaller size that fits, or 0. A size that is far off costs more."""
     low, high = size, size
     for shrink in itertools.count(1):
-        if low == 1:
+        if low <= least:
             return 0
-        if fits(low := max(low >> shrink, 1)):
+        if fits(low := max(low >> shrink, least)):
             break
         high = low
     while high > max(_NEAR * low, low + 1):

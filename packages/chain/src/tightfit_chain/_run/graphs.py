@@ -10,7 +10,7 @@ from tightfit_chain._plan.visits import Sizes, Subject
 from tightfit_chain._run.ledger import Call
 from tightfit_chain._run.step import Step
 from tightfit_chain._saved.hold import Forward
-from tightfit_step import mark_planned, with_node
+from tightfit_step import mark_planned, stand_in_of, with_node
 
 _Call = Callable[..., Any]
 
@@ -51,6 +51,7 @@ def first_plan(step: Step, graph: Graph, inputs: Sequence[Any]) -> Hashable:
 
 def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
     ledger, inputs = step.ledger, list(given)
+    step.fetch(inputs)
     for position in graph.reread:
         if not ledger.is_fresh(inputs[position]):
             inputs[position] = _torch.clone_with_strides(inputs[position])
@@ -62,7 +63,7 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
         choice = ledger.choose(call)
         if compiled := graph.compiled(choice.option.plan, inputs):
             boxes = ledger.enter(call, choice)
-            exposed = graph.unsaved - boxes.keys() - step.sharded.gathered(inputs)
+            exposed = graph.unsaved - boxes.keys() - _lent(step, inputs)
             forward = Forward(compiled.bare, inputs, boxes, exposed, step.sharded.readying(inputs))
             step.has_effects |= graph.has_effects
             with forward.tape:
@@ -77,6 +78,11 @@ def run_graph(step: Step, graph: Graph, given: Sequence[Any]) -> Any:
     return graph.trace_again(*given)
 
 
+def _lent(step: Step, inputs: Sequence[Any]) -> set[int]:
+    """Returns the positions of the weights that are emptied, and filled again in backward."""
+    return step.sharded.gathered(inputs) | {i for i, x in enumerate(inputs) if stand_in_of(x)}
+
+
 def _without_bases(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
     """Lets autograd add a tied weight's next term in place. It would copy a view to do that."""
     return tuple(x if x is None or x.requires_grad else x.detach() for x in gradients)
@@ -86,7 +92,7 @@ def _call(step: Step, graph: Graph, inputs: Sequence[Any]) -> Call:
     ledger, has_backward = step.ledger, graph.has_backward
     tensors = (each for each in inputs if isinstance(each, torch.Tensor))
     leaves = [each for each in tensors if each.requires_grad and each.is_leaf and has_backward]
-    exposed = (inputs[i] for i in graph.unsaved - graph.reread - step.sharded.gathered(inputs))
+    exposed = (inputs[i] for i in graph.unsaved - graph.reread - _lent(step, inputs))
     copies = sum(each.nbytes for each in exposed if not ledger.is_fresh(each))
     return Call(
         step.name, graph, graph.sizes(inputs), inputs, leaves, has_backward, copies, graph.written

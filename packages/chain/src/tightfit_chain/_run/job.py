@@ -98,8 +98,8 @@ class Finished(NamedTuple):
         weights = {
             key: n for x in visits for key, n in (*x.weights.items(), *x.before.weights.items())
         }
-        engine = decision.situation.engine
-        own = sum(size for key, size in weights.items() if key not in engine.owners)
+        engine, away = decision.situation.engine, decision.situation.streams.keys
+        own = sum(n for key, n in weights.items() if key not in engine.owners and key not in away)
         gradients = own * (not decision.situation.adds)
         gradients += max(sum(x.sizes.left + x.sizes.unreduced for x in engine.groups), 0)
         left = gradients + visits[0].late

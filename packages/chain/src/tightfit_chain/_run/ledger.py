@@ -21,6 +21,7 @@ from tightfit_chain._find.blocks import Stacks
 from tightfit_chain._plan.describe import Ran, Situation
 from tightfit_chain._plan.forecast import END, forecast, with_history
 from tightfit_chain._plan.planner import Decision, Effort
+from tightfit_chain._plan.streams import Streams
 from tightfit_chain._plan.visits import Path, Sizes, Subject, Visit
 from tightfit_chain._run.ending import (
     Measurement,
@@ -35,10 +36,12 @@ from tightfit_chain._run.refusals import (
     check_largest,
     note_refused,
     too_large,
+    too_much_fetched,
     too_much_gathered,
     too_much_uncompiled,
 )
 from tightfit_chain._run.sharded import Sharded
+from tightfit_chain._run.streamed import Streamed
 from tightfit_chain._run.walk import Walk
 from tightfit_chain._saved.boxes import Box
 from tightfit_chain._saved.hold import Hold
@@ -88,8 +91,10 @@ class Ledger:
         device: torch.device,
         taken: int,
         sharded: Sharded,
+        streamed: Streamed | None,
     ) -> None:
-        self._sharded = sharded
+        self._sharded, self._streamed = sharded, streamed
+        self._weigh = (streamed or sharded).weigh
         self._job, self._stacks, self._sides, self._taken = job, stacks, sides, taken
         self._is_training = torch.is_grad_enabled()
         self._history, self._host = job.histories[self._is_training], job.host(device)
@@ -124,7 +129,8 @@ class Ledger:
 
     @property
     def free(self) -> int:
-        return max(self._job.target.aim - self.held, 0)
+        fetched = self._streamed.filled if self._streamed else 0
+        return max(self._job.target.aim - self.held - fetched, 0)
 
     def is_fresh(self, value: Any) -> bool:
         """True for a tensor that this step has made."""
@@ -150,12 +156,19 @@ class Ledger:
 
     def make_room(self) -> None:
         """Has every link let go of what it can, if no step has shown what the coming code needs."""
-        if self._made_room_after == len(self._ran) or len(self._ran) < len(self._visits):
+        if self._made_room_after == len(self._ran) or self._is_in_link:
             return
         self._made_room_after, place = len(self._ran), self._visits[-1].place
         is_known = any(x.place == place for path in self._history.paths for x in path.visits)
         if is_known or self.held < _PLENTY * self._job.target.aim:
             return
+        self._empty()
+
+    @property
+    def _is_in_link(self) -> bool:
+        return len(self._ran) < len(self._visits)
+
+    def _empty(self) -> None:
         self._decision = None
         self._settle_previous()
         with self.unmetered():
@@ -175,6 +188,19 @@ class Ledger:
             places = [*((block.name, 0) for block in self._stacks.blocks), END]
             whole = engine.beside([Visit(place, None) for place in places], self._is_training)
             raise Unfit(too_much_gathered(max(peak, self.held + max(map(max, whole))), most))
+
+    def take(self, size: int, is_lasting: bool) -> None:
+        """Makes room for weights that are about to be fetched. Raises if there is none."""
+        if is_lasting:
+            self._taken, self._decision = self._taken + size, None
+            return
+        if (most := self._job.target.most) is None:
+            return
+        if self.held + self._taken + size > most and self._ran and not self._is_in_link:
+            self._empty()
+        if (peak := self.held + self._taken + size) > most:
+            raise Unfit(too_much_fetched(peak, size, most))
+        self._highest = max(self._highest, peak)
 
     def choose(self, call: Call) -> Choice:
         """Returns what a link is to run. It changes no tensor, so it may be asked while tracing."""
@@ -303,7 +329,7 @@ class Ledger:
             follows=bool(new and self._holds)
             and None not in map(self.hold.source_of, new.values()),
             copies=call.copies,
-            weights=self._sharded.weigh(call.leaves),
+            weights=self._weigh(call.leaves),
             taking=self._job.tracker.taking(call.leaves),
         )
 
@@ -344,7 +370,7 @@ class Ledger:
             if self._is_as_expected(same, expected[index], decision):
                 return same, decision
         whole = forecast(
-            [*self._visits, visit], self._history, self._sides, self._stacks, self._sharded.weigh
+            [*self._visits, visit], self._history, self._sides, self._stacks, self._weigh
         )
         self._decision = self._decide(whole, index + 1)
         return replace(whole[index], input=visit.input, other=visit.other), self._decision
@@ -400,8 +426,14 @@ class Ledger:
     def _situation(self, visits: Sequence[Visit]) -> Situation:
         job, adds = self._job, self._job.tracker.room.use.adds
         settings = self._history, self._host, job.most_recompute, adds, self._stepped
+        engine, streams = self._sharded.engine(), self._streamed.streams if self._streamed else None
         return Situation(
-            tuple(visits), tuple(self._ran), *settings, self._sharded.engine(), self._is_training
+            tuple(visits),
+            tuple(self._ran),
+            *settings,
+            engine,
+            self._is_training,
+            streams or Streams(),
         )
 
     def _apply(self, decision: Decision) -> None:
@@ -441,7 +473,7 @@ class Ledger:
         walk = Walk(self._marks, results, filter(None, (hold.node() for hold in self._holds)))
         lasting = self._lasting(results, walk)
         self._visits, stretches = from_the_graph(
-            self._visits, self._history, walk, lasting, self._sharded.weigh
+            self._visits, self._history, walk, lasting, self._weigh
         )
         measure_backward(self._job, walk, self._measured | stretches)
         last, is_loss = self._visits[-1], all(x.dim() == 0 for x in results if x.requires_grad)

@@ -15,7 +15,8 @@ def too_large(sure: Decision, floor: int, most: int) -> BudgetError:
     visits, plan, links = sure.situation.visits, sure.plan, sure.chain.links
     worst = max(range(len(visits)), key=lambda i: max(sure.peaks[i]))
     link, option = links[worst], plan.options[worst]
-    inputs = sum(links[i].input for i in range(worst + 1) if not plan.rebuilt[i])
+    earlier = (i for i in range(worst) if not (plan.rebuilt[i] or plan.options[i].parks_input))
+    inputs = sum(links[i].input for i in earlier) + link.input * (not plan.rebuilt[worst])
     outside = link.beside_backward if visits[worst].subject else link.before
     live = {
         f"in {visits[worst].place[0]}": max(option.forward, option.backward),
@@ -38,6 +39,14 @@ def too_large(sure: Decision, floor: int, most: int) -> BudgetError:
 def too_much_gathered(peak: int, most: int) -> BudgetError:
     cause = "That is for FSDP2's gathers and reductions alone. The blocks will need more."
     return BudgetError(peak, most, causes=(cause,), remedies=("shard in smaller groups",))
+
+
+def too_much_fetched(peak: int, weights: int, most: int) -> BudgetError:
+    cause = (
+        f"{format_size(weights)} of that is for offloaded weights, which must be on the device "
+        "while they are used. The rest of the step will need more."
+    )
+    return BudgetError(peak, most, causes=(cause,))
 
 
 def too_much_uncompiled(peak: int, most: int) -> BudgetError:

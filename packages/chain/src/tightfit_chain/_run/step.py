@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
@@ -21,8 +21,9 @@ from tightfit_chain._run.blocks import Blocks
 from tightfit_chain._run.job import Job, Unfit
 from tightfit_chain._run.ledger import Ledger
 from tightfit_chain._run.sharded import Sharded
+from tightfit_chain._run.streamed import Streamed
 from tightfit_graph import KnownMasks, unread
-from tightfit_step import in_backward, packs_saved_tensors
+from tightfit_step import Stay, in_backward, packs_saved_tensors, stand_in_of
 
 _Call = Callable[..., Any]
 _WORTH_COMPILING = 1 / 8
@@ -45,11 +46,14 @@ class Step:
         device: torch.device,
         taken: int,
         sharded: Sharded | None = None,
+        streamed: Streamed | None = None,
+        fills_cache: bool = False,
     ) -> None:
+        self._streamed = streamed
         self.sharded = sharded = Sharded((), stacks, False) if sharded is None else sharded
-        self._job, self._stacks, self._blocks = job, stacks, Blocks(job)
+        self._job, self._stacks, self._blocks = job, stacks, Blocks(job, streamed, fills_cache)
         self._masks = KnownMasks()
-        self._new_ledger = partial(Ledger, job, stacks, sides, device, taken, sharded)
+        self._new_ledger = partial(Ledger, job, stacks, sides, device, taken, sharded, streamed)
         self.ledger, self.recorder = self._new_ledger(), Recorder(self)
         self.peak, self.has_recomputed = 0, False
         self.written = set[int]()
@@ -88,9 +92,10 @@ class Step:
         self._job.peers.meet()
 
     def run(self, call: Callable[[], Any], largest: Mapping[int, int] | None) -> Any:
+        streamed = self._streamed
         try:
             self.ledger.meter.start()
-            with self.sharded.following(self):
+            with self.sharded.following(self), streamed.following() if streamed else nullcontext():
                 planning = self._job.tools.planning(self._stacks.blocks)
                 with planning, self._catching(), self._masks, self.recorder:
                     result = call()
@@ -102,8 +107,10 @@ class Step:
                 self._fed.clear()
                 self._end(result := _with_late_fields(result), largest)
                 self._job.peers.meet(is_last=True)
+                if streamed:
+                    streamed.hang_on(result)
         finally:
-            self._is_open, self._unfit = False, None
+            self._is_open, self._unfit, self._streamed = False, None, None
             self.has_effects |= self.ledger.meter.has_seen_collectives
             self.ledger.close()
         return result
@@ -112,7 +119,9 @@ class Step:
         waiting = self.recorder.waiting
         with self.recorder.paused() if self._is_open else nullcontext():
             for group in stages(values, waiting):
-                program, made = program_for(group), list(ancestors(group, is_real))
+                made = list(ancestors(group, is_real))
+                self.fetch(each.real for each in made)
+                program = program_for(group)
                 unmade = [{x for x in ancestors([y], is_real) if not is_real(x)} for y in group]
                 has_grad = any(x.op and x.op.context.has_grad for x in made if not is_real(x))
                 with (
@@ -130,7 +139,25 @@ class Step:
         if self._is_open:
             self.sharded.release()
 
+    def fetch(self, values: Iterable[Any]) -> None:
+        """Brings the offloaded weights among these to the device, for the rest of the step."""
+        if self._streamed and (wanted := self._streamed.wants("", values)):
+            with self._link(self.name), self.ledger.unmetered():
+                self._streamed.hold(wanted, self.ledger)
+
+    @contextmanager
+    def reading(self, name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+        wanted = self._streamed.wants(name, tensors) if self._streamed else []
+        if self._streamed and wanted and name == "embedding":
+            with self._link(self.name), self._streamed.looking_up(wanted, self.ledger):
+                yield
+        else:
+            self.fetch(tensors if wanted else ())
+            yield
+
     def before_write(self, tensor: torch.Tensor) -> None:
+        if stand_in := stand_in_of(tensor):
+            stand_in.is_written = True
         self._masks.clear()
         if not self.ledger.is_fresh(tensor):
             self.written.add(_torch.storage_id(tensor))
@@ -145,6 +172,11 @@ class Step:
 
     def before_backward(self, roots: object) -> None:
         """The step calls backward itself. What it runs afterwards is a new forward."""
+        if self._streamed:
+            raise RuntimeError(
+                "This step calls backward itself, which it cannot while weights are offloaded. "
+                "Have it return the loss, and call backward outside it."
+            )
         self.has_effects = True
         if self.sharded:  # Backward empties the weights that they are made from.
             self.resolve(list(self.recorder.waiting))
@@ -212,14 +244,14 @@ class Step:
 
     @contextmanager
     def _link(self, name: str) -> Iterator[None]:
-        self.name = name
+        earlier, self.name = self.name, name
         try:
             yield
         except Unfit as unfit:
             self._unfit = unfit
             raise
         finally:
-            self.name = ""
+            self.name = earlier
 
     @contextmanager
     def _catching(self) -> Iterator[None]:
@@ -257,6 +289,12 @@ class Step:
         if self.name or not self._is_open or threading.get_ident() != self._thread or in_backward():
             return forward(*args, **kwargs)
         if packs_saved_tensors() or _torch.is_nested_in(self.recorder.state):
+            if self._streamed:
+                raise RuntimeError(
+                    f"{block.name} is called inside a checkpoint, saved-tensor hooks, an autograd "
+                    "function or a transform, where its offloaded weights cannot be fetched. Call "
+                    "it directly: the plan recomputes and offloads as much as it must."
+                )
             self._has_met_checkpoint = True  # It will run again, and must then save the same.
             return forward(*args, **kwargs)
         recorder = self.recorder
@@ -264,12 +302,24 @@ class Step:
             given = (x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, Deferred))
             self.resolve([each.value for each in given if not each.value.is_mask])
             with self._link(block.name):
+                stay = self._enter(block, args, kwargs)
                 result = self._blocks.call(self.ledger, block, forward, args, kwargs)
+                if self._streamed and stay:
+                    with self.ledger.unmetered():
+                        self._streamed.leave(stay, result)
         self.has_effects |= self._blocks.has_run_uncompiled
         self._latest, self.has_called_blocks, recorder.expects_head = block.name, True, True
         if is_last:
             recorder.follow(result)
         return result
+
+    def _enter(self, block: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> Stay | None:
+        if not self._streamed:
+            return None
+        with self.ledger.unmetered():
+            stay = self._streamed.enter(block.name, self.ledger)
+        self.fetch(_torch.tree_leaves((args, kwargs)))
+        return stay
 
     def _end(self, results: object, largest: Mapping[int, int] | None) -> None:
         with torch.set_grad_enabled(self._is_training):

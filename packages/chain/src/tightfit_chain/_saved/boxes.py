@@ -39,10 +39,10 @@ class Box:
     def park(self, limit: int) -> None:
         """Starts the copy to the host. `release` waits for it."""
         if self._alias is not None and not self._parked:
-            flat = _as_bytes(self._checked())
-            if isinstance(flat, _torch.FakeTensor):
+            if isinstance(self._checked(), _torch.FakeTensor):  # Their cache would keep its bytes.
                 self._rebuild = torch.Tensor
             else:
+                flat = _as_bytes(self._alias)
                 self._parked = Parked(flat, limit)
                 self._parked.start(flat, out=True)
 
