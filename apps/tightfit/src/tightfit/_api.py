@@ -1,7 +1,7 @@
 """The ways in: `compile`, `apply`, `remove`, `backend`, and the name that `torch.compile` knows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import GraphModule
@@ -13,6 +13,7 @@ from tightfit._backend.backend import Backend
 from tightfit._backend.call import OWNER
 from tightfit._backend.compiled import Applied, undo
 from tightfit._backend.data_parallel import refuse_data_parallel
+from tightfit._backend.offloading import read_device
 from tightfit._backend.recipe import Recipe
 from tightfit._backend.sharing import backend_for_options
 from tightfit._spec.model import SpecError, SpecSource, load_spec, without_max_sizes
@@ -36,6 +37,8 @@ def compile(
     outputs: Fields | None = None,
     total: object = None,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    device: torch.device | str | int | None = None,
+    offload: Literal["auto", "never"] | None = None,
     **options: Any,
 ) -> Any:
     """Like `torch.compile`, to which `options` such as `dynamic` and `fullgraph` are passed on.
@@ -44,9 +47,15 @@ def compile(
     device, for which an `optimizer` or a list of them may be named; `budget` bounds the step alone.
     A call raises `BudgetError` if the step cannot fit, before any gradient changes. While
     training, only the fields named in `outputs` are returned.
+
+    `device` is where the job runs: the model and each call's arguments are moved there. With
+    `offload="auto"`, what does not fit in the total stays on the host, weights included.
     """
-    recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
-    return recipe.compile(model, optimizer=optimizer)
+    spec = load_spec(spec, budget=budget, total=total, offload=offload)
+    recipe = Recipe(spec, outputs, options, read_device(device))
+    step = recipe.compile(model, optimizer=optimizer)
+    recipe.welcome(_torch.uncompiled(model), _owner_of(step))
+    return step
 
 
 def apply(
@@ -57,6 +66,8 @@ def apply(
     outputs: Fields | None = None,
     total: object = None,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    device: torch.device | str | int | None = None,
+    offload: Literal["auto", "never"] | None = None,
     **options: Any,
 ) -> None:
     """Compiles a model in place, as `compile` would. Its class and `state_dict` keys stay."""
@@ -65,9 +76,11 @@ def apply(
             f"apply changes a torch.nn.Module in place, but got a {type(model).__name__}. "
             "Use tightfit.compile for a function."
         )
-    recipe = Recipe(load_spec(spec, budget=budget, total=total), outputs, options)
+    spec = load_spec(spec, budget=budget, total=total, offload=offload)
+    recipe = Recipe(spec, outputs, options, read_device(device))
     refuse_data_parallel(model)
-    Applied(_without_ddp(model), recipe, optimizer)
+    Applied(module := _without_ddp(model), recipe, optimizer)
+    recipe.welcome(module, _owner_of(module))
 
 
 def remove(model: torch.nn.Module) -> None:
@@ -81,10 +94,14 @@ def remove(model: torch.nn.Module) -> None:
 
 def report(step: Any) -> Report:
     """Returns the plan of the latest step of a compiled function, an applied model or a backend."""
+    return _owner_of(step).report()
+
+
+def _owner_of(step: Any) -> Backend:
     for holder in (_torch.compiled_call(_without_ddp(step)), getattr(step, "forward", None), step):
         owner = getattr(holder, OWNER, holder)
         if isinstance(owner, Backend):
-            return owner.report()
+            return owner
     raise TypeError(
         f"This {type(step).__name__} was not compiled by tightfit. Pass the result of "
         "tightfit.compile or tightfit.backend, or a model given to tightfit.apply."

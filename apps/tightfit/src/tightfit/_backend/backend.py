@@ -17,6 +17,7 @@ from tightfit._backend.chain.report import explained
 from tightfit._backend.compilations import Compilations, warn_at_the_last_compilation
 from tightfit._backend.engines import Replicas
 from tightfit._backend.graph import Graph
+from tightfit._backend.offloading import Offloading
 from tightfit._backend.stages import Stages, StandIns
 from tightfit._backend.traced import Traced
 from tightfit._progress import DIFFERENTIATING, Style
@@ -37,12 +38,17 @@ class Backend:
     __name__ = "tightfit"
 
     def __init__(
-        self, spec: PipelineSpec, stand_ins: StandIns | None = None, progress: Style = "any"
+        self,
+        spec: PipelineSpec,
+        stand_ins: StandIns | None = None,
+        progress: Style = "any",
+        device: torch.device | None = None,
     ) -> None:
         self.spec, self._stages = spec, Stages(spec, stand_ins or StandIns(), progress)
         self.tracker, self.progress = self._stages.tracker, self._stages.progress
         self.compilations = Compilations(spec.remat.limit is not None, self.progress)
         self.chain, self.replicas = ChainBackend(self._stages), Replicas()
+        self.offloading = Offloading(self._stages, self.chain, device)
         self.frame: CodeType | None = None
         """The code of the frame in which a module with blocks is traced whole."""
         self._has_effects = self._is_repeat = False
@@ -108,9 +114,11 @@ class Backend:
         calls = Counter(x for x in step.calls if x.needs_gradient and x.key is not job)
         graphs = tuple(replace(reports[graph], calls=count) for graph, count in calls.items())
         links, uncompiled, engine = tuple[LinkReport, ...](), step.uncompiled, step.engine
+        offloaded = None
         if job.latest and any(graph.key is job for graph in step.calls):
             (graphs, links), uncompiled = explained(job.latest, is_brief), job.latest.uncompiled
             engine += job.latest.engine
+            offloaded = None if is_brief else self.offloading.report()
         return Report(
             budget=step.budget,
             predicted_peak=step.peak - max((graph.waste for graph in step.calls), default=0),
@@ -125,6 +133,7 @@ class Backend:
             allocated_bytes=step.allocated,
             reserved_bytes=step.reserved,
             footprint=step.footprint,
+            offloaded=offloaded,
         )
 
     def summary(self) -> str:
@@ -134,6 +143,8 @@ class Backend:
         parked = sum(graph.offload.parked_bytes for graph in report.graphs if graph.offload)
         parked += sum(link.parked_bytes for link in report.chain)
         away = f", {format_size(parked)} parked" if parked else ""
+        if (placer := self.offloading.placer) and placer.away.weight:
+            away += f", {format_size(placer.away.weight)} of weights offloaded"
         return f"{budget}, predicted peak {peak}, {report.extra_compute:.0%} extra compute{away}"
 
     def release(self) -> None:

@@ -12,7 +12,7 @@ from tightfit._backend.backend import Backend
 from tightfit._backend.chain.rewind import Rewind
 from tightfit._backend.engines import Engines
 from tightfit_adapters import spare_weights, without_caches
-from tightfit_chain import Fitted, Sharded, Stacks, Step, Unfit
+from tightfit_chain import Fitted, Sharded, Stacks, Step, Streamed, Unfit
 from tightfit_step import COMPILING, around_preparing, plain_tensors
 
 _Call = Callable[..., Any]
@@ -31,6 +31,8 @@ class ChainedCall:
     largest: Mapping[int, int] | None
     may_rewind: bool
     """True if the whole graph may take over, should the chain not fit."""
+    streamed: Streamed | None = None
+    fills_cache: bool = False
     step: Step | None = field(default=None, init=False)
     _rewind: Rewind | None = field(default=None, init=False)
 
@@ -57,6 +59,7 @@ class ChainedCall:
         owner, stacks, groups = self.owner, self.stacks, self.engines.groups
         backend, budget, peers = owner.chain, owner.spec.remat.limit, owner.chain.job.peers
         device = groups[0].device if groups else next(stacks.blocks[0].module.parameters()).device
+        device = self.streamed.device if self.streamed else device
         taken = backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
         kind, room = budget.kind if budget else None, owner.tracker.room
         sharded = Sharded(groups, stacks, has_buffers=kind in ("total", "auto", "min"))
@@ -68,11 +71,11 @@ class ChainedCall:
             self._rewind = Rewind(stacks.roots.values(), plain_tensors((args, kwargs)), device)
             taken += self._rewind.bytes
         backend.running = self.step = step = Step(
-            backend.job, stacks, self.sides, device, taken, sharded
+            backend.job, stacks, self.sides, device, taken, sharded, self.streamed, self.fills_cache
         )
         try:
             with ExitStack() as stack:
-                stack.enter_context(without_caches(self.pretrained))
+                stack.enter_context(without_caches(() if self.fills_cache else self.pretrained))
                 for ddp in self.engines.replicas:
                     stack.enter_context(around_preparing(ddp, partial(_aside, step)))
                 result = step.run(partial(self.function, *args, **kwargs), self.largest)

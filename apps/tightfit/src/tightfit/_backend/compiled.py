@@ -75,6 +75,7 @@ class Applied:
         """Undoes the patches that this call needs, and its backend's unless that is `keeping`."""
         release_patches(self)
         if (owner := getattr(self, OWNER)) is not keeping:
+            owner.offloading.close(self.module)
             owner.release()
             owner.tracker.close()
 

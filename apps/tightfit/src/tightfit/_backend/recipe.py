@@ -4,7 +4,7 @@ import copy
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from tightfit import _torch
 from tightfit._backend.backend import Backend
 from tightfit._backend.call import as_step
 from tightfit._backend.data_parallel import refuse_data_parallel
+from tightfit._backend.engines import has_ranks
 from tightfit._backend.router import Router
 from tightfit._backend.sharing import backend_for
+from tightfit._backend.streaming import PlacingRouter
 from tightfit._spec.model import PipelineSpec, load_spec, spec_as_data
 from tightfit._torch import frames
-from tightfit_adapters import CACHES, Adapters, Fields, with_fewer_outputs
+from tightfit_adapters import CACHES, Adapters, Fields, is_generating, with_fewer_outputs
 
 OPTIMIZER = "tightfit_optimizer"
 """The attribute by which a step holds the optimizer that was named. Its backend holds it weakly."""
@@ -32,6 +34,7 @@ class Recipe:
     spec: PipelineSpec
     outputs: Fields | None
     options: Mapping[str, Any]
+    device: torch.device | None = None
 
     def __post_init__(self) -> None:
         if refused := sorted(self.options.keys() & {"backend", "mode", "options"}):
@@ -63,7 +66,12 @@ class Recipe:
         return wrapper
 
     def backend(self, model: object) -> Backend:
-        return backend_for(model, self.spec, {"outputs": self.outputs, **self.options})
+        return backend_for(model, self.spec, {"outputs": self.outputs, **self.options}, self.device)
+
+    def welcome(self, model: object, owner: Backend) -> None:
+        """Moves a model to the device that was named, as far as that is known to hold it."""
+        if isinstance(model, torch.nn.Module):
+            owner.offloading.welcome(model, self._may_chain() and not has_ranks())
 
     def step(
         self,
@@ -80,13 +88,23 @@ class Recipe:
                 function, partial(self._through, function), owner, model, adapters, route
             )
 
+        def uncompiled(function: _Call, _: _Call) -> Router:
+            router = route(function, function)
+            assert isinstance(router, PlacingRouter)
+            router.compiles = False
+            return router
+
         def route(function: _Call, compiled: _Call) -> Router:
             owner.chain.is_symbolic = self.options.get("dynamic") is not False
             compile_call = partial(self._through, backend=owner)
-            return Router(owner, model, function, compiled, compile_call, self._may_chain())
+            kind = PlacingRouter if owner.offloading else Router
+            return kind(owner, model, function, compiled, compile_call, self._may_chain())
 
         is_budgeted = self.spec.remat.limit is not None
         if step := with_fewer_outputs(call, model, step_of, self.outputs, is_budgeted):
+            if owner.offloading:
+                generating = as_step(call, lambda _: call, owner, model, adapters, uncompiled)
+                step = _unless_generating(step, generating)
             return _torch.untraced(step)
         return as_step(call, whole, owner, model, adapters, route) if whole else step_of(call)
 
@@ -94,6 +112,7 @@ class Recipe:
         """Returns the `__reduce__` of a model's step: `tightfit.restore`, and versioned data."""
         data = {"version": _FORMAT, "kind": kind, "spec": spec_as_data(self.spec)}
         data |= {"outputs": self.outputs, "options": dict(self.options)}
+        data |= {"device": str(self.device)} if self.device else {}
         return importlib.import_module("tightfit").restore, (module, data)
 
     @staticmethod
@@ -103,7 +122,8 @@ class Recipe:
                 f"This model was saved in tightfit's format {data['version']!r}, and this release "
                 f"reads {_FORMAT}. Upgrade tightfit."
             )
-        return Recipe(load_spec(data["spec"]), data["outputs"], data["options"])
+        device = torch.device(data["device"]) if "device" in data else None
+        return Recipe(load_spec(data["spec"]), data["outputs"], data["options"], device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Migrates a model that was saved before there was a format, whose spec may lack keys."""
@@ -126,3 +146,13 @@ class Recipe:
     def _through(self, model: Any, backend: Backend) -> Any:
         compiled = torch.compile(model, backend=backend, **self.options)
         return frames.compiling_under(compiled, backend.compilations.compiling)
+
+
+def _unless_generating(step: _Call, generating: _Call) -> _Call:
+    """Has the calls of `generate`, which are not compiled, still find their weights."""
+
+    @wraps(step)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (generating if is_generating(kwargs) else step)(*args, **kwargs)
+
+    return choose

@@ -29,7 +29,7 @@ from tightfit_adapters import (
     pretrained_parts,
     scans_as_ops,
 )
-from tightfit_chain import Stacks, Unfit, find_stacks, modules_of, named_by
+from tightfit_chain import Prospect, Stacks, Unfit, find_stacks, modules_of, named_by
 from tightfit_step import packs_saved_tensors, plain_tensors, runs_collectives
 
 _Call = Callable[..., Any]
@@ -76,6 +76,7 @@ class Router:
         self._compile_call, self._may_chain = compile_call, may_chain
         self._strict: _Call | None = None
         self._stacks: Stacks | None = None
+        self._prospect: Prospect | None = None
         self._pretrained: list[Any] = []
         self._is_off, self._had_engine = not may_chain, False
         self._has_breaks = set[bool]()
@@ -114,14 +115,19 @@ class Router:
     ) -> Any:
         owner, tensors, mode = self._owner, plain_tensors((args, kwargs)), torch.is_grad_enabled()
         sides = tuple(side for tensor in tensors for side in tensor.shape)
+        if mode and owner.spec.remat.total and owner.spec.remat.offload == "never":
+            self._prospect = self._prospect or Prospect(stacks)
+            needed = None if has_ranks() else self._prospect.room(stacks, tensors)
+            owner.tracker.note_prospect(needed)
         if self._may_be_whole(stacks, engines) and self._prefers_whole(stacks, mode, sides):
             try:
                 return self._whole(args, kwargs, largest, is_repeat=False)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
         may_rewind = self._may_be_whole(stacks, engines)
+        rewinds = may_rewind or self._may_start_again
         call = ChainedCall(
-            owner, self._function, stacks, engines, self._pretrained, sides, largest, may_rewind
+            owner, self._function, stacks, engines, self._pretrained, sides, largest, rewinds
         )
         try:
             result = call.run(args, kwargs)
@@ -133,6 +139,7 @@ class Router:
             is_useless = call.step.is_hindered or not self._has_called_blocks
             self._is_off = is_useless and not engines.groups
             return result
+        self._start_again(call)
         self._refused.append(_Refused(mode, sides, refusal.limit or math.inf))
         if may_rewind:
             try:
@@ -150,6 +157,14 @@ class Router:
         gc.collect()
         raise owner.tracker.restated(refusal, is_evaluation=not mode)
 
+    @property
+    def _may_start_again(self) -> bool:
+        """True if a chain that does not fit may be undone, and run with more room."""
+        return False
+
+    def _start_again(self, call: ChainedCall) -> None:
+        """Raises if that is to happen to this call."""
+
     def _find(
         self,
         roots: Mapping[str, torch.nn.Module],
@@ -164,7 +179,8 @@ class Router:
             return None
         if self._stacks is None or not self._stacks.are_of(roots):
             given = self._owner.spec.remat.blocks
-            self._stacks = stacks = _stacks_of(roots, given)
+            self._stacks = stacks = stacks_of(roots, given)
+            self._prospect = None
             self._pretrained = [x for root in roots.values() for x in pretrained_parts(root)]
             self._is_off = not _is_worth_a_chain(stacks, given != "auto" or self._had_engine)
             self._is_off = self._is_off or self._has_own_checkpoints(stacks, args, kwargs)
@@ -212,7 +228,7 @@ class Router:
             return owner.tracker.run(strict, args, kwargs, largest)
 
 
-def _stacks_of(roots: Mapping[str, torch.nn.Module], given: str | tuple[str, ...]) -> Stacks:
+def stacks_of(roots: Mapping[str, torch.nn.Module], given: str | tuple[str, ...]) -> Stacks:
     patterns = () if isinstance(given, str) else given
     stacks = find_stacks(roots, patterns, is_layer)
     if patterns and not stacks.lists:

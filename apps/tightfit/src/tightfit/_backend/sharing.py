@@ -14,13 +14,15 @@ _BACKENDS = weakref.WeakValueDictionary[Hashable, Backend]()
 """Each backend lasts as long as a step or a graph of its own does."""
 
 
-def backend_for(subject: object, spec: PipelineSpec, options: Mapping[str, Any]) -> Backend:
+def backend_for(
+    subject: object, spec: PipelineSpec, options: Mapping[str, Any], device: torch.device | None
+) -> Backend:
     """Returns the one backend for a model or function and its settings, made when first needed."""
     remat = spec.remat
     if remat.max_sizes or str(remat.budget) == "auto":  # Each first step reads or checks anew.
-        return _released_with(subject, Backend(spec))
-    key = *map(_Same, _parts(subject)), repr(spec), repr(options)
-    return _shared(key, lambda: _released_with(subject, Backend(spec)))
+        return _released_with(subject, Backend(spec, device=device))
+    key = *map(_Same, _parts(subject)), repr(spec), repr(options), device
+    return _shared(key, lambda: _released_with(subject, Backend(spec, device=device)))
 
 
 def backend_for_options(options: Mapping[str, Any] | None, spec: PipelineSpec) -> Backend:

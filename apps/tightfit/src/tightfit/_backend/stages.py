@@ -37,6 +37,7 @@ class StandIns:
     partition: Callable[[Analysis, Request], Planned] = partition
     card: Card | None = None
     """A card to plan for that is not here."""
+    may_move_weights: bool = True
 
 
 class Stages:

@@ -69,7 +69,11 @@ class Rehearsal:
         except BudgetError as error:
             refusal, self._may_fit = str(error), not error.subject.endswith("update")
         else:
+            if self.run.has_offloaded:  # A floor for the step alone would hold every weight.
+                return report, None
             return _down_to(self._lowest_given(report), report), None
+        if self.run.has_offloaded and self.run.record(self._workload):
+            return Foresight(self.run).outcome[0], refusal
         lowest, step = self._trace_at_floor(), self.run.tracker.figures()
         is_below = step.room is not None and step.room < lowest.predicted_peak  # else max_sizes
         report = replace(lowest, footprint=step.footprint, budget=step.room if is_below else None)

@@ -19,7 +19,15 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from tightfit._cli.gpus import GPUS, Gpu, check_bfloat16, check_total, read_gpu
-from tightfit._cli.options import Job, Node, OptionError, read_dtype, read_find, read_node
+from tightfit._cli.options import (
+    Job,
+    Node,
+    OptionError,
+    check_offload,
+    read_dtype,
+    read_find,
+    read_node,
+)
 from tightfit._cli.page import OutputError, check_page, write_page
 
 if TYPE_CHECKING:
@@ -30,6 +38,7 @@ if TYPE_CHECKING:
 BROKEN_PROMISE = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
+_ANY_HOST = 2**44
 _YOUNG_OBJECTS = 100_000
 """The collector's threshold in `plan`. Imports and traces make millions of lasting objects."""
 
@@ -63,6 +72,10 @@ Shard = Annotated[
 Find = Annotated[
     str | None,
     typer.Option(metavar="length|batch", help="Find the largest length or batch size that fits."),
+]
+Offload = Annotated[
+    bool,
+    typer.Option("--offload", help="Keep on the host what does not fit, weights included."),
 ]
 Dials = Annotated[
     list[float] | None,
@@ -121,14 +134,17 @@ def plan(
     gpus: Gpus = None,
     shard: Shard = None,
     find: Find = None,
+    offload: Offload = False,
 ) -> None:
     """Say whether a step will fit and at what cost, without allocating or running the model."""
     card = None if gpu is None else read_gpu(gpu, job.device)
     node, spec = read_node(gpus, shard, job, card is not None), _pipeline(job, card)
+    if offload:
+        spec = _with_offload(spec, card, node, find)
     if find is not None:
         find = read_find(find, job, spec.remat.total is not None, spec.remat.policy)
     # A job is never refused for the update of an optimizer that is only assumed.
-    training = job.training(needs_optimizer=bool(card or find))
+    training = job.training(needs_optimizer=bool(card or find or offload))
     if html:
         check_page(html)
     with _collecting_seldom(), _working(job, card, node, allocate=False) as (loaded, progress):
@@ -188,6 +204,17 @@ def _pipeline(job: Job, gpu: Gpu | None = None) -> "PipelineSpec":
     return spec
 
 
+def _with_offload(
+    spec: "PipelineSpec", gpu: Gpu | None, node: Node, find: str | None
+) -> "PipelineSpec":
+    """Returns the spec with offload. Another machine's host is taken to have room for anything."""
+    from tightfit._spec.model import load_spec, with_remat
+
+    check_offload(spec.remat.total is not None, node, find)
+    spec = load_spec(spec, offload="auto")
+    return with_remat(spec, host_budget=_ANY_HOST) if gpu and not spec.remat.host_budget else spec
+
+
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
     thresholds = gc.get_threshold()
@@ -212,6 +239,7 @@ def _working(
 
         from tightfit import BudgetError, SpecError
         from tightfit._cli.node import as_first_rank
+        from tightfit_chain import HostError
         from tightfit_measure import Lora, WorkloadError, load_workload, shapes_only
         from tightfit_regional import SettingsError
 
@@ -233,7 +261,7 @@ def _working(
                     check_bfloat16(gpu)
                 yield under_engine(replace(loaded, micro_batches=job.accumulate)), progress
             return
-        except (BudgetError, WorkloadError) as error:
+        except (BudgetError, HostError, WorkloadError) as error:
             failure = error
         except (SettingsError, RuntimeError) as error:
             cause = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's errors.
@@ -242,7 +270,7 @@ def _working(
             raise
     if isinstance(failure, BudgetError):
         _fail(failure, BROKEN_PROMISE, job.as_json, floor=failure.floor)
-    _fail(failure, BAD_INPUT, job.as_json)
+    _fail(failure, BROKEN_PROMISE if isinstance(failure, HostError) else BAD_INPUT, job.as_json)
 
 
 def _fail(error: Exception, status: int, as_json: bool, **facts: object) -> NoReturn:

@@ -41,6 +41,8 @@ class Setup:
     optimizer: torch.optim.Optimizer | None = None
     card: Card | None = None
     """The GPU to plan for, if that is not this machine's device."""
+    micro_batches: int = 1
+    may_move_weights: bool = True
 
 
 class DryRun:
@@ -50,11 +52,15 @@ class DryRun:
         self, setup: Setup, partition: Callable[[Analysis, Request], Planned] = partition
     ) -> None:
         self.setup, self.probed = setup, setup.card is None
-        stand_ins = StandIns(_passing_shapes, self._may_probe, partition, setup.card)
+        stand_ins = StandIns(
+            _passing_shapes, self._may_probe, partition, setup.card, setup.may_move_weights
+        )
         self.backend = Backend(setup.spec, stand_ins, progress="none")  # The command has its own.
         self.backend.chain.job = self._job = _Job(**vars(self.backend.chain.job))
         self.backend.chain.is_preferred = True
         self.tracker = self.backend.tracker
+        if placer := self.backend.offloading.placer:
+            placer.job, placer.residence.micro_batches = self._job, setup.micro_batches
         self.tracker.adopt(None, setup.optimizer)
         self._loss: Callable[..., torch.Tensor] | None = None
 
@@ -75,6 +81,12 @@ class DryRun:
                 "nothing to plan. TORCH_LOGS=graph_breaks says why."
             )
         return report
+
+    @property
+    def has_offloaded(self) -> bool:
+        """True if weights were off the device in the latest forward."""
+        placer = self.backend.offloading.placer
+        return placer is not None and placer.away.weight > 0
 
     def record(self, workload: Workload) -> bool:
         """Runs one forward in which a chain has no limit. Returns True if it ran as a chain.

@@ -178,6 +178,24 @@ def read_find(written: str, job: Job, has_total: bool, policy: object) -> str:
     return what
 
 
+def check_offload(has_total: bool, node: Node, find: str | None) -> None:
+    if not has_total:
+        raise OptionError(
+            "--offload needs the memory of the whole device. Give --total, such as 24GiB, or "
+            "--gpu, and no budget."
+        )
+    if node.shard:
+        raise OptionError(
+            f"--offload cannot go with --gpus {node.gpus}, since weights are offloaded only in a "
+            "job of one process. Leave one of them out."
+        )
+    if find is not None:
+        raise OptionError(
+            f"--find {find} cannot go with --offload, where a larger size only keeps fewer weights "
+            "on the device. Plan one size, with --length and --batch-size."
+        )
+
+
 def one_of(names: Collection[str], written: str, option: str) -> str:
     """Returns the name that `written` spells, ignoring case and separators."""
     known, key = {_letters(name): name for name in names}, _letters(written)

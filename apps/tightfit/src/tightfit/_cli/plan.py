@@ -61,7 +61,7 @@ class Forecaster:
             hold_gradients(workload.model)
         # `auto` reads the free memory, from which the parameters have not been allocated.
         spec = with_remat(spec, reserve=spec.remat.reserve + self._bytes)
-        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None)
+        self._setup = Setup(spec, optimizer, _card(gpu) if gpu else None, training.accumulate)
         self._may_chain = True
         self._chain: DryRun | None = None
         """The dry run that serves every size of a search, if the step is a chain."""
@@ -79,6 +79,7 @@ class Forecaster:
             raise OptionError(
                 f"{self._workload.name} reads images, which have no length. Use --find batch."
             )
+        self._setup = replace(self._setup, may_move_weights=False)
         most = batches.longest if what == "length" else None
         attempts, best = self._search(what, most)
         sizes = {"length": batches.length, "batch": batches.rows} | {what: best}

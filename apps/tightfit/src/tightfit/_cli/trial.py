@@ -11,6 +11,7 @@ import tightfit
 import tightfit_measure as measure
 from tightfit._backend.backend import Backend
 from tightfit._backend.recipe import Recipe
+from tightfit._backend.stages import StandIns
 from tightfit._cli.results import Gradients, Progress, Row, Trial
 from tightfit._cli.trainer import Trainer
 from tightfit._spec.model import PipelineSpec, at_floor
@@ -92,7 +93,8 @@ def measure_row(
 
 def _compiled(workload: Workload, spec: PipelineSpec, optimizer: object = None) -> Loss:
     """Returns the compiled loss. Its progress lines do not overwrite the command's spinner."""
-    backend = Backend(spec, progress="plain")
+    # The eager step that it is compared with needs every weight on the device.
+    backend = Backend(spec, StandIns(may_move_weights=False), progress="plain")
     loss: Loss = Recipe(spec, None, {}).compile(workload.loss_function(), backend, optimizer)
     return loss
 

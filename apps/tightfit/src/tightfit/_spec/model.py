@@ -102,8 +102,8 @@ class RematSpec(_Stage):
     """Let the planner run row-wise computations in tiles: loss heads, MLPs, norms, and attention's
     masks and heads. `false` turns off all tiling, including `split_loss`."""
     offload: values.Offload = "never"
-    """With `auto`, the planner may also offload saved activations until backward needs them: from
-    a GPU to pinned host memory, or from a CPU to a temporary file."""
+    """With `auto`, saved activations may be offloaded, and under a total also weights, gradients
+    and optimizer state: from a GPU to pinned host memory, or from a CPU to a temporary file."""
     host_budget: values.OptionalSize = None
     """The most that the process may offload. The default is at most half of the free space."""
     run_once: values.Names = ()
@@ -246,17 +246,21 @@ SpecSource = str | os.PathLike[str] | Mapping[str, Any] | PipelineSpec | None
 
 
 def load_spec(
-    source: SpecSource = None, *, budget: object = None, total: object = None
+    source: SpecSource = None,
+    *,
+    budget: object = None,
+    total: object = None,
+    offload: object = None,
 ) -> PipelineSpec:
     """Reads a spec from a YAML or JSON file, a mapping or another spec. Raises ``SpecError``.
 
-    ``budget`` and ``total`` override the spec's keys of those names. A budget other than ``auto``
-    also drops the spec's ``reserve``.
+    ``budget``, ``total`` and ``offload`` override the spec's keys of those names. A budget other
+    than ``auto`` also drops the spec's ``reserve``.
     """
     data: object
     origin = Origin()
     if isinstance(source, PipelineSpec):
-        if budget is None and total is None:
+        if budget is None and total is None and offload is None:
             return source
         data = _given(source) | {"remat": _given(source.remat)}
     elif isinstance(source, str | os.PathLike):
@@ -273,6 +277,9 @@ def load_spec(
             data = data if value is None else _with_limit(data, key, parse(value))
         except ValueError as error:
             raise SpecError(f"{key}: {error}") from None
+    if offload is not None:
+        replaced = ("offload", "host_budget") if offload == "never" else ("offload",)
+        data = _with_key(data, "offload", offload, replaced)
     try:
         return PipelineSpec.model_validate(data)
     except ValidationError as error:
@@ -297,7 +304,12 @@ def _given(section: Section) -> dict[str, object]:
 
 
 def _with_limit(data: object, which: str, limit: Budget) -> object:
-    """Returns the data with this limit. Malformed data is left for validation to describe."""
+    replaced = (which,) if limit.kind in ("auto", "total") else (which, "reserve")
+    return _with_key(data, which, limit, replaced)
+
+
+def _with_key(data: object, which: str, value: object, replaced: tuple[str, ...]) -> object:
+    """Returns the data with this key of `remat`. What is malformed is left for validation."""
     if not isinstance(data, Mapping | None):
         return data
     data = data or {}
@@ -307,9 +319,8 @@ def _with_limit(data: object, which: str, limit: Budget) -> object:
         remat = _given(remat)
     if not isinstance(remat, Mapping | None):
         return data
-    replaced = (which,) if limit.kind in ("auto", "total") else (which, "reserve")
-    kept = {key: value for key, value in (remat or {}).items() if fold(str(key)) not in replaced}
-    return {**data, name: kept | {which: limit}}
+    kept = {key: own for key, own in (remat or {}).items() if fold(str(key)) not in replaced}
+    return {**data, name: kept | {which: value}}
 
 
 def spec_as_data(section: Section) -> dict[str, Any]:

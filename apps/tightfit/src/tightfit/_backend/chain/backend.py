@@ -23,6 +23,7 @@ from tightfit_chain import (
     Deferred,
     Host,
     Job,
+    Placer,
     Stacks,
     Step,
     Unfit,
@@ -49,6 +50,7 @@ class ChainBackend:
             stages.tracker, self, fraction, remat.max_recompute, remat.cost == "flops", self._host
         )
         self.running: Step | None = None
+        self.placer: Placer | None = None
         self._noted = weakref.WeakValueDictionary[bool, Stacks]()
         """The blocks that the tracker has been shown, by whether the call had gradients."""
         self.is_symbolic = True
@@ -161,12 +163,22 @@ class ChainBackend:
             torch.compile(graph, backend=self, dynamic=dynamic), compilations.compiling
         )
 
+    def host_budget(self, device: torch.device) -> int:
+        settings = self._stages.settings
+        if settings.host_budget is None:
+            return host_room(settings.card is not None or device.type != "cpu")
+        return settings.host_budget
+
     def _host(self, device: torch.device) -> Host:
+        """Returns where activations may be parked, beside the weights that are offloaded."""
+        host, taken = self.whole_host(device), sum(self.placer.away) if self.placer else 0
+        return Host(max(host.room - taken, 0), host.limit - taken, host.speed)
+
+    def whole_host(self, device: torch.device) -> Host:
         settings = self._stages.settings
         if not settings.offload:
             return Host()
-        if (limit := settings.host_budget) is None:
-            limit = host_room(settings.card is not None or device.type != "cpu")
+        limit = self.host_budget(device)
         if settings.card:
             return Host(limit, limit, settings.card.link)
         link = link_to_host(device, limit)
