@@ -13,6 +13,7 @@ from ._families import families
 from ._finetune import finetune
 from ._frontier import frontier
 from ._jobs import jobs
+from ._larger import larger
 from ._loss_head import loss_head
 from ._node import node
 from ._offload import offload
@@ -53,4 +54,5 @@ _add(
     families, jobs, frontier, show, draw, finetune, sft, offload, peaks, loss_head
 )  # Training steps.
 _add(node, ranks)  # The same, on several ranks.
+_add(larger)  # The same, with the weights on the host.
 _add(overhead, planning, startup, regions, replay, solvers)  # tightfit's own machinery.

@@ -1,5 +1,6 @@
 """Every private torch name that the benchmarks use."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -62,4 +63,23 @@ def fresh_dynamo() -> Iterator[None]:
     with dynamo_config.patch(
         recompile_limit=1024, accumulated_recompile_limit=1024, fail_on_recompile_limit_hit=True
     ):
+        yield
+
+
+@contextmanager
+def counting_copies(copied: Counter[str]) -> Iterator[None]:
+    """Adds up the bytes that are copied between the host and a card, by where they go.
+
+    It wraps the kernel of `copy_`, which every such copy goes through on any thread.
+    """
+    copy = torch.ops.aten.copy_.default
+    real = torch.library.get_kernel(copy, "CUDA")
+
+    def counted(keys: Any, target: torch.Tensor, source: torch.Tensor, *rest: Any) -> Any:
+        if target.device.type != source.device.type:
+            copied[target.device.type] += target.nbytes
+        return real.call_boxed(keys, target, source, *rest)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(copy, counted, "CUDA", with_keyset=True, allow_override=True)
         yield
