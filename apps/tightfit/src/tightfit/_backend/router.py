@@ -115,10 +115,10 @@ class Router:
     ) -> Any:
         owner, tensors, mode = self._owner, plain_tensors((args, kwargs)), torch.is_grad_enabled()
         sides = tuple(side for tensor in tensors for side in tensor.shape)
-        if mode and owner.spec.remat.total and owner.spec.remat.offload == "never":
+        remat = owner.spec.remat
+        if mode and remat.total and remat.offload == "never" and not has_ranks():
             self._prospect = self._prospect or Prospect(stacks)
-            needed = None if has_ranks() else self._prospect.room(stacks, tensors)
-            owner.tracker.note_prospect(needed)
+            owner.tracker.note_prospect(self._prospect.room(stacks, tensors))
         if self._may_be_whole(stacks, engines) and self._prefers_whole(stacks, mode, sides):
             try:
                 return self._whole(args, kwargs, largest, is_repeat=False)
