@@ -99,8 +99,8 @@ class RematSpec(_Stage):
     split_loss: bool = True
     """Let the planner run a wide loss head in chunks of rows, where the budget needs it."""
     tile: bool = True
-    """Let the planner run row-wise computations in tiles: loss heads, MLPs, norms, and attention's
-    masks and heads. `false` turns off all tiling, including `split_loss`."""
+    """Let the planner run row-wise computations in tiles: loss heads, MLPs, experts, norms and
+    attention. `false` turns off all tiling, including `split_loss`."""
     offload: values.Offload = "never"
     """With `auto`, saved activations may be offloaded, and under a total also weights, gradients
     and optimizer state: from a GPU to pinned host memory, or from a CPU to a temporary file."""
