@@ -349,6 +349,23 @@ def test_experts_keep_no_row_for_each_token_and_choice(form, decomposed):
     assert bool(whole) == bool(seen.notes) == (form == "highest")
 
 
+@pytest.mark.parametrize("oddity", ["other groups", "reversed", "a gain for each choice"])
+def test_an_unusual_mixture_has_eagers_gradients(oddity):
+    def function(x, router, up, bias, down):
+        experts, order = (x.float() @ router.float()).topk(2).indices.flatten().sort()
+        ends = (experts[:, None] <= torch.arange(len(up))).sum(0).int()
+        hidden = F.grouped_mm(x[order // 2], up, offs=ends)[:, :64].tanh()
+        others = torch.arange(500, 3001, 500).int() if oddity == "other groups" else ends
+        rows = F.grouped_mm(hidden, down, offs=others)
+        rows = rows[order.argsort(descending=oddity == "reversed")].view(len(x), 2, -1)
+        return (rows * bias[:2, :32] if oddity == "a gain for each choice" else rows).sum(1)
+
+    inputs, (step, _) = experts_operands(), in_tiles(function)
+    (value, got), (want, wanted) = with_gradients(step, inputs), with_gradients(function, inputs)
+    for ours, right in zip((value, *got), (want, *wanted), strict=True):
+        assert (ours - right).norm() <= 0.03 * right.norm()
+
+
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         try:

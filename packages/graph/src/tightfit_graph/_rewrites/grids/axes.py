@@ -56,6 +56,8 @@ class _Signature:
 class Axes:
     sizes: Mapping[str, Any]
     """The whole size of each axis, the outer ones first."""
+    ends: Node | None = None
+    """For experts, the end of each one's rows. A matmul that groups them otherwise has no tiles."""
 
     @property
     def outer(self) -> str:
@@ -64,6 +66,8 @@ class Axes:
     def tiling(self, node: Node, known: Tiling) -> Tiling | None:
         """Returns the labels of all the op's tensors, or None if it cannot run on such tiles."""
         if _torch.checkpoint_tag(node) == "MUST_SAVE" or not _nodes.is_tensor(node):
+            return None
+        if is_grouped(node) and node.args[2] is not self.ends:
             return None
         if kind_of(node) == "reshape":
             return self._reshaped(node, known)

@@ -112,7 +112,7 @@ def _as_plain_products(trial: Trial, node: Node) -> Iterator[Node]:
 
 def _region(products: list[Node], trial: Trial) -> Grid:
     ends: Any = products[0].args[2]
-    axes = Axes({EXPERTS: shape(ends)[0], ROWS: shape(products[0])[0]})
+    axes = Axes({EXPERTS: shape(ends)[0], ROWS: shape(products[0])[0]}, ends)
     grid = Grid(axes, _is_inner, _is_large, ignored=trial.unread)
     for node in products:
         left: Any = node.args[0]

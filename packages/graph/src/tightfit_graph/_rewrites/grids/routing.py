@@ -52,8 +52,8 @@ def _is_order(node: Node) -> bool:
 def _inverted(node: Node) -> Node | None:
     """Returns the order of which the node is the inverse, if any."""
     if _is_order(node):
-        source = node.all_input_nodes[0].all_input_nodes[0]
-        return source if _is_order(source) else None
+        given = _torch.arguments(node.all_input_nodes[0])
+        return given["self"] if _is_order(given["self"]) and not given["descending"] else None
     if node.target is not aten.index_put.default:
         return None
     given = _torch.arguments(node)
@@ -150,6 +150,7 @@ class _Sorter:
         if same_shape(rows, sides[:-1]):
             return self._sorted(node)
         if is_one(rows[0]):
-            return self._sorted(write(aten.expand.default, node, [*sides[:-1], width]))
+            choices = write(aten.remainder.Scalar, self._order, sides[1])
+            return write(aten.index.Tensor, write.reshape(node, [sides[1], width]), [choices])
         matrix = write.reshape(node, [rows[0], width])
         return write(aten.index.Tensor, matrix, [self._tokens(sides[1])])
