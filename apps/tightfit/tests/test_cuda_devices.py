@@ -166,6 +166,9 @@ def test_a_plan_is_priced_for_its_card_and_not_served_to_another_model(tmp_path,
     assert costs[1] > 1.5 * costs[0]
 
 
+UNTILED = ATEN | {"remat": {"tile": False}}  # Tiles would hash the masks, and replay no dropout.
+
+
 @pytest.fixture
 def draws():
     """The generator's offset at each dropout. `draws.before` is called first, if it is set."""
@@ -188,7 +191,7 @@ def draws():
 @pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.cuda(count=2))])
 def test_backward_repeats_the_draws_of_the_tensors_card_and_leaves_its_generator(draws, index):
     model = mlp(256, 4, nn.Dropout(), device=f"cuda:{index}")
-    step = tightfit.compile(mean_of(model, 16384, 256), ATEN, budget="min")
+    step = tightfit.compile(mean_of(model, 16384, 256), UNTILED, budget="min")
     peaks(step, model, 1)
     draws.clear()
     loss, generator = step(), torch.cuda.default_generators[index]
@@ -200,7 +203,7 @@ def test_backward_repeats_the_draws_of_the_tensors_card_and_leaves_its_generator
 
 def test_a_thread_that_drew_during_the_forwards_draw_is_an_error_and_no_wrong_gradient(draws):
     model = mlp(256, 4, nn.Dropout())
-    step = tightfit.compile(mean_of(model, 16384, 256), ATEN, budget="min")
+    step = tightfit.compile(mean_of(model, 16384, 256), UNTILED, budget="min")
     peaks(step, model, 1)
 
     def interfere():

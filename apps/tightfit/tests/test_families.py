@@ -36,7 +36,7 @@ def notes(model):
     return [note for graph in report.graphs for note in graph.unsplit]
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_family_has_eagers_gradients_in_a_third_of_its_memory(name):
     model, batch = MODELS[name](), batch_of()
@@ -70,6 +70,7 @@ def test_the_experts_products_are_counted_in_float32_too():
     assert graph.flops >= 3 * 2 * (2 * 64 * 3) * (3 * 64 * 48) + 3 * 2 * 128 * 64 * (3 * 64 + 96)
 
 
+@slow
 def test_evaluation_is_tiled_too():
     model, batch = model_of("gpt_oss").eval(), batch_of()
     with torch.no_grad():
