@@ -18,7 +18,7 @@ MERGED = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "e
 MODELS = {
     "sinks and experts": lambda **how: model_of("gpt_oss", **how),
     "merged weights": lambda **how: with_lora(
-        model_of("qwen3_moe", num_experts=64, moe_intermediate_size=128, **how), **MERGED
+        model_of("qwen3_moe", **{"num_experts": 64, "moe_intermediate_size": 128} | how), **MERGED
     ),
     "looped experts": lambda **how: model_of("qwen3_moe", experts_implementation="eager", **how),
     "soft cap": lambda **how: model_of("gemma2", **how),
@@ -51,12 +51,13 @@ def test_a_family_has_eagers_gradients_in_a_third_of_its_memory(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_chain_under_inductor_serves_other_lengths(name, dtype):
-    model = MODELS[name](dtype=dtype, num_hidden_layers=2)
+    # In 16 bits every token takes every expert, so that rounding cannot change the routing.
+    routing = {"num_experts": 6, "num_experts_per_tok": 6} if dtype == torch.bfloat16 else {}
+    model = MODELS[name](dtype=dtype, num_hidden_layers=2, **routing)
     plain, batches = copy.deepcopy(model), [batch_of(length) for length in (520, 385, 513)]
     budget = held(plain, batches[0]) // 3
     tightfit.apply(model, {"remat": {"blocks": ["*.layers.*"]}}, budget=budget)
     for batch in batches:
-        # In 16 bits, a router's rounding may send a token to another expert.
         tolerance = 1e-4 if dtype == torch.float32 else 0.1
         assert_close(gradients(model, batch), gradients(plain, batch), tolerance)
         assert held(model, batch) <= budget
