@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from tightfit_graph import _torch
 from tightfit_graph._fx import nodes as _nodes
-from tightfit_graph._fx.work import LOOPED_PRODUCTS
+from tightfit_graph._fx import work as _work
 from tightfit_graph._rewrites.dropout import tentatively_hashed
 from tightfit_graph._rewrites.grids.axes import BY_EXPERT, EXPERTS, Axes, Labels, is_grouped
 from tightfit_graph._rewrites.grids.grid import Grid
@@ -31,7 +30,7 @@ def tile_experts(request: Request) -> bool:
     graph, is_fine, on_refusal = request.graph, request.is_fine, request.on_refusal
     layers = defaultdict[Any, list[Node]](list)
     for node in _nodes.calls(graph):
-        if is_grouped(node) or _nodes.name(node.target) in LOOPED_PRODUCTS:
+        if is_grouped(node) or _nodes.name(node.target) in _work.LOOPED_PRODUCTS:
             layers[node.args[2]].append(node)
     is_done = False
     for ends, products in layers.items():
@@ -76,19 +75,13 @@ def _with_sorted_rows(products: list[Node]) -> set[Node]:
     rows = shape(products[0])[0]
 
     def users(node: Node) -> Iterator[Node]:
-        values = _torch.tree_leaves(_nodes.value(node))
-        has_rows = any(
-            x.dim() and _torch.surely(x.size(0) == rows) for x in values if _is_tensor(x)
-        )
+        values = _work.tensors(_nodes.value(node))
+        has_rows = any(x.dim() and _torch.surely(x.size(0) == rows) for x in values)
         return iter(
             node.users if has_rows and (node in products or kind_of(node) != "product") else ()
         )
 
     return _nodes.reachable(products, users)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
 
 
 def _as_plain_products(trial: Trial, node: Node) -> Iterator[Node]:

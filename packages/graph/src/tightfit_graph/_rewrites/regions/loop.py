@@ -152,8 +152,8 @@ def body_costs(body: GraphModule, fusion: Fusion) -> Costs:
     stored = {each for node in kernels for each in node.all_input_nodes if each.name in fused}
     traffic = sum(map(_work.traffic, [*kernels, *stored]))
     traffic += 2 * sum(_work.dense_bytes(_nodes.value(x)) for x in _nodes.results(body.graph))
-    arithmetic = (sum(map(count, calls)) for count in (_work.flops, _work.scalar_ops))
-    return Costs(next(arithmetic), next(arithmetic), traffic, len(kernels) + _LAUNCHES)
+    flops, scalar_ops = sum(map(_work.flops, calls)), sum(map(_work.scalar_ops, calls))
+    return Costs(flops, scalar_ops, traffic, len(kernels) + _LAUNCHES)
 
 
 def _keep_products_whole(region: Region) -> None:
