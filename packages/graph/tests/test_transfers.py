@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tightfit_graph import link_to_host, release_host
+from tightfit_graph import link_to_host, pool_of, release_host
 from tightfit_graph._offload import host, pinned
 from tightfit_graph._offload.file import File
 from tightfit_graph._offload.ops import fetch, fetched, send, sent
@@ -49,7 +49,7 @@ def open_in(folder, process="self"):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.card)])
 def test_values_come_back_whatever_the_order_and_layout(device, monkeypatch):
-    monkeypatch.setattr(pinned, "_SLABS", (2**12, 2**12))
+    monkeypatch.setattr(pinned, "_LEAST_SLAB", 2**12)
     rng, parked = random.Random(0), []
     for _ in range(300):
         if parked and rng.random() < 0.45:
@@ -158,7 +158,7 @@ def test_the_pool_is_bounded_and_taken_once(pool):
     value, limit = torch.ones(25 * MIB, dtype=torch.uint8, device="cuda"), 100 * MIB
     for _ in range(3):
         tickets = [park(value, limit) for _ in range(4)]
-        assert [len(slab) for slab in pool._slabs] == [64 * MIB, 32 * MIB, 4 * MIB]
+        assert [len(slab) for slab in pool._slabs] == [25 * MIB] * 4
         assert all(slab.is_pinned() for slab in pool._slabs)
         with pytest.raises(RuntimeError, match="host_budget"):
             park(value, limit)
@@ -166,9 +166,22 @@ def test_the_pool_is_bounded_and_taken_once(pool):
 
 
 @pytest.mark.cuda
-def test_memory_that_cannot_be_pinned_is_a_clear_error():
-    with pytest.raises(RuntimeError, match=r"cannot pin .* Lower remat.host_budget"):
-        pinned._pin(2**60)
+def test_parked_values_take_little_more_than_their_bytes_of_the_weights_pool():
+    release_host()
+    gc.collect()
+    pool, value = pool_of(torch.device("cuda")), torch.ones(75_000, device="cuda")
+    before, tickets = pool.used, [park(value, 2**30) for _ in range(200)]
+    assert 200 * value.nbytes <= pool.used - before <= 1.07 * 200 * value.nbytes
+    release_host()
+    assert pool.used > before
+    tickets.clear()
+    assert pool.used == before
+
+
+@pytest.mark.cuda
+def test_memory_that_the_host_lacks_is_a_clear_error(pool):
+    with pytest.raises(RuntimeError, match=r"cannot take another .* lower remat.host_budget"):
+        pool._grow(2**60, 2**60)
 
 
 @pytest.mark.cuda

@@ -20,12 +20,12 @@ _ROUNDS = 3
 _MEMORIES = weakref.WeakValueDictionary[str, Memory]()
 """The offload space by device type. A file is closed as soon as nothing is parked in it."""
 _KEPT: set[Memory] = set()
-"""Strong references to the pinned pools, which are slow to allocate again."""
+"""Strong references to the spaces in pinned memory, which is slow to allocate again."""
 _POOLS = weakref.WeakValueDictionary[str, Pool]()
 
 
 def pool_of(device: torch.device) -> Pool:
-    """Returns the process's pool for weights, gradients and state. Its tensors keep it alive."""
+    """Returns the process's pool of memory off that kind of device. Its tensors keep it alive."""
     if (pool := _POOLS.get(device.type)) is None:
         pool = _POOLS[device.type] = Pool(is_card=device.type != "cpu")
     return pool
@@ -33,14 +33,15 @@ def pool_of(device: torch.device) -> Pool:
 
 def memory_of(device: torch.device) -> Memory:
     if (memory := _MEMORIES.get(device.type)) is None:
-        memory = _MEMORIES[device.type] = File() if device.type == "cpu" else Pinned()
+        memory = File() if device.type == "cpu" else Pinned(pool_of(device))
+        _MEMORIES[device.type] = memory
     if device.type != "cpu":
         _KEPT.add(memory)
     return memory
 
 
 def release_host() -> None:
-    """Gives the pinned pool back to torch, once nothing is parked in it."""
+    """Gives the activations' pinned memory back to the pool, once nothing is parked in it."""
     _KEPT.clear()
 
 

@@ -1,31 +1,33 @@
-"""Offload space for a GPU: one pool of pinned memory, and a side stream that copies to it.
+"""Offload space for a GPU: slabs of the pool's pinned memory, and a side stream that copies there.
 
 A copy starts after all the work queued on the caller's stream. Its tensor is held until that stream
 has been told to wait for the copy, so the allocator cannot reuse the block too soon.
 """
 
+import mmap
+import sys
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from tightfit_graph._offload.pool import warn_of_pageable
+from tightfit_graph._offload.pool import Pool
 from tightfit_graph._offload.space import Space, Wait
 
-_SLABS = 2**26, 2**30
-"""The range of slab sizes. Each is a power of two, since torch rounds pinned memory up to one."""
+_LEAST_SLAB, _GROWTH = 2**20, 16
+"""A slab has at least these bytes and a sixteenth of the earlier ones, so there are few."""
 _SAMPLE, _COPIES = 2**22, 8
 """The size and count of timed copies. Each far outlasts its launch, and counts in step one."""
 
 
 class Pinned:
-    def __init__(self) -> None:
-        self.space = Space()
+    def __init__(self, pool: Pool) -> None:
+        self.space, self._pool = Space(), pool
         self._slabs = list[torch.Tensor]()
         self._streams = dict[torch.device, torch.cuda.Stream]()
         self._latest: torch.cuda.Stream | None = None
+        weakref.finalize(self, _give_back, self._slabs, self._streams).atexit = False
 
     def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
         """Starts copying a dense tensor's bytes to `parts` if `out`, or else from them."""
@@ -52,7 +54,8 @@ class Pinned:
     @staticmethod
     def speed(device: torch.device) -> float:
         """Times a copy, and returns its bytes per second."""
-        near, far = torch.empty(_SAMPLE, dtype=torch.uint8, device=device), _pin(_SAMPLE)
+        near = torch.empty(_SAMPLE, dtype=torch.uint8, device=device)
+        far = Pool(is_card=True).empty_like(near, _SAMPLE)
         torch.cuda.synchronize(device)
         start = time.perf_counter()
         for target, source in [(far, near), (near, far)] * _COPIES:
@@ -61,9 +64,11 @@ class Pinned:
         return 2 * _COPIES * _SAMPLE / (time.perf_counter() - start)
 
     def _grow(self, size: int, limit: int) -> None:
-        while (held := sum(map(len, self._slabs))) < size:
-            wanted = min(max(2 * (size - held), _SLABS[0]), _SLABS[1], limit - held)
-            self._slabs.append(_pin(1 << wanted.bit_length() - 1))
+        if (held := sum(map(len, self._slabs))) < size:
+            wanted = min(max(size - held, held // _GROWTH, _LEAST_SLAB), limit - held)
+            wanted += -wanted % mmap.PAGESIZE
+            slab = torch.empty(wanted, dtype=torch.uint8, device="meta")
+            self._slabs.append(self._pool.empty_like(slab, sys.maxsize))
 
     def _places(self, parts: list[range]) -> Iterator[torch.Tensor]:
         for part in parts:
@@ -74,18 +79,13 @@ class Pinned:
                 start, stop = start - len(slab), stop - len(slab)
 
 
-def _pin(size: int) -> torch.Tensor:
-    with suppress(RuntimeError):
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-    try:
-        pageable = torch.empty(size, dtype=torch.uint8, device="cpu")
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"Offload cannot pin another {size} bytes of host memory. Lower remat.host_budget, "
-            "or free some memory."
-        ) from error
-    warn_of_pageable(size)
-    return pageable
+def _give_back(
+    slabs: list[torch.Tensor], streams: Mapping[torch.device, torch.cuda.Stream]
+) -> None:
+    """Returns the slabs to the pool, once no copy uses them."""
+    for stream in streams.values():
+        stream.synchronize()
+    slabs.clear()
 
 
 class Flight:

@@ -1,8 +1,9 @@
-"""Tensors off the device that the script can use like any CPU tensor: weights, gradients, state.
+"""Memory off the device: for weights, gradients and state, and for what a card parks.
 
-For a card they lie in pinned memory, and for a CPU in a mapped file that has no name. Each takes
-whole pages and no more, where torch would round pinned memory up to a power of two. Its pages
-return to the pool when the last tensor on them is dropped, and serve the next tensor of that size.
+Its tensors are ordinary CPU tensors. For a card they lie in pinned memory, and for a CPU in a
+mapped file that has no name. Each takes whole pages and no more, where torch would round pinned
+memory up to a power of two. Its pages return to the pool when the last tensor on them is dropped,
+and serve the next tensor of that size.
 """
 
 import ctypes
@@ -135,26 +136,23 @@ class _Pinned:
         except OSError as error:
             raise RuntimeError(
                 f"Offload cannot take another {size} bytes of host memory: {error.strerror}. Free "
-                "some memory, or give the job a larger total."
+                "some memory, lower remat.host_budget, or give the job a larger total."
             ) from error
         address = ctypes.addressof(pages.array())
         if self._may_pin and not _register(address, size):
             self._may_pin = False
-            warn_of_pageable(size)
+            warnings.warn(
+                f"Offload cannot pin another {size} bytes of host memory, and goes on in pageable "
+                "memory. The results are the same, but those copies are slower and compute does "
+                "not hide them.",
+                stacklevel=1,
+            )
         if self._may_pin:
             weakref.finalize(pages, _unregister, address, pages.mapping).atexit = False
         return pages
 
     def give_back(self, pages: _Pages) -> None:
         """They are unpinned and unmapped when they are dropped."""
-
-
-def warn_of_pageable(size: int) -> None:
-    warnings.warn(
-        f"Offload cannot pin another {size} bytes of host memory, and goes on in pageable memory. "
-        "The results are the same, but those copies are slower and compute does not hide them.",
-        stacklevel=1,
-    )
 
 
 def _register(address: int, size: int) -> bool:

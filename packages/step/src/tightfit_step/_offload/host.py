@@ -1,12 +1,13 @@
 """Moves a job's tensors between its device and the pool."""
 
+import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from tightfit_graph import Copier, is_away, pool_of, shape_away
+from tightfit_graph import Copier, is_away, pool_of, release_host, shape_away
 from tightfit_step import _torch
 from tightfit_step._torch.offload import unversioned
 
@@ -33,7 +34,11 @@ class Host:
             return torch.empty_like(like, device=self.device)
 
     def empty_like(self, like: torch.Tensor) -> torch.Tensor:
-        return shape_away(like) if _torch.is_fake(like) else self.pool.empty_like(like, self.limit)
+        if _torch.is_fake(like):
+            return shape_away(like)
+        if self.pool.used + like.nbytes + mmap.PAGESIZE > self.limit:
+            release_host()
+        return self.pool.empty_like(like, self.limit)
 
     def is_here(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device and not is_away(tensor)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tightfit_graph import disown, is_away
+from tightfit_graph import disown, is_away, release_host
 from tightfit_step import _torch
 from tightfit_step._backward.in_backward.updates import parameters_of
 from tightfit_step._observe.optimizers import Needs
@@ -160,9 +160,10 @@ class Residence:
                     host.move_weight(weight, away=moving is leaving)
                 for optimizer in self._seen:
                     self._move_state(optimizer, weights if moving is coming else leaving)
+        if leaving and host.is_real:  # Activations now have less of the host's budget.
+            release_host()
         if leaving or coming:
-            if coming:
-                host.pool.trim()
+            host.pool.trim()
             self._on_move(self.has_away)
 
     def before_update(self, optimizer: Optimizer) -> None:
