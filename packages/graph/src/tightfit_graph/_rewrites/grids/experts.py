@@ -46,14 +46,14 @@ def tile_experts(request: Request) -> bool:
                 exits = _region(roots, trial).exits()
                 combine_in_sorted_order(trial, sorted({x for each in exits.values() for x in each}))
                 grid = _region([root for root in roots if root not in trial.unread], trial)
-                reasons = list(_whole_rows(grid))
+                reasons = list(grid.why_whole(_is_wide))
                 replace(grid, Tiles(1, tile, "ends", ends), request)
             is_done = True
         except UnsuitableError as reason:
             on_refusal(f"The experts at {place} stay whole: {reason}.")
             continue
         for why in reasons:
-            on_refusal(f"The experts at {place} keep a row for each token and choice: {why}.")
+            on_refusal(f"The experts at {place} keep a value for each token and choice: {why}.")
     return is_done
 
 
@@ -131,17 +131,3 @@ def _is_wide(node: Node, labels: Labels) -> bool:
     """True for a value with several numbers for each sorted row."""
     others = (side for label, side in zip(labels, shape(node), strict=True) if not label)
     return ROWS in labels and not all(map(is_one, others))
-
-
-def _whole_rows(grid: Grid) -> Iterator[str]:
-    """Yields why each wide value that the region reads or makes still exists whole."""
-    for node, (reader, *_) in grid.exits().items():
-        if _is_wide(node, grid.labels(node)):
-            is_returned = reader.op == "output"
-            yield (
-                "they are returned" if is_returned else f"{place_of(reader)} needs them all at once"
-            )
-    for node, labels in grid.entries():
-        if _is_wide(node, labels):
-            is_given = node.op == "placeholder"
-            yield "they are passed in" if is_given else f"{place_of(node)} makes them all at once"

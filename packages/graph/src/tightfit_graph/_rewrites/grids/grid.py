@@ -17,7 +17,7 @@ from tightfit_graph._rewrites.grids.axes import (
 )
 from tightfit_graph._rewrites.regions import row_ops as ops
 from tightfit_graph._rewrites.regions.row_ops import kind_of, short_name
-from tightfit_graph._rewrites.writer import UnsuitableError
+from tightfit_graph._rewrites.writer import UnsuitableError, place_of
 from tightfit_graph._runs.grid import KEYS, ROWS
 
 
@@ -102,6 +102,19 @@ class Grid:
     def entries(self) -> list[tuple[Node, Labels]]:
         """Returns the values that tiles read, and do not compute."""
         return [(node, labels) for node, labels, tiling in self.operands() if not tiling]
+
+    def why_whole(self, is_large: Callable[[Node, Labels], bool]) -> Iterator[str]:
+        """Yields why each large value that the region reads or makes still exists whole."""
+        for node, (reader, *_) in self.exits().items():
+            while _nodes.is_view(reader) and reader.users:
+                reader = next(iter(reader.users))
+            if is_large(node, self.labels(node)):
+                needs = f"{place_of(reader)} needs all of it at once"
+                yield "it is returned" if reader.op == "output" else needs
+        for node, labels in self.entries():
+            if is_large(node, labels):
+                makes = f"{place_of(node)} makes all of it at once"
+                yield "it is passed in" if node.op == "placeholder" else makes
 
     def missing_axes(self, labels: Labels) -> set[str]:
         """Returns the axes that a member with these labels has summed over, apart from the keys."""

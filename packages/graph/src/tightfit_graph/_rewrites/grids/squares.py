@@ -67,7 +67,7 @@ def tile_squares(request: Request) -> bool:
         try:
             with tentatively_hashed(_squares_after(attention.root)):
                 grid = _region(attention.root, shared, is_fine)
-                reasons = list(_whole_squares(grid)) if is_fine else []
+                reasons = list(grid.why_whole(lambda _, x: _has_both(x))) if is_fine else []
                 tiles = _tiles(attention, grid, spans if request.may_wait else None, is_fine)
                 replace(grid, tiles, request)
             is_done = True
@@ -207,20 +207,6 @@ def _is_inner(node: Node, labels: Labels) -> bool:
     """True for a value for each query and key, or one number for each query."""
     is_thin = all(label or is_one(side) for label, side in zip(labels, shape(node), strict=True))
     return _has_both(labels) or (ROWS in labels and is_thin and short_name(node) != "bmm")
-
-
-def _whole_squares(grid: Grid) -> Iterator[str]:
-    """Yields why each square value that the region reads or makes still exists whole."""
-    for node, (reader, *_) in grid.exits().items():
-        if _has_both(grid.labels(node)):
-            while _nodes.is_view(reader) and reader.users:
-                reader = next(iter(reader.users))
-            is_returned = reader.op == "output"
-            yield "it is returned" if is_returned else f"{place_of(reader)} needs all of it at once"
-    for node, labels in grid.entries():
-        if _has_both(labels):
-            is_given = node.op == "placeholder"
-            yield "it is passed in" if is_given else f"{place_of(node)} makes all of it at once"
 
 
 def _tiles(attention: _Attention, grid: Grid, spans: MaskSpans | None, is_fine: bool) -> Tiles:
