@@ -82,15 +82,20 @@ def test_device_alone_moves_the_model_and_each_calls_arguments():
 
 @pytest.mark.cuda
 @pytest.mark.slow
-def test_every_weight_of_a_1b_model_trains_in_1280_mib():
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
-    config = transformers.LlamaConfig(**sizes, num_key_value_heads=4, vocab_size=32000)
+@pytest.mark.parametrize(
+    ("hidden", "layers", "groups", "words", "is_tied"),
+    [(5632, 22, 4, 32000, False), (8192, 16, 8, 128256, True)],
+    ids=["TinyLlama", "Llama 3.2"],
+)
+def test_every_weight_of_a_1b_model_trains_in_1280_mib(hidden, layers, groups, words, is_tied):
+    sizes = {"hidden_size": 2048, "intermediate_size": hidden, "num_hidden_layers": layers}
+    sizes |= {"num_key_value_heads": groups, "vocab_size": words, "tie_word_embeddings": is_tied}
+    config = transformers.LlamaConfig(**sizes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
     spec = {"remat": {"host_budget": "12GiB"}}
-    tightfit.apply(
-        model.to_empty(device="cpu"), spec, total="1.25GiB", device="cuda", offload="auto"
-    )
+    tightfit.apply(model, spec, total="1.25GiB", device="cuda", offload="auto")
     optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.zeros(1, 2048, dtype=int)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
@@ -103,7 +108,9 @@ def test_every_weight_of_a_1b_model_trains_in_1280_mib():
     assert len(optimizer.state) == len([*model.parameters()])
     assert size(model) > 2 * 10**9
     held = tightfit.report(model).offloaded
-    assert pool_of(torch.device("cuda")).size <= 1.1 * (held.weights + held.gradients + held.state)
+    assert pool_of(torch.device("cuda")).size <= 1.1 * (
+        held.weights + held.gradients + held.state + held.parked
+    )
 
 
 SANITIZED = """

@@ -5,6 +5,7 @@
 
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from splitting import as_traced
 from torch._inductor.decomposition import select_decomp_table
 
 from tightfit_graph import emit, extract, tiled
+from tightfit_graph._rewrites.regions import by_columns
 
 WIDTH, WIDE = 64, 256
 LAST = {"dim": -1, "keepdim": True}
@@ -93,8 +95,10 @@ def program(seed, h, labels, new):
     return rng.choice(ENDS)(steps(h, h, 1), labels)
 
 
+@mock.patch("tightfit_graph._rewrites.variants.has_short_weight", bool)
+@mock.patch.multiple(by_columns, _is_large=lambda *_: True, LEAST_BYTES=100 * 2**13)
 def check(seed):
-    """Gives the number of variants."""
+    """Gives the number of variants. A head goes by uneven tiles of columns too, in any dtype."""
     torch.manual_seed(seed)
     rows = random.Random(-seed).choice([(1, 1024), (2, 509), (3, 347)])
     leaves = [torch.randn(*rows, WIDTH, dtype=torch.float64, requires_grad=True)]

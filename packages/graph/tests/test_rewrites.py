@@ -59,6 +59,19 @@ def test_a_head_that_stays_whole_says_why(head, reason):
     assert reason in seen[0]
 
 
+def test_each_large_value_that_stays_whole_gets_one_note_and_no_other_value_any():
+    def loss(h, square, up, down):
+        h = (h @ square).tanh()
+        h = h + (h[:, None] * h[:, :16, None]).flip(1).sin().sum(1) @ square @ square
+        return ((h @ up).cumsum(0).tanh() @ down).square().mean()
+
+    shapes, seen = [(1024, 32), (32, 32), (32, 512), (512, 32)], []
+    rewritten(loss, -1, seen)(*(torch.randn(each, requires_grad=True) for each in shapes))
+    refused, unknown = dict.fromkeys(seen[:-1])
+    assert "aten.cumsum needs all the rows" in refused
+    assert unknown.startswith("The result of aten.mul, of shape (1024, 16, 32), stays whole")
+
+
 @pytest.mark.parametrize("index", [0, 1], ids=["fast", "small"])
 @pytest.mark.parametrize("rows", [20, 80], ids=["one product", "a running sum"])
 def test_a_tied_16_bit_table_has_one_gradient_in_which_repeated_words_keep_their_digits(
@@ -116,6 +129,40 @@ def test_a_tiles_share_of_a_16_bit_weights_gradient_is_not_rounded(device, dtype
     rewritten(loss, 0, seen)(h, weight, labels.to(device)).backward()
     assert any(op.target == "tightfit.loop" for op in seen[0].ops)
     assert weight.grad.abs().max() < 1e-4  # A share is about 10, and rounds by 1e-3 or more.
+
+
+BY_COLUMNS = {
+    "plain": lambda logits, labels: F.cross_entropy(logits.float(), labels),
+    "in 16 bits": lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.1),
+    "capped and shifted": lambda logits, labels: F.cross_entropy(
+        (logits.view(2, 128, -1)[:, :-1].float() / 3).tanh().flatten(0, 1) * 3,
+        labels.view(2, 128)[:, 1:].flatten(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_COLUMNS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.card)])
+def test_by_columns_nothing_is_larger_than_a_16_bit_weights_gradient(device, name):
+    def loss(h, weight, bias, labels):
+        return BY_COLUMNS[name](F.linear(h, weight, bias), labels)
+
+    torch.manual_seed(0)
+    sides, seen = [(256, 32), (2000, 32), (2000,)], []
+    leaves = [
+        torch.randn(each).div(2).to(device, torch.bfloat16).requires_grad_() for each in sides
+    ]
+    labels = torch.randint(2000, (256,)).index_fill(0, torch.tensor(3), -100).to(device)
+    wide = [each.double() for each in leaves]
+    got, eager, exact = (
+        torch.autograd.grad(run(*given, labels) * 3, given)
+        for run, given in ((rewritten(loss, -1, seen), leaves), (loss, leaves), (loss, wide))
+    )
+    for ours, theirs, want in zip(got, eager, exact, strict=True):
+        assert (ours - want).norm() <= 1.2 * (theirs - want).norm()
+    problem = seen[-1]
+    results = (problem.storages[each].bytes for op in problem.ops for each in op.makes)
+    assert max(results) == leaves[1].nbytes
 
 
 def test_loops_run_their_compiled_bodies_and_equal_ones_are_compiled_once():

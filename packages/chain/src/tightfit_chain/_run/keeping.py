@@ -21,8 +21,6 @@ from tightfit_step import Needs, SharedRoom, least_room, local_bytes, temporarie
 
 _WORKING = 32
 """Before a step has run, it is taken to need this many times a block's input, beside weights."""
-_HEAD_GRADIENTS = 3
-"""A tiled head sums a 16-bit gradient in float32, and then rounds it."""
 _SPARE = 1.03
 """A step gets this many times the room that was foreseen, since a compiler may correct a plan."""
 
@@ -48,8 +46,7 @@ def input_bytes(stacks: Stacks, arguments: Sequence[torch.Tensor]) -> int:
 def rough_room(streams: Streams, volume: int, is_training: bool) -> int:
     """Returns a guess of the room for a step that has not run, with these weights away."""
     parts = [2 * (x.weights + x.gradients * is_training) for x in streams.blocks.values()]
-    for each in (streams.head, *streams.tables):
-        parts.append(each.weights + _HEAD_GRADIENTS * each.gradients * is_training)
+    parts += (x.weights + x.gradients * is_training for x in (streams.head, *streams.tables))
     return max(parts) + _WORKING * volume
 
 

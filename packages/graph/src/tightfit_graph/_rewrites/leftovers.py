@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch.fx import Graph, Node
 
@@ -18,9 +18,12 @@ _LARGE = 8
 
 
 def unrecognized(
-    traced_graph: Graph, tiled: Graph, outputs: int, fused: Mapping[str, str]
+    traced_graph: Graph, tiled: Graph, outputs: int, fused: Mapping[str, str], notes: Sequence[str]
 ) -> Iterator[str]:
-    """Yields a note for the first of each run of large forward values that are still whole."""
+    """Yields a note for the first of each connected set of large forward values that are whole.
+
+    A set needs none if one of the earlier `notes` names an op that makes or reads a value of it.
+    """
     layers = [x for x in wide.needed_by_forward(traced_graph, outputs) if kind_of(x) == "product"]
     inputs = [_elements(x.all_input_nodes[-2]) for x in layers if _is_layer(x)]
     if not inputs:
@@ -30,18 +33,22 @@ def unrecognized(
     least = max(_LARGE * statistics.median_low(inputs), weights + 1, sizing.LEAST_BYTES)
     heads = filter(wide.is_head, wide.widening(tiled, outputs))
     covered = set().union(*map(wide.before_products, heads))
-    for node in sorted(wide.needed_by_forward(tiled, outputs) - covered):
-        if node.op != "call_function" or _elements(node) < least:
+    forward = wide.needed_by_forward(tiled, outputs)
+    large = {x for x in forward if x.op == "call_function" and _elements(x) >= least}
+    for node in sorted(large):
+        if node in covered or _nodes.is_view(node) or fused.get(node.name) == "inline":
             continue
-        if not covered.isdisjoint(node.all_input_nodes):
-            covered.add(node)
-        elif not _nodes.is_view(node) and fused.get(node.name) != "inline":
-            covered.add(node)
+        values = _nodes.reachable(
+            [node], lambda x: large.intersection([*x.users, *x.all_input_nodes])
+        )
+        places = {place_of(x) for value in values for x in (value, *value.users) if x in forward}
+        if covered.isdisjoint(values) and not any(x in note for x in places for note in notes):
             yield (
                 f"The result of {place_of(node)}, of shape {tuple(map(traced, shape(node)))}, "
                 "stays whole: it is not part of a loss head, an MLP, attention with a softmax, or "
                 "experts that use grouped matmuls."
             )
+        covered |= values
 
 
 def _is_layer(product: Node) -> bool:

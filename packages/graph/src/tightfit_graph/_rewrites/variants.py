@@ -3,9 +3,9 @@
 import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -21,6 +21,7 @@ from tightfit_graph._rewrites.grids.loop import Request
 from tightfit_graph._rewrites.grids.squares import tile_squares
 from tightfit_graph._rewrites.leftovers import unrecognized
 from tightfit_graph._rewrites.regions import columns, sizing, wide
+from tightfit_graph._rewrites.regions.by_columns import has_short_weight, loop_over_columns
 from tightfit_graph._rewrites.regions.early import scale_afterwards, separate_returned
 from tightfit_graph._rewrites.regions.loop import Fusion, Looper
 from tightfit_graph._rewrites.regions.narrow import narrow_regions, rows_of_heads
@@ -33,6 +34,8 @@ from tightfit_graph._rewrites.writer import UnsuitableError, changing, place_of
 Telling = Callable[[str], None]
 _Sizing = Callable[[Region, bool], int]
 """Returns the rows in a head's tile, or 0 to leave it whole. It is told if the form is early."""
+_Form = Literal["early", "late", "columns"]
+"""Where a head's gradients are made: in forward, in backward, or the weight's in its own loop."""
 
 _MOST_HEADS = 8
 """The most loss heads to try, largest first. Each costs a copy of the graph."""
@@ -52,8 +55,9 @@ def tiled(
     If `heads` is set and there is a loss head, two forms of it come first. The fast form computes
     the head's gradients in forward, so that nothing is projected twice. The small form has finer
     tiles, and never holds a large gradient of the head's weight twice. The next copy also tiles
-    attention that is spelled out, and the one after it the MLPs and experts. The last has finer
-    tiles, and adds norms, projections and the heads of fused attention.
+    attention that is spelled out, and the one after it the MLPs and experts. The next has finer
+    tiles, and adds norms, projections and the heads of fused attention. If a head has a large
+    16-bit weight, the last is like that one, and makes the weight's gradient by columns.
 
     `on_refusal` is called with the reason for each tile region that stays whole.
     `fusion` is as for `extract`, and `may_wait` as for `without_square_masks`.
@@ -71,19 +75,15 @@ def tiled(
         yield tiler.module(tiler.copy(coarse))
     if tiler.tile_grids(tile_experts, coarse, False) | tiler.tile_wide(coarse, is_fine=False):
         yield tiler.module(coarse)
-    fine = tiler.copy(graph)
-    for reason in attention.unmask(fine, may_wait, every=True):
-        refuse(reason)
-    is_done = attention.split_heads(fine)
-    for finder in (tile_squares, tile_experts):
-        is_done |= tiler.tile_grids(finder, fine, is_fine=True)
-    is_done |= tiler.tile_wide(fine, is_fine=True) | tiler.tile_narrow(fine)
+    is_done = tiler.tile_finely(fine := tiler.copy(graph))
     finest = tiler.module(fine)
-    if not reasons:  # Any reason so far may be about these very values.
-        for reason in unrecognized(joint.graph, fine, num_fwd_outputs, fusion(finest)):
-            on_refusal(reason)
+    for reason in unrecognized(joint.graph, fine, num_fwd_outputs, fusion(finest), reasons):
+        on_refusal(reason)
     if is_done:
         yield finest
+    if heads and (columnwise := tiler.heads_by_columns()):
+        replace(tiler, on_refusal=lambda _: None).tile_finely(columnwise)
+        yield tiler.module(columnwise)
 
 
 def without_square_masks(joint: GraphModule, *, may_wait: bool = True) -> None:
@@ -156,26 +156,45 @@ class _Tiler:
         return _torch.module(self.joint, graph)
 
     def heads(self) -> Iterator[Graph]:
-        roots = [*filter(wide.is_head, wide.widening(self.joint.graph, self.outputs))]
-        if gathered := columns.joins(self.joint.graph):  # A variant may change no collective.
-            roots = [root for root in roots if wide.before_products(root).isdisjoint(gathered)]
+        roots = self._head_roots()
         for is_fine in (False, True):
             graph = self.joint.graph
-            for root in roots[:_MOST_HEADS]:
+            for root in roots:
                 graph = self.head(graph, root, partial(_own_tile, is_fine))
             if graph is self.joint.graph:
                 return
             yield graph
 
+    def heads_by_columns(self) -> Graph | None:
+        """Returns a copy with the small form of each head, if any gets its gradient by columns."""
+        roots, graph, size = self._head_roots(), self.joint.graph, partial(_own_tile, True)
+        for root in filter(has_short_weight, roots):
+            with contextlib.suppress(UnsuitableError):
+                graph = self._split(graph, root.name, size, "columns")
+        if graph is self.joint.graph:
+            return None
+        for root in roots:
+            graph = self.head(graph, root, size)
+        return graph
+
     def head(self, whole: Graph, root: Node, size: _Sizing) -> Graph:
         """Returns a copy with one head tiled, in the early form if it has one, or else `whole`."""
         with contextlib.suppress(UnsuitableError):
-            return self._split(whole, root.name, size, is_early=True)
+            return self._split(whole, root.name, size, "early")
         try:
-            return self._split(whole, root.name, size, is_early=False)
+            return self._split(whole, root.name, size, "late")
         except UnsuitableError as reason:
             self.on_refusal(f"The loss head at {place_of(root)} stays whole: {reason}.")
             return whole
+
+    def tile_finely(self, graph: Graph) -> bool:
+        """Puts all that it can in the finest tiles, but the heads. Returns True if there is any."""
+        for reason in attention.unmask(graph, self.may_wait, every=True):
+            self.on_refusal(reason)
+        is_done = attention.split_heads(graph)
+        for finder in (tile_squares, tile_experts):
+            is_done |= self.tile_grids(finder, graph, is_fine=True)
+        return is_done | self.tile_wide(graph, is_fine=True) | self.tile_narrow(graph)
 
     def tile_grids(self, finder: Callable[[Request], bool], graph: Graph, is_fine: bool) -> bool:
         """Tiles what `tile_squares` or `tile_experts` finds. Returns True if there is any."""
@@ -239,7 +258,13 @@ class _Tiler:
     def _looper(self, graph: Graph) -> Looper:
         return Looper(self.fusion, changing(graph))
 
-    def _split(self, whole: Graph, name: str, size: _Sizing, is_early: bool) -> Graph:
+    def _head_roots(self) -> list[Node]:
+        roots = [*filter(wide.is_head, wide.widening(self.joint.graph, self.outputs))]
+        if gathered := columns.joins(self.joint.graph):  # A variant may change no collective.
+            roots = [root for root in roots if wide.before_products(root).isdisjoint(gathered)]
+        return roots[:_MOST_HEADS]
+
+    def _split(self, whole: Graph, name: str, size: _Sizing, form: _Form) -> Graph:
         """Returns a copy with one head tiled, or `whole` if an earlier head covers it."""
         graph = self.copy(whole)
         root = next((node for node in graph.nodes if node.name == name), None)
@@ -252,9 +277,13 @@ class _Tiler:
         if not root.users:
             return whole
         head, forward = wide.follow(root), wide.needed_by_forward(graph, self.outputs)
-        if not (tile := size(head, is_early)):
+        if not (tile := size(head, form == "early")):
             return whole
-        if is_early:
+        if form == "columns":
+            loop_over_columns(head, self._looper(graph))
+            simplify(graph)
+            head = wide.follow(root)
+        elif form == "early":
             if kind_of(root) == "ranks":
                 separate_returned(head)
                 simplify(graph)

@@ -74,6 +74,12 @@ class Writer:
             self._sizes[_torch.expression(value)] = node
         return node
 
+    def given_like(self, node: Node) -> Node:
+        """Adds a placeholder for a tensor with the shape and strides of this one."""
+        value = _nodes.value(node)
+        with _torch.faking(value.fake_mode):
+            return self.given(value.new_empty_strided(value.shape, value.stride()))
+
     def program(
         self, program: Program, tensors: Sequence[Node], sizes: Sequence[Any]
     ) -> list[Node]:

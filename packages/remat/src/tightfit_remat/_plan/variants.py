@@ -1,6 +1,7 @@
 """Merges the frontiers of a problem and of its tiled variants into one."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -88,8 +89,8 @@ def merged(points: list[Point], found: list[Point], is_holding: bool) -> list[Po
     return points
 
 
-def _tiled(tables: Tables) -> set[tuple[str, str, str]]:
-    return {(op.module, op.source, op.side) for op in tables.problem.ops if op.chunk is not None}
+def _tiled(tables: Tables) -> Counter[tuple[str, str, str]]:
+    return Counter((x.module, x.source, x.side) for x in tables.problem.ops if x.chunk is not None)
 
 
 def _has_values_to_shrink(points: list[Point]) -> bool:

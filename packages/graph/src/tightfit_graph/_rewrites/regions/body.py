@@ -174,10 +174,7 @@ class Body:
 
     def _whole(self, node: Node) -> Node:
         if node not in self.wholes:
-            value = _nodes.value(node)
-            with _torch.faking(value.fake_mode):
-                alike = value.new_empty_strided(value.shape, value.stride())
-            self.wholes[node] = self.write.given(alike)
+            self.wholes[node] = self.write.given_like(node)
         return self.wholes[node]
 
     def _weight(self, operand: Any) -> Node:

@@ -72,7 +72,7 @@ class Looper:
         if written := [node for node in (*tiled, *body.wholes) if self.is_changing(node)]:
             raise UnsuitableError("is written in place", written[0])
         inputs = [*tiled.values(), *body.wholes.values(), *body.totals.values()]
-        module, symbols = _finished(body.write, inputs, list(joined.values()))
+        module, symbols = finished(body.write, inputs, list(joined.values()))
         sides = [side for total in body.totals.values() for side in shape(total)]
         sides += [side for piece in joined.values() for side in (region.rows, shape(piece)[1])]
         settings = {
@@ -87,7 +87,7 @@ class Looper:
             for node, inner in tiled.items()
             if not (body.rows.is_even and _torch.surely_contiguous(_nodes.value(node)))
         )
-        program = self._program(module, settings, region.rows, list(copied))
+        program = self.program(module, settings, region.rows, list(copied))
         wholes = outer.program(program, [*tiled, *body.wholes], [*sides, *symbols])
         made = {}
         for node, whole in zip([*body.totals, *joined], wholes, strict=True):
@@ -100,7 +100,7 @@ class Looper:
         is_view = _nodes.is_view(node)
         return node in self.changing or (is_view and self.is_changing(node.all_input_nodes[0]))
 
-    def _program(
+    def program(
         self, body: GraphModule, settings: dict[str, Any], rows: Any, copied: list[Node]
     ) -> Program:
         """Describes the loop. Each tile rereads the weights and totals, so small tiles cost."""
@@ -120,7 +120,7 @@ class Looper:
         )
 
 
-def _finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[GraphModule, Any]:
+def finished(write: Writer, inputs: list[Node], results: list[Node]) -> tuple[GraphModule, Any]:
     """Returns the body's module, and the symbolic sizes that it takes after `inputs`."""
     graph = write.graph
     graph.output_node().args = (tuple(results),)
