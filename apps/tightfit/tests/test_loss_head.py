@@ -186,3 +186,20 @@ def test_a_weight_of_zero_under_an_infinite_gradient_spares_the_ignored_rows(nam
     found = (results(model, call, batch, scales=[float("inf")])[1:] for call in (step, model))
     for got, want in zip(*found, strict=True):
         assert torch.equal(got.isfinite(), want.isfinite())
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"),
+    [("channels_first", "eager"), ("capped_and_smoothed", "eager"), ("shifted_logits", "inductor")],
+)
+@slow
+def test_at_the_floor_a_16_bit_weights_gradient_is_held_once(name, compiler, monkeypatch):
+    monkeypatch.setattr(heads, "WORDS", 2**15)
+    monkeypatch.setattr(heads, "WIDTH", 128)
+    model = heads.build(name).bfloat16()
+    model.project.weight = torch.nn.Parameter(model.project.weight.detach().clone())
+    model.embed.requires_grad_(False)
+    step = compiled(model, "min", compiler)
+    for length in (32, 27):
+        assert_like_eager("bfloat16", model, step, batch := heads.batch(4, length))
+        assert peak(training(model, step, batch)) < 1.3 * model.project.weight.nbytes
