@@ -91,6 +91,9 @@ class Menu:
         """True if no search was near these sizes, so that tiles of another size might do better."""
         return _distance(self._nearest(sizes).sizes, sizes) > _FAR
 
+    def has_searched_at(self, sizes: Sizes) -> bool:
+        return _distance(self._nearest(sizes).sizes, sizes) == 1
+
     def search_at(self, sizes: Sizes, room: int) -> None:
         self._add_variant(self._new_page(sizes), room)
 

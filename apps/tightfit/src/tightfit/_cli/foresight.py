@@ -7,6 +7,7 @@ and needs no search. It shows the links, their sizes and what the code between t
 from dataclasses import replace
 from functools import cached_property
 
+from tightfit._backend.chain.links import LinkGraph
 from tightfit._cli.dry_run import DryRun
 from tightfit._cli.results import Outcome
 from tightfit_chain import Decision, Target, too_large
@@ -18,15 +19,21 @@ _WORKING = 24
 
 
 class Foresight:
-    """An attempt under a total, made from the chain that a dry run has just recorded."""
+    """An attempt under a total, made from the chain that a dry run has just recorded.
 
-    def __init__(self, run: DryRun) -> None:
+    If it `is_exact`, plans are searched at its own sizes. If not, a near size's plans are priced.
+    """
+
+    def __init__(self, run: DryRun, is_exact: bool = False) -> None:
         job = run.backend.chain.job
         assert job.latest is not None
         self.run, self._job, self._latest = run, job, job.latest
         self._figures, self._target = run.tracker.figures(), job.target
         self._step = replace(job.latest.decision.situation, ran=())
         self.room = self._figures.room
+        for visit in self._step.visits if is_exact else ():
+            if isinstance(visit.subject, LinkGraph):
+                visit.subject.search_at(visit.sizes, self._target.aim)
 
     @property
     def rough_share(self) -> float:

@@ -23,9 +23,6 @@ from tightfit_step import local_bytes
 _HEADROOM = 0.12
 """The spare memory required on a GPU that is not here, as a share of the floor less gradients.
 Inductor's real buffers decide there, and on the null GPU they were up to 9% above the simulated."""
-_AS_IT_GOES = 1.03
-"""A job chooses its chain's plans as it goes, so its floor may be this many times a foreseen one.
-A search leaves room for that, so that a `plan` of the size that it finds agrees."""
 _FIRST = {"length": 4096, "batch": 4}
 _LEAST = {"length": 16, "batch": 1}
 _PRICED = (1 / 8, 1 / 2)
@@ -98,12 +95,17 @@ class Forecaster:
         if isinstance(attempt, Foresight):  # Its floor takes a search for tiles at each new scale.
             guess = rounded(max(first / attempt.rough_share, _LEAST[what]))
             size = min(guess, most or guess)
+        searched = set[int]()
         while True:
+            best = largest_fitting(shares)
             if size:
                 attempts[size] = attempts.get(size) or self._attempt_at(what, size)
-                may_rise = isinstance(attempts[size], Foresight) and size > _LEAST[what]
-                shares[size] = self._share(attempts[size]) * (_AS_IT_GOES if may_rise else 1)
-            elif (best := largest_fitting(shares)) and self._broken(attempts[best]):
+                shares[size] = self._share(attempts[size])
+            elif best and best not in searched and isinstance(attempts[best], Foresight):
+                searched.add(best)
+                attempts[best] = self._attempt_at(what, best, is_exact=True)
+                shares[best] = self._share(attempts[best])
+            elif best and self._broken(attempts[best]):
                 shares[best] = max(self._share(attempts[best]), math.nextafter(1, 2))
             else:
                 return attempts, best
@@ -123,14 +125,14 @@ class Forecaster:
                 peaks = report.predicted_peak, report.device_peak
                 yield Price(size, *peaks, report.extra_compute, attempt.cost)
 
-    def _attempt_at(self, what: str, size: int) -> Attempt:
+    def _attempt_at(self, what: str, size: int, is_exact: bool = False) -> Attempt:
         self._progress(f"Trying {what} {size:,}")
         batches = self._workload.batches
         assert batches is not None
         sides = (batches.rows, size) if what == "length" else (size, batches.length)
         workload = self._workload.resized(*sides)
         if self._chain and self._chain.record(workload):
-            return Foresight(self._chain)
+            return Foresight(self._chain, is_exact)
         attempt = Rehearsal(workload, self._setup, self._progress)
         self._may_chain = self._may_chain and attempt.run.record(workload)
         self._chain = attempt.run if self._may_chain else None

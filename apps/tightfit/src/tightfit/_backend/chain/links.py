@@ -90,6 +90,12 @@ class LinkGraph:
             self._menu.search_at(dict(sizes), room)
         return True
 
+    def search_at(self, sizes: Sizes, room: int) -> None:
+        """Has these sizes priced by a search of their own, as in a job that starts with them."""
+        if self._may_compile and not self._menu.has_searched_at(dict(sizes)):
+            with self._planning():
+                self._menu.search_at(dict(sizes), room)
+
     def lower(self, plan: Hashable, sizes: Sizes, room: int) -> None:
         with self._planning():
             self._menu.lower(candidate := _candidate(plan))
