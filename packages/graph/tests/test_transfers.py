@@ -172,8 +172,7 @@ def test_parked_values_take_little_more_than_their_bytes_of_the_weights_pool():
     pool, value = pool_of(torch.device("cuda")), torch.ones(75_000, device="cuda")
     before, tickets = pool.used, [park(value, 2**30) for _ in range(200)]
     assert 200 * value.nbytes <= pool.used - before <= 1.07 * 200 * value.nbytes
-    release_host()
-    assert pool.used > before
+    assert release_host() == pool.used - before > 0
     tickets.clear()
     assert pool.used == before
 

@@ -40,9 +40,13 @@ def memory_of(device: torch.device) -> Memory:
     return memory
 
 
-def release_host() -> None:
-    """Gives the activations' pinned memory back to the pool, once nothing is parked in it."""
+def release_host() -> int:
+    """Gives the activations' pinned memory back to the pool, once nothing is parked in it.
+
+    Returns the bytes that stay until then.
+    """
     _KEPT.clear()
+    return sum(each.size for each in _MEMORIES.values() if isinstance(each, Pinned))
 
 
 def link_to_host(device: torch.device, limit: int) -> Link:

@@ -29,6 +29,11 @@ class Pinned:
         self._latest: torch.cuda.Stream | None = None
         weakref.finalize(self, _give_back, self._slabs, self._streams).atexit = False
 
+    @property
+    def size(self) -> int:
+        """The bytes that it has taken from the pool."""
+        return sum(map(len, self._slabs))
+
     def copy(self, tensor: torch.Tensor, parts: list[range], *, out: bool, limit: int) -> Wait:
         """Starts copying a dense tensor's bytes to `parts` if `out`, or else from them."""
         self._grow(max((part.stop for part in parts), default=0), limit)
@@ -64,7 +69,7 @@ class Pinned:
         return 2 * _COPIES * _SAMPLE / (time.perf_counter() - start)
 
     def _grow(self, size: int, limit: int) -> None:
-        if (held := sum(map(len, self._slabs))) < size:
+        if (held := self.size) < size:
             wanted = min(max(size - held, held // _GROWTH, _LEAST_SLAB), limit - held)
             wanted += -wanted % mmap.PAGESIZE
             slab = torch.empty(wanted, dtype=torch.uint8, device="meta")

@@ -36,9 +36,9 @@ class Host:
     def empty_like(self, like: torch.Tensor) -> torch.Tensor:
         if _torch.is_fake(like):
             return shape_away(like)
-        if self.pool.used + like.nbytes + mmap.PAGESIZE > self.limit:
-            release_host()
-        return self.pool.empty_like(like, self.limit)
+        # Parked values were planned within the limit, but not the rest of each weight's last page.
+        is_full = self.pool.used + like.nbytes + mmap.PAGESIZE > self.limit
+        return self.pool.empty_like(like, self.limit + (release_host() if is_full else 0))
 
     def is_here(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device and not is_away(tensor)
