@@ -251,6 +251,15 @@ def test_the_host_budget_is_checked_before_anything_moves():
     assert not away(model)
 
 
+@pytest.fixture
+def as_in_a_terminal():
+    """A job that a shell starts in the background ignores interrupts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("as_in_a_terminal")
 def test_an_update_is_finished_after_an_interrupt_and_reported_after_a_full_disk(monkeypatch):
     plain, model = pair(Model())
     train(plain, adamw(plain.parameters()), steps=range(1))
