@@ -105,14 +105,19 @@ def test_a_dump_with_tiles_of_every_kind_runs_alone(tmp_path):
 
 
 @slow
-def test_under_inductor_dropout_keeps_its_share_and_follows_the_seed():
-    x = torch.ones(512, 1024, requires_grad=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.card)])
+def test_under_inductor_dropout_keeps_its_share_and_follows_the_seed(device):
+    x = torch.ones(512, 1024, device=device, requires_grad=True)
     step = tightfit.compile(lambda x: torch.nn.functional.dropout(x, 0.25))
     found = [torch.manual_seed(seed) and step(x) for seed in (0, 0, 1)]
     assert torch.equal(found[0], found[1])
     assert torch.equal(torch.autograd.grad(found[0].sum(), x)[0], found[0])
     assert (found[0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.003)
     assert (found[0] == found[2]).float().mean().item() == pytest.approx(0.625, abs=0.003)
+    short = x.detach().bfloat16().requires_grad_()
+    torch.manual_seed(0)
+    assert torch.equal((result := step(short)) == 0, found[0] == 0)
+    assert torch.equal(torch.autograd.grad(result.sum(), short)[0], result)
 
 
 def test_attentions_dropout_has_the_gradients_of_eager_with_the_same_masks():

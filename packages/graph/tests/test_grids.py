@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from functorch.compile import aot_function, nop
 from splitting import as_traced
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import inductor_prims
 from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from tightfit_graph import emit, extract, tiled
+from tightfit_graph import emit, extract, tiled, without_square_masks
 from tightfit_graph._fx.programs import program_of
 
 LOW = torch.finfo(torch.float32).min
@@ -239,6 +241,22 @@ def test_dropout_is_drawn_in_tiles_and_backward_uses_the_same_mask():
         assert abs(product.mean()) < 4 / math.sqrt(unit.numel())
     for dim in 0, 1:  # No row and no column is biased.
         assert unit.mean(dim).var() * unit.size(dim) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_inductors_dropout_draws_only_keys_in_any_dtype(dtype):
+    def mask(seed):
+        drawn = inductor_prims.random([2, 300, 400], seed, "rand")
+        if dtype != drawn.dtype:
+            drawn = torch.ops.prims.convert_element_type(drawn, dtype)
+        return drawn > 0.25
+
+    graph = make_fx(mask, tracing_mode="fake")(seed := torch.tensor(0))
+    without_square_masks(graph)
+    (draw,) = graph.graph.find_nodes(op="call_function", target=inductor_prims.random)
+    assert draw.meta["val"].shape == (2 * 300 + 400,)
+    graph.recompile()
+    assert graph(seed).double().mean().item() == pytest.approx(0.75, abs=0.005)
 
 
 @pytest.mark.card

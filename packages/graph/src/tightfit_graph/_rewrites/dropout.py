@@ -29,11 +29,10 @@ def hash_inductors_masks(graph: Graph) -> None:
     the same masks whatever the budget.
     """
     for draw in [node for node in graph.nodes if short_name(node) == "inductor_random"]:
-        kept, value = next(iter(draw.users), draw), _nodes.value(draw)
-        is_mask = len(draw.users) == 1 and kept.target is aten.gt.Scalar
-        is_plain = draw.args[2] == "rand" and not draw.kwargs
-        if is_mask and is_plain and _can_hash(graph, value, kept.args[1]):
-            _replace_draw(draw, kept)
+        *_, kept = steps = _steps_from(draw)
+        is_plain = kept.target is aten.gt.Scalar and draw.args[2] == "rand" and not draw.kwargs
+        if is_plain and _can_hash(graph, _nodes.value(draw), kept.args[1]):
+            _replace_draw(steps)
 
 
 @contextmanager
@@ -67,7 +66,19 @@ def _can_hash(graph: Graph, value: torch.Tensor, rate: Any) -> bool:
     return has_columns and is_rate and Writer(graph).can_make(value)
 
 
-def _replace_draw(draw: Node, kept: Node) -> None:
+def _steps_from(draw: Node) -> list[Node]:
+    """Returns the draw, which is float32, its casts to the dropped value's type, and their user."""
+    steps = [draw]
+    while len(steps[-1].users) == 1:
+        steps.append(user := next(iter(steps[-1].users)))
+        is_cast = user.target is _torch.convert_element_type
+        if not (is_cast and _nodes.value(user).is_floating_point()):
+            break
+    return steps
+
+
+def _replace_draw(steps: list[Node]) -> None:
+    draw, *_, kept = steps
     write = Writer(draw.graph)
     write.like(draw, before=draw)
 
@@ -75,8 +86,8 @@ def _replace_draw(draw: Node, kept: Node) -> None:
         return write(draw.target, [count], *draw.args[1:])
 
     kept.replace_all_uses_with(_mask(write, uniform, _nodes.value(draw).shape, kept.args[1])[0])
-    draw.graph.erase_node(kept)
-    draw.graph.erase_node(draw)
+    for node in reversed(steps):
+        node.graph.erase_node(node)
 
 
 def _spell_out(dropout: Node) -> Callable[[], None]:
