@@ -9,9 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
 
 import tightfit
+from tightfit_step._device.allocator import LEAST_MARGIN
 
 LENGTH, VOCABULARY = 512, 1024
-MARGIN = 45 * MIB
+MARGIN = LEAST_MARGIN.bytes + MIB
 """What a total leaves for the allocator, on top of its tensors."""
 
 
