@@ -59,6 +59,8 @@ class Request:
     """The inputs that want their gradients early, as `tightfit_graph.handing_over` takes them."""
     overhead: Overhead = field(default_factory=Overhead)
     """The runtime's overhead for earlier graphs."""
+    libraries: int = 0
+    """What CUDA's libraries took for good in this step, before the graph was analysed."""
 
 
 def analyse(
@@ -111,7 +113,8 @@ def probe_for(
         compiled=partial(body_peak, settings.compiler),
     )
     if is_confined:
-        allowed = aim.budget - devices.started - aim.beside if isinstance(aim.budget, int) else 0
+        taken = devices.started + request.libraries + aim.beside
+        allowed = aim.budget - taken if isinstance(aim.budget, int) else 0
         early = request.early_gradients
         problems = (handing_over(each.joint, each.problem.at(sizes), early) for each in variants)
         probe.confine(allowed, aim.fraction or 0, problems)

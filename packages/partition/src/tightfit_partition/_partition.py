@@ -201,14 +201,14 @@ def _plan(
             overhead = problems.make_room_for(arena, overhead, every=aiming is not None)
         within = aim()
         try:
-            plan = _beside_libraries(analysis, problems, within, overhead)
+            plan = _beside_libraries(analysis, problems, within, overhead, request.libraries)
         except BudgetError as error:
             raise _restated(error, overhead, analysis.variants.why_whole()) from None
         return plan, problems[plan.variant], overhead
 
 
 def _beside_libraries(
-    analysis: Analysis, problems: Sized, aim: Aim, overhead: Overhead
+    analysis: Analysis, problems: Sized, aim: Aim, overhead: Overhead, earlier: int
 ) -> remat.Plan:
     """Returns a plan that leaves room for what cuBLAS has just taken, if it can."""
 
@@ -216,7 +216,7 @@ def _beside_libraries(
         make = partial(solve, problems.for_policy(), aim, analysis.settings, analysis.searches)
         return analysis.cache.get(lambda index: problems[index].problem, aim, make)
 
-    started = 0 if analysis.settings.is_total else analysis.devices.started
+    started = 0 if analysis.settings.is_total else analysis.devices.started + earlier
     if aim.fraction is not None and (started or overhead != Overhead()):
         unbudgeted = overhead.gross(solved(Aim()).peak)
         allowed = overhead.allowance(int(aim.fraction * (unbudgeted + aim.beside)))

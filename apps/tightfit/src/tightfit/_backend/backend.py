@@ -88,10 +88,12 @@ class Backend:
         return frames.compiling_under(compiled, self.compilations.compiling)
 
     @contextmanager
-    def strictly(self, code: CodeType | None, is_repeat: bool) -> Iterator[None]:
+    def strictly(self, code: CodeType | None, is_repeat: bool, libraries: int) -> Iterator[None]:
         """Has a graph break in this code raise. If a part of the call has run already, so does
-        any change that it makes to a Python object."""
+        any change that it makes to a Python object, and plans leave room for the bytes that
+        CUDA's `libraries` took for it."""
         self.compilations.strict, self._is_repeat = code, is_repeat
+        self._stages.libraries = libraries
         try:
             self._check_effects()
             yield
@@ -100,7 +102,7 @@ class Backend:
                 raise EffectsError from None
             raise
         finally:
-            self.compilations.strict, self._is_repeat = None, False
+            self.compilations.strict, self._is_repeat, self._stages.libraries = None, False, 0
 
     def _check_effects(self) -> None:
         if self._is_repeat and self._has_effects:

@@ -34,6 +34,8 @@ class ChainedCall:
     streamed: Streamed | None = None
     fills_cache: bool = False
     step: Step | None = field(default=None, init=False)
+    libraries: int = field(default=0, init=False)
+    """What CUDA's libraries took for good when the call began, if that counts against a budget."""
     _rewind: Rewind | None = field(default=None, init=False)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,7 +62,8 @@ class ChainedCall:
         backend, budget, peers = owner.chain, owner.spec.remat.limit, owner.chain.job.peers
         device = groups[0].device if groups else next(stacks.blocks[0].module.parameters()).device
         device = self.streamed.device if self.streamed else device
-        taken = backend.ready(stacks, device) + COMPILING * (device.type == "cpu")
+        self.libraries = backend.ready(stacks, device)
+        taken = self.libraries + COMPILING * (device.type == "cpu")
         kind, room = budget.kind if budget else None, owner.tracker.room
         sharded = Sharded(groups, stacks, has_buffers=kind in ("total", "auto", "min"))
         mode = id(self.function), torch.is_grad_enabled(), room.use, sharded.mode

@@ -141,7 +141,7 @@ class Graph:
         aiming = partial(tracker.aim, is_whole=self._is_whole)
         ceiling = partial(tracker.ceiling, self._is_whole)
         request = replace(request, aiming=aiming, ceiling=ceiling, sizes=sizes)
-        return stages.stand_ins.partition(analysis, request)
+        return stages.stand_ins.partition(analysis, replace(request, libraries=stages.libraries))
 
     def _record(self, planned: Planned, read: GraphInputs, static: frozenset[int]) -> _Partitioned:
         stages, traced, report = self._stages, self._traced, planned.explain()

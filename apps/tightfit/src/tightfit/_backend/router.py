@@ -146,7 +146,7 @@ class Router:
                 if not call.rewind():
                     raise EffectsError
                 gc.collect()  # The frames of the abandoned forward still hold its tensors.
-                return self._whole(args, kwargs, largest, is_repeat=True)
+                return self._whole(args, kwargs, largest, is_repeat=True, libraries=call.libraries)
             except frames.GraphBreakError:
                 self._has_breaks.add(mode)
             except EffectsError:
@@ -216,6 +216,7 @@ class Router:
         kwargs: dict[str, Any],
         largest: Mapping[int, int] | None,
         is_repeat: bool,
+        libraries: int = 0,
     ) -> Any:
         """Runs the step as one graph, or raises at a graph break before any of it has run."""
         owner, strict = self._owner, self._compiled
@@ -224,7 +225,7 @@ class Router:
                 function = frames.in_a_frame(self._function, owner.frame)
                 owner.frame, self._strict = function.__code__, self._compile_call(function)
             code, strict = owner.frame, self._strict
-        with owner.strictly(code, is_repeat):
+        with owner.strictly(code, is_repeat, libraries):
             return owner.tracker.run(strict, args, kwargs, largest)
 
 

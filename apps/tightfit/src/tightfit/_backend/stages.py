@@ -53,6 +53,8 @@ class Stages:
         self.overhead = Overhead()
         """The runtime's overhead for the graphs so far."""
         self.has_tried_largest = False
+        self.libraries = 0
+        """What CUDA's libraries have taken in this call, for a chain that then did not fit."""
         self.owes_warning = spec.remat.regather == "always"
         """True until something sharded has been seen, or the user has been told that nothing is."""
 
